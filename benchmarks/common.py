@@ -1,0 +1,74 @@
+"""Data sets, the paper's forest, timing and tables, shared by the benchmarks."""
+
+import argparse
+import json
+import time
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from sklearn.ensemble import RandomForestClassifier
+
+
+def arguments(description, sections=()):
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument(
+        "--data-dir",
+        type=Path,
+        required=True,
+        help="a folder with NAME/NAME_TRAIN.ts and NAME/NAME_TEST.ts from the UCR/UEA archives",
+    )
+    if sections:
+        parser.add_argument("--only", nargs="+", choices=sections, default=sections)
+    return parser
+
+
+def load(name, data_dir):
+    """Return X_train, y_train, X_test, y_test, from `data_dir` or else as shipped with aeon."""
+    import aeon.datasets
+
+    folder = Path(data_dir) / name
+    if not folder.exists():
+        folder = Path(aeon.datasets.__file__).parent / "data" / name
+    train, test = (
+        aeon.datasets.load_from_ts_file(str(folder / f"{name}_{split}.ts"))
+        for split in ("TRAIN", "TEST")
+    )
+    return *train, *test
+
+
+def flat(X):
+    return X.reshape(len(X), -1)
+
+
+def paper_setting(name, data_dir):
+    """Return the paper's forest, the reference data and the cost's weights."""
+    X_train, y_train, X_test, y_test = load(name, data_dir)
+    cost = {"lambda_0": 0.0, "lambda_2": 1.0}
+    if name == "NATOPS":
+        train, test = (np.isin(y, ["2.0", "3.0"]) for y in (y_train, y_test))
+        X_train, y_train, X_test = X_train[train], y_train[train], X_test[test]
+        cost = {"lambda_0": 1.0, "lambda_2": 0.005}
+    forest = RandomForestClassifier(200, max_depth=4, random_state=0).fit(flat(X_train), y_train)
+    return forest, np.concatenate([X_train, X_test]), cost
+
+
+def read_optima(path):
+    """Return {data set: [{"row": ..., "1": ..., "2": ..., "unlimited": ...}]}."""
+    stored = json.loads(Path(path).read_text())
+    return {name: stored[name]["rows"] for name in ("ItalyPowerDemand", "NATOPS")}
+
+
+def timed(call, repeats=1):
+    """Return the call's result and its median time in seconds."""
+    times = []
+    for _ in range(repeats):
+        started = time.perf_counter()
+        result = call()
+        times.append(time.perf_counter() - started)
+    return result, float(np.median(times))
+
+
+def show(title, rows):
+    table = pd.DataFrame(rows).to_string(index=False, float_format="{:.3g}".format)
+    print(f"\n{title}\n{table}", flush=True)

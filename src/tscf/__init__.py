@@ -1,0 +1,39 @@
+"""Counterfactual explanations for time-series classifiers."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from tscf.base import Counterfactual
+from tscf.constraints import Constraints
+from tscf.explanation import Explanation, NoCounterfactualWarning
+from tscf.query import Query, SearchResult
+
+if TYPE_CHECKING:
+    from tscf.glacier.explainer import Glacier
+    from tscf.prototype.explainer import PrototypeMIQP
+
+__all__ = [
+    "Constraints",
+    "Counterfactual",
+    "Explanation",
+    "Glacier",
+    "NoCounterfactualWarning",
+    "PrototypeMIQP",
+    "Query",
+    "SearchResult",
+]
+
+_EXPLAINERS = {"Glacier": "tscf.glacier.explainer", "PrototypeMIQP": "tscf.prototype.explainer"}
+
+
+def __getattr__(name: str) -> Any:
+    # These pull in Numba, pandas or matplotlib, so they load on first use.
+    if name in _EXPLAINERS:
+        return getattr(import_module(_EXPLAINERS[name]), name)
+    if name in ("dtw", "metrics", "plotting"):
+        return import_module(f"tscf.{name}")
+    raise AttributeError(f"module 'tscf' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "dtw", "metrics", "plotting"]

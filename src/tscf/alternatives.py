@@ -1,0 +1,96 @@
+"""Steer any search to different answers, by taking away what its earlier answers used."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from tscf.arrays import Bools, Floats, read_only
+from tscf.explanation import Explanation
+from tscf.query import Query
+
+# Two changes are really different when they are this far apart, relative to the larger one.
+MIN_DIFFERENCE = 0.25
+ATTEMPTS_PER_ANSWER = 4
+# A stretch is frozen where it changed by at least this share of the largest change.
+CORE_SHARE = 0.7
+
+
+def find_alternatives(
+    query: Query, k: int, scale: Floats, answer: Callable[[Query], Explanation]
+) -> tuple[Explanation, list[Explanation]]:
+    """Return the plain answer, and up to `k` valid and different answers, best first.
+
+    `answer` runs one search and checks it against the user's constraints. Changes are compared
+    in units of `scale`, each channel's spread.
+    """
+    n_attempts = ATTEMPTS_PER_ANSWER * (k - 1)
+    first = latest = answer(replace(query, time_share=0.5 if n_attempts else 1.0))
+    if not first.valid:
+        return first, []
+    found = [first]
+    unused = np.ones(len(query.prototypes), dtype=bool)
+    frozen = np.zeros(query.x.shape, dtype=bool)
+    for _ in range(n_attempts if first.change.any() else 0):
+        if latest.valid:
+            unused &= ~_prototypes_behind(latest, query, unused)
+            if "prototypes" not in latest.meta:
+                frozen |= _core(latest.change / scale)
+        elif frozen.any():
+            # Too much is frozen by now: start again from part of one earlier answer.
+            earlier = found[query.rng.integers(len(found))].change
+            frozen = _core(earlier / scale * query.rng.random(earlier.shape))
+        else:
+            break
+        if len(found) == k or (len(unused) and not unused.any() and not frozen.any()):
+            break
+        kept = unused if unused.any() else ~unused
+        latest = answer(
+            replace(
+                query,
+                prototypes=read_only(query.prototypes[kept]),
+                prototype_rows=query.prototype_rows[kept],
+                constraints=query.constraints.freeze(query.x, frozen),
+                time_share=0.5 / n_attempts,
+            )
+        )
+        if latest.valid and all(_differ(latest, other, scale) for other in found):
+            found.append(_without_proof(latest, first))
+    return first, sorted(found, key=_cost)
+
+
+def _prototypes_behind(result: Explanation, query: Query, unused: Bools) -> Bools:
+    if "prototypes" in result.meta:
+        return np.isin(query.prototype_rows, result.meta["prototypes"])
+    behind = np.zeros_like(unused)
+    if unused.any():
+        directions = (query.prototypes - query.x).reshape(len(unused), -1)
+        lengths = np.maximum(np.linalg.norm(directions, axis=1), np.finfo(float).tiny)
+        behind[np.where(unused, directions @ result.change.ravel() / lengths, -np.inf).argmax()] = 1
+    return behind
+
+
+def _core(change: Floats) -> Bools:
+    """Mark the channel that changed most or, if it is the only one, its largest stretch."""
+    size = np.abs(change)
+    core = np.zeros(size.shape, dtype=bool)
+    if len(size) > 2:
+        core[(size**2).sum(axis=1).argmax()] = True
+        return core
+    return size >= CORE_SHARE * size.max()
+
+
+def _differ(one: Explanation, other: Explanation, scale: Floats) -> bool:
+    first, second = one.change / scale, other.change / scale
+    larger = max(np.linalg.norm(first), np.linalg.norm(second))
+    return bool(np.linalg.norm(first - second) >= MIN_DIFFERENCE * larger)
+
+
+def _without_proof(result: Explanation, first: Explanation) -> Explanation:
+    """Drop what was proved for the narrowed question only."""
+    bound = {key: first.meta[key] for key in ("lower_bound",) if key in first.meta}
+    return replace(result, status="found", meta=result.meta | bound)
+
+
+def _cost(result: Explanation) -> float:
+    return float(result.meta.get("objective", np.linalg.norm(result.change)))

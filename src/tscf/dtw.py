@@ -1,0 +1,123 @@
+"""Dynamic time warping, as in equation 3 of Carrizosa et al. (2023).
+
+The distance is the least sum of squared differences, over all channels, along one path that
+they share. No square root is taken.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from tscf.arrays import Floats, Ints, to_floats
+from tscf.jit import kernel
+from tscf.options import check_count
+
+__all__ = ["dtw_distance", "dtw_path"]
+
+# `dtw_path` keeps one byte for each pair of times that it may match.
+MAX_TABLE_CELLS = 400_000_000
+_DIAGONAL, _FIRST_ONLY, _SECOND_ONLY = 0, 1, 2
+
+
+def dtw_distance(a: Any, b: Any, window: int | None = None) -> float:
+    """Return the DTW distance between two series.
+
+    Parameters
+    ----------
+    a, b : array of shape (T,) or (C, T)
+        Their lengths may differ.
+    window : int, optional
+        The furthest apart that two matched positions may be. It is widened to the difference
+        in length, without which no path exists.
+
+    Examples
+    --------
+    >>> dtw_distance([0, 0, 1, 2], [0, 1, 2, 4])
+    4.0
+    """
+    first, second, band = _read(a, b, window)
+    return _accumulate(first, second, band, np.zeros((0, 0), dtype=np.uint8))
+
+
+def dtw_path(a: Any, b: Any, window: int | None = None) -> tuple[Ints, float]:
+    """Return a cheapest warping path and its distance. The parameters are `dtw_distance`'s.
+
+    Returns
+    -------
+    path : ndarray of shape (Q, 2)
+        Matched positions in `a` and `b`, from the first pair to the last.
+    distance : float
+    """
+    first, second, band = _read(a, b, window)
+    shape = check_table_size(first.shape[1], second.shape[1], band, "window")
+    moves = np.empty(shape, dtype=np.uint8)
+    distance = _accumulate(first, second, band, moves)
+    return _trace_back(moves, second.shape[1], band), distance
+
+
+def check_table_size(n_first: int, n_second: int, band: int, option: str) -> tuple[int, int]:
+    """Return the shape of a path's table, or refuse it and name the `option` that shrinks it."""
+    shape = n_first, min(n_second, 2 * band + 1)
+    if shape[0] * shape[1] > MAX_TABLE_CELLS:
+        raise ValueError(
+            f"A warping path for {n_first} by {n_second} points needs {shape[0] * shape[1]:,} "
+            f"cells, and the limit is {MAX_TABLE_CELLS:,}. Set {option} to at most "
+            f"{(MAX_TABLE_CELLS // n_first - 1) // 2}."
+        )
+    return shape
+
+
+def _read(a: Any, b: Any, window: int | None) -> tuple[Floats, Floats, int]:
+    first, second = np.atleast_2d(to_floats(a, "a"), to_floats(b, "b"))
+    if first.ndim > 2 or first.shape[:-1] != second.shape[:-1] or not first.size * second.size:
+        raise ValueError(
+            "a and b must be non-empty, (T,) or (C, T), with the same number of channels; "
+            f"got shapes {np.shape(a)} and {np.shape(b)}."
+        )
+    longest = max(first.shape[1], second.shape[1])
+    band = longest if window is None else min(check_count("window", window, 0), longest)
+    return first, second, max(band, abs(first.shape[1] - second.shape[1]))
+
+
+@kernel
+def _accumulate(first: Floats, second: Floats, band: int, moves: Any) -> float:
+    """Return the distance, and note each cell's best move if `moves` has room."""
+    n_second = second.shape[1]
+    above, current = np.full(n_second + 1, np.inf), np.full(n_second + 1, np.inf)
+    costs = np.empty(n_second)
+    above[0] = 0.0
+    for row in range(first.shape[1]):
+        start, stop = max(0, row - band), min(n_second, row + band + 1)
+        width = stop - start
+        costs[:width] = 0.0
+        for channel in range(first.shape[0]):
+            value, others = first[channel, row], second[channel, start:stop]
+            for column in range(width):
+                costs[column] += (value - others[column]) ** 2
+        diagonal, upper, filled = above[start:stop], above[start + 1 :], current[start + 1 :]
+        current[start] = left = np.inf
+        for column in range(width):
+            left = min(min(diagonal[column], upper[column]), left) + costs[column]
+            filled[column] = left
+        if len(moves):
+            before, noted = current[start:stop], moves[row]
+            for column in range(width):
+                side = _FIRST_ONLY if upper[column] <= before[column] else _SECOND_ONLY
+                straight = diagonal[column] <= min(upper[column], before[column])
+                noted[column] = _DIAGONAL if straight else side
+        above, current = current, above
+    return above[n_second]
+
+
+@kernel
+def _trace_back(moves: Any, n_second: int, band: int) -> Ints:
+    row, column = len(moves) - 1, n_second - 1
+    path = np.zeros((row + column + 1, 2), dtype=np.int64)
+    position = len(path) - 1
+    while row > 0 or column > 0:
+        path[position, 0], path[position, 1] = row, column
+        move = moves[row, column - max(0, row - band)]
+        row -= move != _SECOND_ONLY
+        column -= move != _FIRST_ONLY
+        position -= 1
+    return path[position:]

@@ -1,0 +1,262 @@
+"""Convert between the user's layout of a series and the ``(C, T)`` arrays used inside."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tscf.arrays import Floats, is_pandas, to_floats
+
+
+@dataclass(frozen=True, eq=False)
+class Axes:
+    """The shape in which the user holds one series, and the names along it."""
+
+    shape: tuple[int, ...]
+    channels_last: bool
+    channels: tuple[Any, ...]
+    times: Any
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        """``(C, T)``."""
+        return len(self.channels), len(self.times)
+
+    def to_grid(self, values: NDArray[Any]) -> NDArray[Any]:
+        """Return one series in the user's shape as ``(C, T)``."""
+        if self.channels_last:
+            return np.ascontiguousarray(values.reshape(self.grid[::-1]).T)
+        return values.reshape(self.grid)
+
+    def from_grid(self, values: NDArray[Any]) -> NDArray[Any]:
+        """Return a copy of a ``(C, T)`` array in the user's shape."""
+        return np.array(values.T if self.channels_last else values, order="C").reshape(self.shape)
+
+    def broadcast(self, values: NDArray[Any], name: str) -> NDArray[Any]:
+        """Spread a scalar, a value per channel or time, or an array like x, over ``(C, T)``."""
+        n_channels, length = self.grid
+        if values.ndim == 1 and len(values) == n_channels == length > 1 and not self.channels_last:
+            raise ValueError(
+                f"{name} has {length} values, and x has {length} channels and {length} time "
+                f"steps. Give shape ({length}, 1) for channels or (1, {length}) for time."
+            )
+        if values.ndim == 1 and len(values) in (n_channels, length):
+            spread = values[:, None] if len(values) == n_channels else values
+            return np.broadcast_to(spread, self.grid)
+        natural = self.grid[::-1] if self.channels_last else self.grid
+        for shape in (self.shape, (1, *natural)):
+            if values.ndim <= len(shape) and all(
+                size in (1, full) for size, full in zip(values.shape[::-1], shape[::-1])
+            ):
+                return self.to_grid(np.broadcast_to(values, shape))
+        raise ValueError(
+            f"{name} has shape {values.shape}. It must broadcast to x's shape, {self.shape}, or "
+            f"hold one value per channel ({n_channels})."
+        )
+
+
+class Series(NamedTuple):
+    """One checked series as ``(C, T)``, and how the user held it."""
+
+    values: Floats
+    axes: Axes
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """How the reference data is laid out, which is also how the model takes a batch."""
+
+    axes: Axes
+    columns: Any = None
+
+    def for_model(self, batch: Floats) -> Any:
+        """Return a copy of an ``(n, C, T)`` batch laid out like the data."""
+        rows = self.as_array(batch)
+        if self.columns is None:
+            return rows
+        import pandas as pd
+
+        return pd.DataFrame(rows, columns=self.columns, copy=False)
+
+    def as_array(self, batch: Floats) -> Floats:
+        """Like `for_model`, without the column names."""
+        turned = batch.transpose(0, 2, 1) if self.axes.channels_last else batch
+        # A copy, because some models scale their input in place.
+        return np.array(turned, order="C").reshape(len(batch), *self.axes.shape)
+
+    def from_model(self, rows: Any) -> Floats:
+        """Return a batch that is laid out like the data as ``(n, C, T)``."""
+        n_channels, length = self.axes.grid
+        values = np.asarray(rows, dtype=float)
+        if self.axes.channels_last:
+            return np.ascontiguousarray(values.reshape(-1, length, n_channels).transpose(0, 2, 1))
+        return values.reshape(-1, n_channels, length)
+
+    def flattened(self, columns: Any = None) -> "Layout":
+        """Return the layout for a model that takes ``C * T`` flat features."""
+        return Layout(replace(self.axes, shape=(int(np.prod(self.axes.shape)),)), columns)
+
+    def read_series(self, x: Any, name: str = "x") -> Series:
+        """Check one series against the data, matching pandas labels by name."""
+        axes = self.axes
+        if is_pandas(x):
+            x, axes = self._align(x, name)
+        values = to_floats(x, name)
+        self._check_shape(values.shape, name)
+        if values.shape != axes.shape:
+            axes = replace(axes, shape=values.shape)
+        return Series(axes.to_grid(values), axes)
+
+    def read_batch(self, X: Any) -> list[Series]:
+        """Check every series of a batch."""
+        if not hasattr(X, "__len__"):
+            X = list(X)
+        if is_pandas(X) and X.ndim == 2 and self.columns is not None:
+            X = _select(X, self.columns, "X")
+        if not (isinstance(X, list | tuple) and all(np.ndim(row) for row in X[:1])):
+            X = to_floats(X, "X")
+            if X.size and (X.ndim < 2 or (X.shape == self.axes.shape and self.axes.grid[0] > 1)):
+                raise ValueError(f"X has shape {X.shape}, which is one series: call explain.")
+        return [self.read_series(row, f"X[{number}]") for number, row in enumerate(X)]
+
+    def _align(self, x: Any, name: str) -> tuple[Any, Axes]:
+        n_channels = self.axes.grid[0]
+        if x.ndim == 1 or (len(x) == 1 and (n_channels == 1 or self.columns is not None)):
+            if self.columns is not None:
+                x = _select(x, self.columns, name)
+            if n_channels > 1 or _is_default(x.axes[-1]):
+                return x, self.axes
+            return x, replace(self.axes, times=x.axes[-1])
+        by_time = self.axes.channels_last or x.shape[1] == n_channels == 1
+        table = _select(x if by_time else x.T, self.axes.channels, name)
+        axes = self.axes
+        if table.shape == axes.grid[::-1]:
+            if not _is_default(table.columns) and axes.channels == tuple(range(n_channels)):
+                axes = replace(axes, channels=tuple(table.columns))
+            if not _is_default(table.index):
+                axes = replace(axes, times=table.index)
+        return table if by_time else table.T, axes
+
+    def _check_shape(self, shape: tuple[int, ...], name: str) -> None:
+        n_channels, length = self.axes.grid
+        natural = self.axes.grid[::-1] if self.axes.channels_last else self.axes.grid
+        found, expected = _squeezed(shape), _squeezed(natural)
+        if shape and found in (expected, _squeezed(self.axes.shape)):
+            return
+        if found == expected[::-1]:
+            hint = (
+                "It looks transposed: transpose it, or lay out the data that way too and set "
+                f"channels_last={not self.axes.channels_last}."
+            )
+        elif len(found) > len(expected) and found[len(found) - len(expected) :] == expected:
+            hint = (
+                "It looks like a batch: call explain_batch."
+                if name == "x"
+                else "It has too many axes."
+            )
+        else:
+            hint = f"They have {n_channels} channel(s) of length {length}."
+        raise ValueError(
+            f"{name} has shape {shape}, but the reference series have {self.axes.shape}. {hint}"
+        )
+
+
+class Reference(NamedTuple):
+    """The reference series as ``(n, C, T)``, their true labels if given, and their layout."""
+
+    series: Floats
+    y: NDArray[Any] | None
+    layout: Layout
+
+
+def read_reference(
+    data: Any, channels_last: bool, channel_names: Sequence[Any] | None = None
+) -> Reference:
+    """Read ``X`` or ``(X, y)``."""
+    X, y = _split_labels(data)
+    if isinstance(X, list | tuple) and X and is_pandas(X[0]) and X[0].ndim == 2:
+        first = X[0] if channels_last else X[0].T
+        channel_names = channel_names if channel_names is not None else list(first.columns)
+        X = [_select(t, first.columns, "data") if channels_last else t for t in X]
+    values = to_floats(X, "data")
+    if values.ndim not in (2, 3) or not values.size:
+        raise ValueError(
+            f"data must be X or (X, y), with a non-empty X of shape (n, T) or (n, C, T); "
+            f"got shape {values.shape}."
+        )
+    if y is not None and len(y) != len(values):
+        raise ValueError(f"data has {len(values)} series but {len(y)} labels.")
+    columns = X.columns if is_pandas(X) and values.ndim == 2 else None
+    channels, times = _axis_names(values.shape[1:], columns, channels_last)
+    if channel_names is not None:
+        names = tuple(channel_names)
+        if isinstance(channel_names, str) or not len(set(names)) == len(names) == len(channels):
+            raise ValueError(
+                f"channel_names must hold {len(channels)} different names; got {channel_names!r}."
+            )
+        channels = names
+    layout = Layout(Axes(values.shape[1:], channels_last, channels, times), columns)
+    return Reference(layout.from_model(values), y, layout)
+
+
+def _split_labels(data: Any) -> tuple[Any, NDArray[Any] | None]:
+    if not (isinstance(data, tuple | list) and len(data) == 2):
+        return data, None
+    X, y = data
+    if y is None:
+        return X, None
+    if not is_pandas(X) and not (np.iterable(X) and np.iterable(next(iter(X), None))):
+        return data, None
+    labels = np.asarray(y)
+    if labels.ndim == 2 and isinstance(data, list):
+        return data, None
+    if labels.ndim == 2:
+        labels = labels[:, 0] if labels.shape[1] == 1 else labels.argmax(axis=1)
+    if labels.ndim != 1:
+        raise ValueError(f"y in data=(X, y) must hold one label a series; got {labels.shape}.")
+    return X, labels
+
+
+def _axis_names(
+    shape: tuple[int, ...], columns: Any, channels_last: bool
+) -> tuple[tuple[Any, ...], Any]:
+    if len(shape) == 2:
+        n_channels, length = shape[::-1] if channels_last else shape
+        return tuple(range(n_channels)), np.arange(length)
+    if columns is None or columns.nlevels != 2:
+        return (0,), np.arange(shape[0]) if columns is None else columns
+    outer, inner = (columns.unique(level) for level in (0, 1))
+    if list(columns) != [(first, second) for first in outer for second in inner]:
+        raise ValueError(
+            "data's two-level columns must list every (channel, time) pair, grouped by channel; "
+            "with channels_last=True, every (time, channel) pair, grouped by time."
+        )
+    channels, times = (inner, outer) if channels_last else (outer, inner)
+    return tuple(channels), times
+
+
+def _select(table: Any, wanted: Any, name: str) -> Any:
+    """Order the last axis of a pandas object like `wanted`, where the two share their names."""
+    have, wanted = list(table.axes[-1]), list(wanted)
+    if have == wanted:
+        return table
+    known = set(have)
+    missing = [label for label in wanted if label not in known]
+    named = any(isinstance(label, str | tuple) for label in wanted)
+    if not missing and (named or len(have) == len(wanted)):
+        return table.loc[wanted] if table.ndim == 1 else table.loc[:, wanted]
+    if named and len(missing) < len(wanted):
+        raise ValueError(
+            f"{name} has {len(have)} labels and the data {len(wanted)}; it lacks {missing[:5]}."
+        )
+    return table
+
+
+def _is_default(index: Any) -> bool:
+    return index.dtype.kind == "i" and bool((index == np.arange(len(index))).all())
+
+
+def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(size for size in shape if size != 1)

@@ -1,0 +1,186 @@
+"""A weight for each channel of a tree model, along directions that stay fixed."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tscf.arrays import Floats, Ints
+from tscf.prototype.branching import branch_and_bound
+from tscf.prototype.deadline import Deadline
+from tscf.prototype.forest import forest_scores, narrow, reach
+from tscf.prototype.greedy import local_search, solo_profits
+from tscf.prototype.levels import Levels, channel_levels, point_levels
+from tscf.prototype.problem import Mix, Outcome, Problem, highest_cost, hull
+from tscf.prototype.rays import nearest_first
+from tscf.prototype.sweep import resting_cost
+
+# Work is counted in tree nodes visited, so that a search ends at the same point on any machine.
+FIRST_PROOF_WORK = 2_000_000
+GREEDY_WORK = 8_000_000
+LOCAL_SEARCH_WORK = 12_000_000
+PROOF_WORK = 40_000_000
+BOUND_WORK = 6_000_000
+N_SCOUTS = 3
+N_FINALISTS = 8
+N_BLENDS = 48
+
+
+class ChannelSearch:
+    """The best mix so far, and the ways to improve it.
+
+    A *route* names one prototype for each channel.
+    """
+
+    def __init__(self, problem: Problem, best: Mix, deadline: Deadline) -> None:
+        self.problem, self.best, self.deadline = narrow(problem, best.cost), best, deadline
+        self._resting, self._ceiling = resting_cost(problem), highest_cost(problem)
+
+    def one_prototype(self, effort: float = 1.0) -> Outcome:
+        """Search all single prototypes. The bound is exact unless the work runs out."""
+        n_channels = self.problem.n_channels
+        routes = np.repeat(nearest_first(self.problem)[:, None], n_channels, axis=1)
+        self._greedy(routes[:N_SCOUTS], GREEDY_WORK)
+        proof = self._proof(routes)
+        if self._advance(proof, FIRST_PROOF_WORK):
+            return Outcome(self.best, self.best.cost)
+        self._improve(routes, effort)
+        if self._advance(proof, int(effort * PROOF_WORK)):
+            return Outcome(self.best, self.best.cost)
+        return Outcome(self.best, self._bound)
+
+    def blend_prototypes(self) -> Mix:
+        """Let each channel follow its own prototype, from the sets that promise most."""
+        routes = self._promising_routes()
+        if len(routes):
+            self._improve(routes, 0.3)
+            self._advance(self._proof(routes), PROOF_WORK // 8)
+        return self.best
+
+    def _improve(self, routes: Ints, effort: float) -> None:
+        """Try every route greedily, then give ever more work to ever fewer of the best."""
+        ranked = self._greedy(routes, int(effort * GREEDY_WORK))[:N_FINALISTS]
+        for round_number in range(3):
+            work = int(effort * LOCAL_SEARCH_WORK) // (3 * max(len(ranked), 1))
+            tried = [self._descend(*entry[1:], work, round_number)[0] for entry in ranked]
+            ranked = sorted(tried, key=lambda entry: entry[0])[: (len(ranked) + 1) // 2]
+
+    def _greedy(self, routes: Ints, max_work: int) -> list[tuple[float, Ints, Floats]]:
+        tried, n_channels = [], self.problem.n_channels
+        for route in routes:
+            # From x, greedy moves can stall on a plateau; from the far end they only trim.
+            for start in (0.0, 1.0):
+                entry, work = self._descend(route, np.full(n_channels, start), 0, 0)
+                max_work -= work
+                if entry[0] < np.inf or self.best.cost < np.inf:
+                    break
+            tried += [entry] if entry[0] < np.inf else []
+            if self.deadline.passed or (max_work < 0 and self.best.cost < np.inf):
+                break
+        return sorted(tried, key=lambda entry: entry[0])
+
+    def _descend(
+        self, route: Ints, start: Floats, max_work: int, seed: int
+    ) -> tuple[tuple[float, Ints, Floats], int]:
+        budget = self._limit - self._resting
+        levels = self._levels(route, 1.5 * abs(budget), self.problem.fee)
+        max_work = 0 if self.deadline.passed else max_work
+        added, chosen, work = local_search(levels, start, budget, max_work, seed)
+        self._offer(route, levels.weight[chosen], added)
+        return (added, route, levels.weight[chosen]), work + len(levels.forest.point)
+
+    def _advance(self, proof: Iterator[int], max_work: int) -> bool:
+        """Run a proof on for about `max_work`, and tell whether it ended."""
+        for work in proof:
+            max_work -= work
+            if max_work < 0 or self.deadline.passed:
+                return False
+        return self._bound >= self.best.cost
+
+    def _proof(self, routes: Ints) -> Iterator[int]:
+        """Raise `_bound` in steps, yielding the work done; stop when it meets the best cost.
+
+        With a fee, each pass allows one more channel, and has all their fees paid in advance.
+        Routes that outlast their share of work are tried again, with more.
+        """
+        problem = self.problem
+        by_count = problem.fee > 0 and not problem.anchor.any()
+        counts = range(1, problem.n_channels + 1) if by_count else [problem.n_channels]
+        bounds = {count: np.full(len(routes), problem.fee * count * by_count) for count in counts}
+        self._bound, share = problem.fee, FIRST_PROOF_WORK // 16
+        while True:
+            for count, by_route in bounds.items():
+                paid = self._resting + problem.fee * count * by_count
+                for rank in np.flatnonzero(by_route < self._limit):
+                    budget = self._limit - paid
+                    if by_route[rank] >= self._limit:
+                        continue
+                    levels = self._levels(routes[rank], budget, problem.fee * (not by_count))
+                    verdict = branch_and_bound(levels, budget, count, share)
+                    weights = levels.weight[verdict.chosen]
+                    fees = problem.fee * np.count_nonzero(weights) * by_count
+                    self._offer(routes[rank], weights, verdict.cost + fees)
+                    by_route[rank] = max(by_route[rank], paid + verdict.bound)
+                    self._bound = min(self.best.cost, *(rest.min() for rest in bounds.values()))
+                    yield verdict.work + len(levels.forest.point) + len(problem.x) // 2
+            self._bound = min(self.best.cost, *(rest.min() for rest in bounds.values()))
+            if self._bound >= self._limit:
+                self._bound = self.best.cost
+                return
+            share = min(4 * share, PROOF_WORK)
+
+    def _promising_routes(self) -> Ints:
+        problem, n_channels = self.problem, self.problem.n_channels
+        leads = forest_scores(problem.forest, problem.x[None].copy())[0]
+        price = 2 * self._limit / max(np.maximum(-leads, 0).sum(), 1e-12)
+        affordable = GREEDY_WORK // (len(problem.forest.point) + len(problem.x))
+        rays = nearest_first(problem)[: max(affordable, 2)]
+        profits = np.array(
+            [
+                solo_profits(self._levels(np.full(n_channels, ray), self._limit, 0.0), price)
+                for ray in rays
+            ]
+        )
+        # With a fee, only as many channels count as the best mix pays for.
+        n_paid = int(min(self._limit / problem.fee, n_channels)) if problem.fee else n_channels
+        routes = []
+        for seed in np.argsort(-np.sort(profits)[:, -n_paid:].sum(axis=1))[:N_BLENDS]:
+            members = [seed]
+            for _ in range(min(problem.max_prototypes, n_channels) - 1):
+                joint = np.maximum(profits, profits[members].max(axis=0))
+                members.append(np.sort(joint)[:, -n_paid:].sum(axis=1).argmax())
+            routes.append(tuple(rays[np.array(members)[profits[members].argmax(axis=0)]]))
+        return np.array(list(dict.fromkeys(routes)))
+
+    @property
+    def _limit(self) -> float:
+        return min(self.best.cost, self._ceiling)
+
+    def _levels(self, route: Ints, budget: float, fee: float) -> Levels:
+        ends = self.problem.ends.reshape(len(self.problem.ends), len(route), -1)
+        end = ends[route, np.arange(len(route))].ravel()
+        return channel_levels(self.problem, end, float(budget), float(fee))
+
+    def _offer(self, route: Ints, weights: Floats, added: float) -> None:
+        if self._resting + added < self.best.cost:
+            prototypes = np.unique(route)
+            table = (prototypes[:, None] == route) * weights
+            self.best = Mix(self._resting + added, prototypes, table).trimmed()
+
+
+def free_points_bound(problem: Problem, limit: float) -> float:
+    """Return a bound for any number of prototypes, by letting each point move on its own."""
+    (near_lower, near_upper), (lower, upper) = reach(problem, limit), hull(problem)
+    levels = point_levels(problem, np.maximum(lower, near_lower), np.minimum(upper, near_upper))
+    ceiling, bound = min(limit, highest_cost(problem)) - problem.fee, 0.0
+    verdict = branch_and_bound(levels, ceiling, len(levels.ideal), BOUND_WORK // 8)
+    if verdict.bound == np.inf:
+        return min(problem.fee + verdict.cost, limit)
+    bound, ceiling = max(verdict.bound, 0.0), min(ceiling, verdict.cost)
+    # Depth-first search proves little until it ends, so it is run to the end under rising limits.
+    for share in (0.1, 0.2, 0.3):
+        trial = bound + share * (ceiling - bound)
+        verdict = branch_and_bound(levels, trial, len(levels.ideal), BOUND_WORK // 4)
+        bound = max(bound, min(verdict.bound, verdict.cost, trial))
+        if bound < trial:
+            break
+    return problem.fee + bound

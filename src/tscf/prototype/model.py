@@ -1,0 +1,156 @@
+"""A fitted model as additive trees or a linear function of the flat series, checked against it."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from tscf.arrays import Floats
+from tscf.batching import call_in_chunks
+from tscf.classifier import Classifier
+from tscf.prototype.forest import forest_scores
+from tscf.prototype.problem import LEAF, Forest
+from tscf.prototype.readers import read_estimator
+from tscf.prototype.readers.parts import Parts, unsupported
+from tscf.prototype.readers.preprocessing import Preprocessing, unwrap
+from tscf.scores import ScoreSource
+
+# Relative to the scores' size. A linear step's slope is only measured this well.
+SCORE_TOLERANCE = 1e-6
+
+
+@dataclass(frozen=True)
+class ScoreModel:
+    """Class scores whose highest is the model's label.
+
+    Attributes
+    ----------
+    forest : Forest
+        The trees, if any, and the constant.
+    coefficients : ndarray of shape (classes, P), or None
+        The weights of a linear model.
+    rounding : float
+        A lead that the model's own arithmetic cannot lose.
+    is_probability : bool
+        Whether the scores are the model's probabilities.
+    """
+
+    forest: Forest
+    coefficients: Floats | None
+    rounding: float
+    is_probability: bool
+
+    def scores(self, batch: Floats) -> Floats:
+        """Return the ``(n, classes)`` scores of a batch."""
+        return call_in_chunks(self._scores, batch.reshape(len(batch), -1))
+
+    def clear_winners(self, batch: Floats) -> Any:
+        """Return each series' class number, or -1 where the scores all but tie."""
+        scores = self.scores(batch)
+        ranked = np.sort(scores, axis=1)
+        return np.where(ranked[:, -1] - ranked[:, -2] > self.rounding, scores.argmax(axis=1), -1)
+
+    def shifted(self, shift: Floats) -> "ScoreModel":
+        """Return the model with a constant added to its scores."""
+        return replace(self, forest=self.forest._replace(bias=self.forest.bias + shift))
+
+    def _scores(self, flat: Floats) -> Floats:
+        scores = forest_scores(self.forest, np.array(flat, order="C"))
+        return scores if self.coefficients is None else scores + flat @ self.coefficients.T
+
+
+def read_model(classifier: Classifier, reference: Floats) -> ScoreModel:
+    """Read the classifier's model, and refuse it unless what was read behaves as it does."""
+    estimator, steps, thresholded = unwrap(classifier.model)
+    parts = read_estimator(estimator)
+    preprocessing = Preprocessing(steps, classifier.layout, reference.reshape(len(reference), -1))
+    probes = classifier.probes.reshape(len(classifier.probes), -1)
+    n_classes = len(classifier.classes)
+    coefficients, rounding = parts.coefficients, parts.rounding
+    if coefficients is not None:
+        coefficients = preprocessing.pull_back_weights(coefficients)
+        rounding = 1e-12 * float((np.abs(probes) @ np.abs(coefficients).T).max()) + 1e-14
+    forest = _join_trees(parts, preprocessing, n_classes)
+    model = ScoreModel(forest, coefficients, rounding, parts.is_probability)
+
+    own = call_in_chunks(lambda rows: parts.own_scores(preprocessing.estimator_input(rows)), probes)
+    own = ScoreSource(parts.own_scores, parts.is_probability).columns(own)
+    missing = own - model.scores(probes)
+    missing -= missing[:, :1]
+    constant = np.median(missing, axis=0)
+    error = float(np.abs(missing - constant).max())
+    if not error <= 10 * rounding + SCORE_TOLERANCE * np.abs(own).max():
+        raise unsupported(estimator, f"its scores differ from those of its parts, by {error:.2g}")
+    model = replace(model.shifted(constant), rounding=max(rounding, 4 * error))
+    if thresholded is not None:
+        shift = _threshold_shift(thresholded, estimator, preprocessing, probes, model)
+        model = replace(model.shifted(shift), is_probability=False)
+
+    for series, predicted in (
+        (reference, classifier.reference_classes),
+        (classifier.probes, classifier.predict(classifier.probes)),
+    ):
+        winners = model.clear_winners(series)
+        if ((winners != predicted) & (winners >= 0)).any():
+            raise unsupported(classifier.model, "its predict does not follow its highest score")
+    return model
+
+
+def _join_trees(parts: Parts, preprocessing: Preprocessing, n_classes: int) -> Forest:
+    sizes = np.array([len(tree.value) for tree in parts.trees], dtype=np.int64)
+    roots = np.cumsum(sizes) - sizes
+    feature, threshold, left, right = (
+        np.concatenate([np.zeros(0), *(np.asarray(tree[field]) for tree in parts.trees)])
+        for field in range(4)
+    )
+    value = np.concatenate([np.zeros((0, n_classes)), *(tree.value for tree in parts.trees)])
+    children = np.column_stack([left, right]).astype(np.int64) + np.repeat(roots, sizes)[:, None]
+    point, cut = np.full(len(left), LEAF), np.zeros(len(left))
+    splits = np.flatnonzero(left >= 0)
+    if len(splits):
+        cuts = _before_float32(threshold[splits]) if parts.casts_to_float32 else threshold[splits]
+        point[splits], cut[splits], swapped = preprocessing.pull_back_splits(
+            feature[splits].astype(np.int64), cuts
+        )
+        children[splits[swapped]] = children[splits[swapped], ::-1]
+    return Forest(roots, point, cut, children, value, np.zeros(n_classes))
+
+
+def _before_float32(threshold: Floats) -> Floats:
+    """Return the largest float64 that is still at most `threshold` once rounded to float32."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        below = threshold.astype(np.float32)
+        below = np.where(below > threshold, np.nextafter(below, np.float32(-np.inf)), below)
+        halfway = (below.astype(float) + np.nextafter(below, np.float32(np.inf))) / 2
+        return np.where(
+            halfway.astype(np.float32) > threshold, np.nextafter(halfway, -np.inf), halfway
+        )
+
+
+def _threshold_shift(
+    wrapper: Any, estimator: Any, preprocessing: Preprocessing, probes: Floats, model: ScoreModel
+) -> Floats:
+    """Return the constant that makes the scores tie at a threshold wrapper's cut."""
+    threshold = getattr(wrapper, "best_threshold_", getattr(wrapper, "threshold", "auto"))
+    if threshold == "auto":
+        return np.zeros(2)
+    scorer = getattr(wrapper, "_curve_scorer", None)
+    positive = getattr(wrapper, "pos_label", None) if scorer is None else scorer._get_pos_label()
+    sign = -1.0 if positive == wrapper.classes_[0] else 1.0
+    if wrapper.response_method == "decision_function" or not hasattr(estimator, "predict_proba"):
+        return np.array([0.0, -sign * threshold])
+    if model.is_probability:
+        return np.array([0.0, -sign * (2 * threshold - 1)])
+    # Every other family's probability is a logistic curve in the lead; measure how steep.
+    lead = np.diff(model.scores(probes))[:, 0]
+    row = np.abs(np.abs(lead) - 1).argmin()
+    share = float(estimator.predict_proba(preprocessing.estimator_input(probes[[row]]))[0, 1])
+    with np.errstate(all="ignore"):
+        cut = (
+            lead[row]
+            * np.log(threshold / (1 - np.float64(threshold)))
+            / np.log(share / (1 - share))
+        )
+    if not np.isfinite(cut):
+        raise unsupported(wrapper, f"its threshold, {threshold}, matches no score")
+    return np.array([0.0, -sign * cut])

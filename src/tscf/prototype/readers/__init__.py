@@ -1,0 +1,39 @@
+"""Read a fitted model's parameters. To add a family, write a reader and list it in `READERS`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tscf.prototype.readers.lightgbm import read_lightgbm
+from tscf.prototype.readers.parts import Parts, unsupported
+from tscf.prototype.readers.sklearn import (
+    read_adaboost,
+    read_bagging,
+    read_forest,
+    read_gradient_boosting,
+    read_hist_gradient_boosting,
+    read_linear,
+    read_svc,
+)
+from tscf.prototype.readers.xgboost import read_xgboost
+
+# Keyed by the name of a class, or of one that it inherits from, so no library need be imported.
+READERS: dict[str, Callable[[Any], Parts]] = {
+    "DecisionTreeClassifier": read_forest,
+    "ForestClassifier": read_forest,
+    "BaggingClassifier": read_bagging,
+    "AdaBoostClassifier": read_adaboost,
+    "GradientBoostingClassifier": read_gradient_boosting,
+    "HistGradientBoostingClassifier": read_hist_gradient_boosting,
+    "XGBClassifier": read_xgboost,
+    "LGBMClassifier": read_lightgbm,
+    "LinearClassifierMixin": read_linear,
+    "BaseSVC": read_svc,
+}
+
+
+def read_estimator(estimator: Any) -> Parts:
+    """Return the trees or coefficients of a bare estimator, or refuse it by name."""
+    for kind in type(estimator).__mro__:
+        if kind.__name__ in READERS:
+            return READERS[kind.__name__](estimator)
+    raise unsupported(estimator, "it is neither a tree ensemble nor a linear model")

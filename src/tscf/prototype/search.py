@@ -1,0 +1,117 @@
+"""Choose and chain the search stages for a problem. Each stage starts from the best mix so far."""
+
+import functools
+
+import numpy as np
+
+from tscf.prototype.annealing import anneal_mixes
+from tscf.prototype.channels import ChannelSearch, free_points_bound
+from tscf.prototype.convex import polish
+from tscf.prototype.deadline import Deadline
+from tscf.prototype.linear import relax_linear, search_linear_channels
+from tscf.prototype.pairs import search_pairs
+from tscf.prototype.problem import Forest, Mix, Outcome, Problem, cheaper, no_mix
+from tscf.prototype.rays import search_rays
+from tscf.prototype.settle import settle
+
+PAIRS_WORK = 400_000_000
+# The part of the gap that a search may leave. The rest pays for moving off the cell's edge.
+SEARCH_GAP_SHARE = 0.8
+
+
+def search_one(problem: Problem, deadline: Deadline, best: Mix | None = None) -> Outcome:
+    """Search the mixes of one prototype; the bound is for those alone."""
+    if problem.n_channels == 1:
+        return search_rays(problem, deadline, best)
+    best = best or no_mix(problem.n_channels)
+    if len(problem.shortfall):
+        return search_linear_channels(problem, best, deadline)
+    return ChannelSearch(problem, best, deadline).one_prototype()
+
+
+def search_several(
+    problem: Problem, best: Mix, gap: float, seed: int, deadline: Deadline
+) -> Outcome:
+    """Search the mixes of up to `max_prototypes`, starting from `best`."""
+    one_channel, is_warped = problem.n_channels == 1, bool(problem.anchor.any())
+    limited = problem.max_prototypes < len(problem.ends) or len(problem.ends) == 2
+    outcome = Outcome(best, 0.0)
+    if len(problem.shortfall):
+        outcome = relax_linear(problem, best, deadline)
+        if outcome.is_proved(SEARCH_GAP_SHARE * gap):
+            return outcome
+        best = outcome.best
+    elif not one_channel:
+        best = ChannelSearch(problem, best, deadline).blend_prototypes()
+    if one_channel and not is_warped and (limited or best.cost == np.inf):
+        pair_problem = problem._replace(max_prototypes=2)
+        pairs = search_pairs(pair_problem, best, SEARCH_GAP_SHARE * gap, PAIRS_WORK, deadline)
+        best = pairs.best
+        if problem.max_prototypes == 2:
+            outcome = outcome.join(pairs)
+            if outcome.is_proved(gap):
+                return outcome
+    if best.cost < np.inf:
+        best = anneal_mixes(problem, best, seed, deadline, 0.25 if is_warped else 1.0)
+    if not (len(problem.shortfall) or is_warped or deadline.passed):
+        outcome = outcome.join(Outcome(best, free_points_bound(problem, best.cost)))
+    return Outcome(best, outcome.bound)
+
+
+def finish(problem: Problem, mix: Mix, gap: float, deadline: Deadline) -> Mix:
+    """Move a mix inside its cell, so that it also wins in float32 wherever that can be had."""
+    if mix.cost == np.inf:
+        return mix
+    allowance = (1 - SEARCH_GAP_SHARE) * gap / 2
+    settled, robust = settle(problem, mix, allowance)
+    if mix.weights.size > 1 and not (robust and settled.cost <= mix.cost * (1 + 2 * allowance)):
+        same_prototypes = problem._replace(max_prototypes=len(mix.prototypes))
+        polished = polish(same_prototypes, mix, Deadline(max(deadline.remaining, 0.1)))
+        if polished.cost < np.inf:
+            polished, also_robust = settle(problem, polished, allowance)
+            if also_robust >= robust:
+                settled = polished if also_robust > robust else cheaper(settled, polished)
+    return settled.trimmed()
+
+
+@functools.cache
+def compile_kernels(is_linear: bool, n_channels: int, max_prototypes: int) -> None:
+    """Solve a toy problem, so that compiling or loading kernels never eats a call's time limit."""
+    size = 2 * n_channels
+    x, ones = np.zeros(size), np.ones(size)
+    stump = Forest(
+        np.array([0]),
+        np.array([0, -1, -1]),
+        np.array([0.5, 0, 0]),
+        np.array([[1, 2], [-1, -1], [-1, -1]]),
+        np.array([[0.0], [0.0], [2.0]]),
+        np.array([-1.0]),
+    )
+    ends = np.tile([[1.0, 1.0], [1.0, -1.0], [1.0, 0.5]], (4, n_channels))
+    rows = np.eye(int(is_linear), size), np.full(int(is_linear), 0.1)
+    problem = Problem(
+        x,
+        ends,
+        -ones,
+        ones,
+        1e-9 * ones,
+        ones,
+        x,
+        stump,
+        *rows,
+        0.0,
+        0.0,
+        n_channels,
+        max_prototypes,
+    )
+    forever = Deadline(np.inf)
+    best = search_one(problem, forever, search_rays(problem, forever).best).best
+    if max_prototypes > 1:
+        if n_channels == 1:
+            search_pairs(problem, best, 1e-3, PAIRS_WORK, forever)
+        anneal_mixes(problem, best, 0, forever, 0.01)
+        if not is_linear:
+            free_points_bound(problem, best.cost)
+        if n_channels > 1 and not is_linear:
+            ChannelSearch(problem, best, forever).blend_prototypes()
+    polish(problem, finish(problem, best, 1e-3, forever), forever)

@@ -1,0 +1,112 @@
+"""Decide what solves a problem: the search, then perhaps the Pyomo model; for DTW, repeatedly."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from tscf.arrays import Ints
+from tscf.prototype import warping
+from tscf.prototype.deadline import Deadline
+from tscf.prototype.problem import Mix, Outcome, Problem
+from tscf.prototype.rays import cheapest_rays
+from tscf.prototype.search import SEARCH_GAP_SHARE, finish, search_one, search_several
+from tscf.prototype.solvers import Solved, is_worth_solving, solve_with_pyomo
+
+# DTW also starts from the few rays with the lowest true cost, among as many as this affords.
+N_EXTRA_STARTS = 3
+MAX_RAYS_MEASURED = 48
+MAX_CELLS_MEASURED = 5_000_000
+
+
+class Solution(NamedTuple):
+    """An outcome and how it came about. Only DTW has a path."""
+
+    outcome: Outcome
+    solver: str
+    error: str
+    path: Ints | None = None
+    n_iterations: int = 0
+
+
+@dataclass
+class Strategy:
+    """The settings and the clock of one call."""
+
+    solver: str
+    gap: float
+    seed: int
+    deadline: Deadline
+    _used: str = "search"
+    _error: str = ""
+
+    def solve(self, problem: Problem) -> Solution:
+        """Solve for the Euclidean cost."""
+        outcome = search_one(problem, self.deadline)
+        outcome = self._prove(problem, self._widen(problem, outcome), self.solver == "auto")
+        return Solution(
+            outcome._replace(best=self._finish(problem, outcome.best)), self._used, self._error
+        )
+
+    def solve_warped(self, problem: Problem, window: int | None) -> Solution:
+        """Solve for the DTW cost, with one prototype first and then with all that are allowed."""
+        single = search_one(problem, self.deadline)
+        euclidean = self._widen(problem, single)
+        euclidean = self._prove(problem, euclidean, euclidean.best.cost == np.inf)
+        if euclidean.best.cost == np.inf:
+            bound = np.inf if euclidean.bound == np.inf else problem.fee
+            return Solution(Outcome(euclidean.best, bound), self._used, self._error)
+
+        def measure(mix: Mix) -> warping.Warped:
+            return warping.measure(problem, mix, window)
+
+        starts = [measure(self._finish(problem, euclidean.best))]
+        if problem.max_prototypes > 1 and single.best.cost < np.inf:
+            alone = problem._replace(max_prototypes=1)
+            first = [measure(self._finish(alone, single.best)), *self._ray_starts(alone, window)]
+            starts.append(warping.alternate(alone, first, self._step, window, self.deadline))
+        elif problem.max_prototypes == 1:
+            starts += self._ray_starts(problem, window)
+        result = warping.alternate(problem, starts, self._step, window, self.deadline)
+        outcome = Outcome(result.mix, problem.fee)
+        return Solution(outcome, self._used, self._error, result.path, result.n_iterations)
+
+    def _step(self, problem: Problem, start: Mix) -> Mix:
+        """Solve along one warping path."""
+        if problem.max_prototypes == 1:
+            outcome = search_one(problem, self.deadline, start)
+        else:
+            outcome = search_several(problem, start, self.gap, self.seed, self.deadline)
+        best = self._prove(problem, outcome, False).best
+        return start if best is start else self._finish(problem, best)
+
+    def _ray_starts(self, problem: Problem, window: int | None) -> list[warping.Warped]:
+        count = min(MAX_RAYS_MEASURED, MAX_CELLS_MEASURED // len(problem.x) ** 2)
+        if problem.n_channels > 1 or not count or self.deadline.passed:
+            return []
+        rays = cheapest_rays(problem, count, 4 * count, 3.0)
+        rays.sort(key=lambda mix: warping.measure(problem, mix, window).mix.cost)
+        settled = [self._finish(problem, mix) for mix in rays[:N_EXTRA_STARTS]]
+        return [warping.measure(problem, mix, window) for mix in settled if mix.cost < np.inf]
+
+    def _widen(self, problem: Problem, single: Outcome) -> Outcome:
+        if problem.max_prototypes == 1:
+            return single
+        return search_several(problem, single.best, self.gap, self.seed, self.deadline)
+
+    def _prove(self, problem: Problem, outcome: Outcome, wanted_by_auto: bool) -> Outcome:
+        if self.solver == "search" or self.deadline.passed:
+            return outcome
+        if self.solver == "auto" and not (
+            wanted_by_auto
+            and not outcome.is_proved(0.9 * self.gap)
+            and is_worth_solving(problem, outcome, self.deadline)
+        ):
+            return outcome
+        gap = SEARCH_GAP_SHARE * self.gap
+        solved: Solved = solve_with_pyomo(problem, outcome, self.solver, gap, self.deadline)
+        self._used, self._error = "search" if solved.error else solved.solver, solved.error
+        return solved.outcome
+
+    def _finish(self, problem: Problem, mix: Mix) -> Mix:
+        return finish(problem, mix, self.gap, self.deadline)
