@@ -1,13 +1,31 @@
-"""The one set of Numba options that every kernel is compiled with."""
+"""The one set of Numba options that all compiled code uses."""
 
+import functools
+import zlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numba
+from numba.extending import register_jitable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def kernel(function: Function) -> Function:
     """Compile on first use, keep the result on disk, and let other threads run meanwhile."""
-    return numba.njit(cache=True, nogil=True, error_model="numpy")(function)
+    # Numba's cache misses changes to the files that a kernel calls into, so its name covers them.
+    function.__qualname__ += f"_{_fingerprint(Path(function.__code__.co_filename).parent):x}"
+    options = {"cache": True, "nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+    return numba.njit(**options)(function)
+
+
+def subroutine(function: Function) -> Function:
+    """Compile only into the kernels that call it, which is quicker. In Python it stays Python."""
+    return register_jitable(error_model="numpy", no_cfunc_wrapper=True)(function)
+
+
+@functools.cache
+def _fingerprint(folder: Path) -> int:
+    sources = (path.read_bytes() for path in sorted(folder.glob("*.py")))
+    return zlib.crc32(b"".join(s for s in sources if b"tscf.jit" in s or b"(NamedTuple)" in s))

@@ -6,7 +6,8 @@ wins. After each run, a convex programme finds the best mix for the leaves reach
 
 import numpy as np
 
-from tscf.jit import kernel
+from tscf.arrays import Floats, Ints
+from tscf.jit import kernel, subroutine
 from tscf.prototype.convex import polish
 from tscf.prototype.deadline import Deadline
 from tscf.prototype.forest import narrow
@@ -17,6 +18,7 @@ from tscf.prototype.sweep import make_scratch, resting_cost, sweep
 # Work is counted in tree nodes and points visited, so that a run is the same on any machine.
 WORK = 40_000_000
 MAX_MOVES = 60_000
+MAX_MOVES_PER_WEIGHT = 400
 # (runs, temperature) of each round. A round continues from the best results of the one before.
 ROUNDS = ((8, 0.03), (4, 0.015), (2, 0.006))
 # A run may wander this far above the best cost.
@@ -24,37 +26,38 @@ HEADROOM = 1.3
 SPARE_SLOTS = 6
 
 
-def anneal_mixes(problem: Problem, best: Mix, seed: int, deadline: Deadline, effort: float) -> Mix:
-    """Return a mix that is no dearer than `best`, which must be a win."""
+def anneal_mixes(
+    problem: Problem, best: Mix, seed: int, deadline: Deadline, effort: float
+) -> list[Mix]:
+    """Return some good mixes, cheapest first, of which that one is no dearer than the win `best`."""
     problem = narrow(problem, HEADROOM * best.cost)
     order = nearest_first(problem)
     size = len(problem.forest.point) + len(problem.x) * (1 + len(problem.shortfall))
-    n_moves = effort * min(
-        WORK / size, MAX_MOVES, 400 * problem.ends.size / len(problem.x) * problem.n_channels
-    )
+    n_weights = len(order) * problem.n_channels
+    n_moves = effort * min(WORK / size, MAX_MOVES, MAX_MOVES_PER_WEIGHT * n_weights)
     starts = [best]
     if problem.n_channels == 1:
         starts += cheapest_rays(problem, ROUNDS[0][0] - 1, int(n_moves / 8) + 1, HEADROOM)
-    for n_runs, temperature in ROUNDS:
-        results = []
+    rounds = ROUNDS if effort > 0.2 else ROUNDS[1:2]
+    for n_runs, temperature in rounds:
+        results = [starts[0]]
         for run in range(n_runs):
             if deadline.passed:
-                return best
+                break
             start = starts[run % len(starts)]
             n_slots = min(problem.max_prototypes, len(start.prototypes) + SPARE_SLOTS)
-            moves, seed = int(n_moves / len(ROUNDS) / n_runs), seed + 1
+            moves, seed = int(n_moves / len(rounds) / n_runs), seed + 1
             found = _anneal(problem, start, order, n_slots, (moves, temperature), seed).trimmed()
             results.append(cheaper(found, polish(problem, found, deadline)))
-            best = cheaper(best, results[-1]) if results[-1].cost < np.inf else best
         starts = sorted(results, key=lambda mix: mix.cost)
-    return best
+    return starts
 
 
 @kernel
 def _anneal(
     problem: Problem,
     start: Mix,
-    order: np.ndarray,
+    order: Ints,
     n_slots: int,
     schedule: tuple[int, float],
     seed: int,
@@ -106,18 +109,19 @@ def _anneal(
                 members[slot] = trial_members[slot]
                 for channel in range(n_channels):
                     weights[slot, channel] = trial[slot, channel] * weight / largest
-            if cost < best.cost:
+            # The start is polished already, so a dearer mix in another cell is worth more.
+            if cost < best.cost or 2 * move < n_moves:
                 best = Mix(cost, members.copy(), weights.copy())
     return best
 
 
-@kernel
+@subroutine
 def _propose(
-    members: np.ndarray,
-    weights: np.ndarray,
-    new_members: np.ndarray,
-    new: np.ndarray,
-    order: np.ndarray,
+    members: Ints,
+    weights: Floats,
+    new_members: Ints,
+    new: Floats,
+    order: Ints,
 ) -> None:
     """Write a random neighbour of a mix into `new_members` and `new`."""
     n_slots, n_channels = weights.shape

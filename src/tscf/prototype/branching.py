@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tscf.arrays import Floats, Ints
-from tscf.jit import kernel
+from tscf.jit import kernel, subroutine
 from tscf.prototype.forest import forest_scores
 from tscf.prototype.levels import Levels, cheapest_level
 from tscf.prototype.problem import LEAF
@@ -73,6 +73,8 @@ def branch_and_bound(levels: Levels, limit: float, max_open: int, max_work: int)
     at_corner = np.empty((1, n_groups))
     best, best_cost = np.zeros(n_groups, np.int64), np.inf
     depth, work, bound = 0, 0, -np.inf
+    if max_open >= n_groups:  # No limit, however many groups have moved.
+        max_open = 2 * n_groups
     while True:
         cost, spare = 0.0, max_open
         for group in range(n_groups):
@@ -126,7 +128,7 @@ def branch_and_bound(levels: Levels, limit: float, max_open: int, max_work: int)
             return Verdict(best_cost, best, bound, work)
 
 
-@kernel
+@subroutine
 def _credit_leaves(
     levels: Levels, node: _Node, rival: int, slack: float, spare: int
 ) -> tuple[float, int]:
@@ -222,12 +224,12 @@ def _credit_leaves(
     return most, visited
 
 
-@kernel
+@subroutine
 def _between(level: int, corner: int, farthest: int) -> bool:
     return corner < level <= farthest or farthest <= level < corner
 
 
-@kernel
+@subroutine
 def _knapsack(levels: Levels, node: _Node, deficit: float, slack: float, spare: int) -> float:
     """Return a bound on what it costs to collect `deficit` of credit, and clear the credit.
 
@@ -276,7 +278,7 @@ def _knapsack(levels: Levels, node: _Node, deficit: float, slack: float, spare: 
     return bound
 
 
-@kernel
+@subroutine
 def _keep_best_openings(levels: Levels, node: _Node, spare: int) -> None:
     """Undo the moves of all but the `spare` most profitable groups that are still at rest."""
     profits = node.profits
@@ -296,7 +298,7 @@ def _keep_best_openings(levels: Levels, node: _Node, spare: int) -> None:
             node.chosen[group], profits[group] = node.corner[group], 0.0
 
 
-@kernel
+@subroutine
 def _choose_branch(levels: Levels, node: _Node, spare: int) -> tuple[int, int]:
     """Return a group, and the first level of the upper part of its range."""
     options, corner = node.options, node.corner

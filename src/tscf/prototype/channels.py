@@ -170,7 +170,9 @@ class ChannelSearch:
 def free_points_bound(problem: Problem, limit: float) -> float:
     """Return a bound for any number of prototypes, by letting each point move on its own."""
     (near_lower, near_upper), (lower, upper) = reach(problem, limit), hull(problem)
-    levels = point_levels(problem, np.maximum(lower, near_lower), np.minimum(upper, near_upper))
+    levels, _, _ = point_levels(
+        problem, np.maximum(lower, near_lower), np.minimum(upper, near_upper)
+    )
     ceiling, bound = min(limit, highest_cost(problem)) - problem.fee, 0.0
     verdict = branch_and_bound(levels, ceiling, len(levels.ideal), BOUND_WORK // 8)
     if verdict.bound == np.inf:

@@ -41,18 +41,14 @@ def polish(
     upper = np.where(upper >= problem.x, np.maximum(upper - margin, problem.x), upper - margin)
     channels = mix.weights.any(axis=0) | (problem.fee == 0)
     allowed = np.tile(channels, (len(problem.ends), 1))
+    found = mix
     if problem.max_prototypes > len(mix.prototypes):
         found = cheapest_in_box(problem, (lower, upper), allowed, mix, deadline).best
-        mix = (
-            Mix(found.cost, *(part[: problem.max_prototypes] for part in found[1:]))
-            if len(found.prototypes)
-            else mix
-        )
-        if len(found.prototypes) <= problem.max_prototypes:
-            return settle(problem, found, 0.0)[0] if len(found.prototypes) else found
-    allowed &= np.isin(np.arange(len(allowed)), mix.prototypes)[:, None]
-    found = cheapest_in_box(problem, (lower, upper), allowed, mix, deadline).best
-    return settle(problem, found, 0.0)[0] if len(found.prototypes) else found
+    if found is mix or len(found.prototypes) > problem.max_prototypes:
+        kept = found.heaviest(problem.max_prototypes)
+        allowed &= np.isin(np.arange(len(allowed)), kept.prototypes)[:, None]
+        found = cheapest_in_box(problem, (lower, upper), allowed, kept, deadline).best
+    return settle(problem, found, 0.0)[0].trimmed()
 
 
 def cheapest_in_box(

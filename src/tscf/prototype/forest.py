@@ -3,7 +3,7 @@
 import numpy as np
 
 from tscf.arrays import Bools, Floats, Ints
-from tscf.jit import kernel
+from tscf.jit import kernel, subroutine
 from tscf.prototype.problem import LEAF, Forest, Problem
 
 # Boxes screened at once. Each split then becomes a few vector instructions.
@@ -40,7 +40,7 @@ def wins(problem: Problem, series: Floats) -> bool:
     return none_negative(forest_scores(problem.forest, series.reshape(1, -1))[0])
 
 
-@kernel
+@subroutine
 def none_negative(leads: Floats) -> bool:
     """Tell whether every rival is beaten."""
     for lead in leads:  # noqa: SIM110 (Numba has no generator expressions)
@@ -111,7 +111,7 @@ def reach(problem: Problem, limit: float) -> tuple[Floats, Floats]:
     return lower, np.maximum(np.minimum(centre + radius, problem.upper), problem.x)
 
 
-@kernel
+@subroutine
 def tested_points(forest: Forest, n_points: int) -> Ints:
     """Return the points that some split tests, in order."""
     tested = np.zeros(n_points, np.bool_)
@@ -125,7 +125,7 @@ def tested_points(forest: Forest, n_points: int) -> Ints:
     return points[:count]
 
 
-@kernel
+@subroutine
 def may_win(forest: Forest, lower: Floats, upper: Floats, n_boxes: int) -> Bools:
     """Tell, for each box, whether each tree's best reachable leaf adds up to a win.
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tscf.arrays import Floats, Ints
-from tscf.jit import kernel
+from tscf.jit import kernel, subroutine
 from tscf.prototype.levels import Levels
 from tscf.prototype.problem import LEAF
 
@@ -52,7 +52,7 @@ def local_search(
     return best_cost, best, work
 
 
-@kernel
+@subroutine
 def _repair(
     levels: Levels, chosen: Ints, barred: int, limit: float, table: Floats, pending: Ints
 ) -> tuple[float, int]:
@@ -60,7 +60,7 @@ def _repair(
     cost, first, work = levels.cost, levels.first, 0
     leads = np.empty(table.shape[1])
     for _ in range(10 * len(chosen) + 50):
-        work += _profile(levels, chosen, leads, table, pending) + table.size // 2
+        work += profile(levels, chosen, leads, table, pending) + table.size // 2
         total = shortfall = 0.0
         for level in chosen:
             total += cost[level]
@@ -89,8 +89,8 @@ def _repair(
     return np.inf, work
 
 
-@kernel
-def _profile(levels: Levels, chosen: Ints, leads: Floats, table: Floats, pending: Ints) -> int:
+@subroutine
+def profile(levels: Levels, chosen: Ints, leads: Floats, table: Floats, pending: Ints) -> int:
     """Fill in the leads at `chosen`, and by how much moving one group to each level shifts them."""
     forest, first = levels.forest, levels.first
     table[:] = 0.0
@@ -160,7 +160,7 @@ def solo_profits(levels: Levels, price: float) -> Floats:
     leads = np.empty(len(levels.forest.bias))
     table = np.empty((len(levels.cost) + 1, len(leads)))
     pending = np.empty((len(levels.forest.point) + 1, 4), np.int64)
-    _profile(levels, levels.first[:n_groups].copy(), leads, table, pending)
+    profile(levels, levels.first[:n_groups].copy(), leads, table, pending)
     profits = np.zeros(n_groups)
     for group in range(n_groups):
         for level in range(levels.first[group], levels.first[group + 1]):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tscf.arrays import Floats, Ints
-from tscf.jit import kernel
+from tscf.jit import kernel, subroutine
 from tscf.prototype.forest import restrict
 from tscf.prototype.problem import LEAF, Forest, Problem
 from tscf.prototype.sweep import affordable, crossing, line_cost
@@ -102,10 +102,11 @@ def channel_levels(problem: Problem, end: Floats, budget: float, fee: float) -> 
     return Levels(forest, first, ideal, cost[:n_levels], weight[:n_levels])
 
 
-def point_levels(problem: Problem, lower: Floats, upper: Floats) -> Levels:
+def point_levels(problem: Problem, lower: Floats, upper: Floats) -> tuple[Levels, Ints, Floats]:
     """Return levels in which each point moves on its own inside a box.
 
-    This relaxes the problem for any number of prototypes, so it gives a lower bound.
+    This relaxes the problem for any number of prototypes, so it gives a lower bound. Also return
+    each group's point, and the change at which each level begins.
     """
     forest = restrict(problem.forest, lower, upper)
     splits = np.flatnonzero(forest.point != LEAF)
@@ -123,10 +124,12 @@ def point_levels(problem: Problem, lower: Floats, upper: Floats) -> Levels:
     home = first[:-1] + np.bincount(group_of[beyond < 0], minlength=len(points))
     forest.point[splits], forest.cut[splits] = group_of[pair_of], below[pair_of] + 0.5
     cost = np.repeat(problem.weight[points], counts + 1) * distance**2
-    return Levels(forest, first, home, cost, distance)
+    edges = np.full(first[-1], -np.inf)
+    edges[below + 1] = beyond
+    return Levels(forest, first, home, cost, distance), points, edges
 
 
-@kernel
+@subroutine
 def cheapest_level(cost: Floats, ideal: int, low: int, high: int) -> int:
     """Return a group's cheapest level from `low` to `high`."""
     nearest = min(max(ideal, low), high)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tscf.arrays import Floats, Ints
-from tscf.jit import kernel
+from tscf.jit import kernel, subroutine
 from tscf.prototype.convex import cheapest_in_box, polish
 from tscf.prototype.deadline import Deadline
 from tscf.prototype.problem import Mix, Outcome, Problem, cheaper, highest_cost
@@ -51,13 +51,12 @@ def relax_linear(problem: Problem, best: Mix, deadline: Deadline) -> Outcome:
     relaxed = cheapest_in_box(problem, (problem.lower, problem.upper), everything, best, deadline)
     if relaxed.bound > highest_cost(problem):
         return Outcome(best, np.inf)
-    found = relaxed.best
-    if len(found.prototypes):
-        kept = problem.max_prototypes
-        found = Mix(found.cost, found.prototypes[:kept], found.weights[:kept])
-        whole = len(relaxed.best.prototypes) <= kept
-        found = settle(problem, found, 0.0)[0] if whole else found._replace(cost=np.inf)
-        best = cheaper(best, found if found.cost < np.inf else polish(problem, found, deadline))
+    if len(relaxed.best.prototypes) <= problem.max_prototypes:
+        best = cheaper(best, settle(problem, relaxed.best, 0.0)[0].trimmed())
+    else:
+        best = cheaper(
+            best, polish(problem, relaxed.best.heaviest(problem.max_prototypes), deadline)
+        )
     return Outcome(best, relaxed.bound + problem.fee)
 
 
@@ -120,7 +119,7 @@ def _choose_channels(problem: Problem, end: Floats, limit: float) -> tuple[float
     return best, best_weights, unresolved
 
 
-@kernel
+@subroutine
 def _respond(lines: _Lines, channel: int, prices: Floats) -> tuple[float, float]:
     """Return an open channel's best weight when gains are paid for, and its net cost."""
     pull = lines.pull[channel]
@@ -131,7 +130,7 @@ def _respond(lines: _Lines, channel: int, prices: Floats) -> tuple[float, float]
     return weight, lines.fee + (square * weight - 2 * pull) * weight
 
 
-@kernel
+@subroutine
 def _dual(
     lines: _Lines, state: Ints, prices: Floats, weights: Floats, rival: int
 ) -> tuple[float, float]:
@@ -147,7 +146,7 @@ def _dual(
     return value, slope
 
 
-@kernel
+@subroutine
 def _maximise_dual(
     lines: _Lines, state: Ints, prices: Floats, weights: Floats, limit: float
 ) -> float:
@@ -179,7 +178,7 @@ def _maximise_dual(
     return best
 
 
-@kernel
+@subroutine
 def _scale_to_win(lines: _Lines, weights: Floats) -> float:
     """Stretch nearly winning weights a little, in place. Return their cost if they then win."""
     for stretch in (1.0, 1 + 1e-8, 1 + 1e-6, 1 + 1e-4, 1.01):
@@ -198,7 +197,7 @@ def _scale_to_win(lines: _Lines, weights: Floats) -> float:
     return np.inf
 
 
-@kernel
+@subroutine
 def _most_profitable(lines: _Lines, state: Ints, prices: Floats) -> int:
     best, best_cost = -1, np.inf
     for channel in range(len(state)):

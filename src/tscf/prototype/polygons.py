@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tscf.arrays import Floats, Ints
-from tscf.jit import kernel
+from tscf.jit import subroutine
 from tscf.prototype.forest import none_negative, tested_points, wins
 from tscf.prototype.problem import LEAF, Mix, Problem
 from tscf.prototype.settle import mix_series, series_cost
@@ -39,7 +39,7 @@ class Stack(NamedTuple):
     tally: Floats  # (P, 2): the gain that waits on each point, and its moment about the cuts
 
 
-@kernel
+@subroutine
 def make_stack(problem: Problem) -> Stack:
     """Return an empty stack that fits `problem`."""
     forest, n_points = problem.forest, len(problem.x)
@@ -60,22 +60,22 @@ def make_stack(problem: Problem) -> Stack:
     )
 
 
-@kernel
+@subroutine
 def search_polygon(
     problem: Problem,
     pair: Ints,
     gram: Floats,
-    triangle: Floats,
+    corners: Floats,
     cutoff: tuple[float, float],
     stack: Stack,
 ) -> tuple[Mix, float, int]:
-    """Return the best win in a triangle of weights, a bound on what stayed open, and the work.
+    """Return the best win in a sector's `corners`, a bound on what stayed open, and the work.
 
     `cutoff` is the cost to beat, and the relative gap by which each later win must improve on it.
     """
     x, steps, spare, (limit, gap) = problem.x, stack.steps, stack.spare, cutoff
     best, unresolved, work = Mix(np.inf, pair, spare[:2, :1].copy()), np.inf, len(x) + 30
-    stack.sizes[0] = _allowed_part(problem, pair, triangle, stack)
+    stack.sizes[0] = _allowed_part(problem, pair, corners, stack)
     for point in stack.points:
         stack.lower[0, point], stack.upper[0, point] = problem.lower[point], problem.upper[point]
     depth = 0
@@ -121,13 +121,17 @@ def search_polygon(
     return best, unresolved, work
 
 
-@kernel
-def _allowed_part(problem: Problem, pair: Ints, triangle: Floats, stack: Stack) -> int:
-    """Put the part of the triangle that obeys every linear condition at the stack's bottom."""
+@subroutine
+def _allowed_part(problem: Problem, pair: Ints, corners: Floats, stack: Stack) -> int:
+    """Put the part of a sector that obeys every linear condition at the stack's bottom."""
     x, steps, polygon, spare = problem.x, stack.steps, stack.vertices[0], stack.spare
-    for vertex in range(3):
-        polygon[vertex, 0], polygon[vertex, 1] = triangle[vertex, 0], triangle[vertex, 1]
+    polygon[0, 0] = polygon[0, 1] = 0.0
+    for vertex in (1, 2):
+        polygon[vertex, 0], polygon[vertex, 1] = corners[vertex + 1, 0], corners[vertex + 1, 1]
     size = _clip(polygon, 3, 1.0, 1.0, 1.0, spare)
+    # Keep what lies beyond the inner chord.
+    across, up = corners[1, 1] - corners[0, 1], corners[0, 0] - corners[1, 0]
+    size = _clip(polygon, size, -across, -up, -across * corners[0, 0] - up * corners[0, 1], spare)
     for point in range(len(x)):
         one, other = problem.ends[pair[0], point], problem.ends[pair[1], point]
         steps[0, point], steps[1, point] = first, second = one - x[point], other - x[point]
@@ -144,7 +148,7 @@ def _allowed_part(problem: Problem, pair: Ints, triangle: Floats, stack: Stack) 
     return size
 
 
-@kernel
+@subroutine
 def _clip(
     polygon: Floats, size: int, first: float, second: float, most: float, spare: Floats
 ) -> int:
@@ -175,7 +179,7 @@ def _clip(
     return count
 
 
-@kernel
+@subroutine
 def _cheapest_point(polygon: Floats, size: int, gram: Floats) -> tuple[float, float, float]:
     """Return the least square over the polygon and its weights. It lies on an edge."""
     best = np.inf, 0.0, 0.0
@@ -192,7 +196,7 @@ def _cheapest_point(polygon: Floats, size: int, gram: Floats) -> tuple[float, fl
     return best
 
 
-@kernel
+@subroutine
 def _bound_and_fork(problem: Problem, stack: Stack, depth: int) -> tuple[int, int]:
     """Fill `stack.leads`. Return the split to cut along, or LEAF if none is needed, and the work."""
     forest, leads, nodes = problem.forest, stack.leads, stack.nodes
@@ -246,7 +250,7 @@ def _bound_and_fork(problem: Problem, stack: Stack, depth: int) -> tuple[int, in
     return chosen, visited
 
 
-@kernel
+@subroutine
 def _split(problem: Problem, stack: Stack, depth: int, fork: int) -> None:
     """Cut the top polygon along a split. The side away from its cheapest point goes on top."""
     point, cut = problem.forest.point[fork], problem.forest.cut[fork]
@@ -265,7 +269,7 @@ def _split(problem: Problem, stack: Stack, depth: int, fork: int) -> None:
     stack.upper[below, point], stack.lower[above, point] = cut, np.nextafter(cut, np.inf)
 
 
-@kernel
+@subroutine
 def _step_inside(
     problem: Problem, pair: Ints, polygon: Floats, size: int, a: float, b: float
 ) -> Mix:

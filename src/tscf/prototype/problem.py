@@ -60,6 +60,11 @@ class Mix(NamedTuple):
         order = np.argsort(-totals, kind="stable")[: np.count_nonzero(totals)]
         return Mix(self.cost, self.prototypes[order], self.weights[order])
 
+    def heaviest(self, count: int) -> "Mix":
+        """Return at most `count` of the prototypes, as a start that has yet to be scored."""
+        whole = self.trimmed()
+        return Mix(np.inf, whole.prototypes[:count], whole.weights[:count])
+
 
 class Outcome(NamedTuple):
     """The best mix found, and a cost that no mix goes below. Either may be infinite."""

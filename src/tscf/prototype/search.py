@@ -10,11 +10,14 @@ from tscf.prototype.convex import polish
 from tscf.prototype.deadline import Deadline
 from tscf.prototype.linear import relax_linear, search_linear_channels
 from tscf.prototype.pairs import search_pairs
+from tscf.prototype.pins import trade_thresholds
 from tscf.prototype.problem import Forest, Mix, Outcome, Problem, cheaper, no_mix
 from tscf.prototype.rays import search_rays
 from tscf.prototype.settle import settle
 
+FEW_PROTOTYPES = 5
 PAIRS_WORK = 400_000_000
+PAIRS_AS_START_WORK = 40_000_000
 # The part of the gap that a search may leave. The rest pays for moving off the cell's edge.
 SEARCH_GAP_SHARE = 0.8
 
@@ -34,7 +37,6 @@ def search_several(
 ) -> Outcome:
     """Search the mixes of up to `max_prototypes`, starting from `best`."""
     one_channel, is_warped = problem.n_channels == 1, bool(problem.anchor.any())
-    limited = problem.max_prototypes < len(problem.ends) or len(problem.ends) == 2
     outcome = Outcome(best, 0.0)
     if len(problem.shortfall):
         outcome = relax_linear(problem, best, deadline)
@@ -43,19 +45,31 @@ def search_several(
         best = outcome.best
     elif not one_channel:
         best = ChannelSearch(problem, best, deadline).blend_prototypes()
-    if one_channel and not is_warped and (limited or best.cost == np.inf):
-        pair_problem = problem._replace(max_prototypes=2)
-        pairs = search_pairs(pair_problem, best, SEARCH_GAP_SHARE * gap, PAIRS_WORK, deadline)
+    if one_channel and not is_warped:
+        work = PAIRS_WORK if problem.max_prototypes == 2 else PAIRS_AS_START_WORK
+        pairs = search_pairs(problem, best, SEARCH_GAP_SHARE * gap, work, deadline)
         best = pairs.best
         if problem.max_prototypes == 2:
             outcome = outcome.join(pairs)
             if outcome.is_proved(gap):
                 return outcome
     if best.cost < np.inf:
-        best = anneal_mixes(problem, best, seed, deadline, 0.25 if is_warped else 1.0)
+        best = _anneal(problem, best, seed, deadline)
     if not (len(problem.shortfall) or is_warped or deadline.passed):
         outcome = outcome.join(Outcome(best, free_points_bound(problem, best.cost)))
     return Outcome(best, outcome.bound)
+
+
+def _anneal(problem: Problem, best: Mix, seed: int, deadline: Deadline) -> Mix:
+    if problem.anchor.any():  # One of several steps, each along its own warping path.
+        return anneal_mixes(problem, best, seed, deadline, 0.25)[0]
+    if problem.n_channels > 1 or len(problem.shortfall):
+        return anneal_mixes(problem, best, seed, deadline, 1.0)[0]
+    # Under a tight limit, which prototypes to use matters most; otherwise, which thresholds.
+    effort = 0.5 if problem.max_prototypes <= FEW_PROTOTYPES else 0.05
+    return trade_thresholds(
+        problem, anneal_mixes(problem, best, seed, deadline, effort), seed, deadline
+    )
 
 
 def finish(problem: Problem, mix: Mix, gap: float, deadline: Deadline) -> Mix:
@@ -109,7 +123,7 @@ def compile_kernels(is_linear: bool, n_channels: int, max_prototypes: int) -> No
     if max_prototypes > 1:
         if n_channels == 1:
             search_pairs(problem, best, 1e-3, PAIRS_WORK, forever)
-        anneal_mixes(problem, best, 0, forever, 0.01)
+        _anneal(problem, best, 0, forever)
         if not is_linear:
             free_points_bound(problem, best.cost)
         if n_channels > 1 and not is_linear:

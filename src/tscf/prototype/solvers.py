@@ -1,9 +1,11 @@
 """Hand a problem to the Pyomo model, and turn the solver's answer into a real win."""
 
+import contextlib
 import time
 from typing import NamedTuple
 
 import numpy as np
+from scipy.optimize import nnls
 
 from tscf.arrays import Floats
 from tscf.prototype.convex import polish
@@ -16,6 +18,7 @@ from tscf.prototype.settle import settle
 # Pyomo needs about 300 bytes and, with the handover, 10 microseconds for each.
 MAX_COEFFICIENTS = 2_000_000
 MAX_REPAIRS = 3
+MAX_PROJECTION_WORK = 20_000_000
 # Bounds from a solver are lowered by this share, for its feasibility tolerance.
 BOUND_TOLERANCE = 1e-5
 MIN_SECONDS = 0.5
@@ -46,8 +49,34 @@ def check_solver(name: str) -> None:
 def reachable(problem: Problem, limit: float) -> Problem:
     """Return the problem without the leaves that the hull or the cost `limit` rules out."""
     (near_lower, near_upper), (lower, upper) = reach(problem, limit), hull(problem)
+    if limit < np.inf and problem.ends.size * len(problem.x) <= MAX_PROJECTION_WORK:
+        near_lower, near_upper = _reach_within_cone(problem, limit, near_lower, near_upper)
     box = np.maximum(lower, near_lower), np.minimum(upper, near_upper)
     return problem._replace(forest=restrict(problem.forest, *box), lower=box[0], upper=box[1])
+
+
+def _reach_within_cone(
+    problem: Problem, limit: float, lower: Floats, upper: Floats
+) -> tuple[Floats, Floats]:
+    """Shrink `reach`'s box, because a mix cannot spend all of its cost on one point.
+
+    The most it can spend there is given by that point's axis, projected onto the prototypes' cone.
+    """
+    if problem.anchor.any():
+        return lower, upper
+    root, length = np.sqrt(problem.weight), len(problem.x) // problem.n_channels
+    steps, radius = (problem.ends - problem.x) * root, np.sqrt(max(limit - problem.fee, 0.0))
+    lower, upper = lower.copy(), upper.copy()
+    for point in np.unique(problem.forest.point[problem.forest.point != LEAF]):
+        first = point - point % length
+        cone, axis = steps[:, first : first + length].T, np.arange(length) == point % length
+        for sign, side in ((-1.0, lower), (1.0, upper)):
+            with contextlib.suppress(RuntimeError):  # Without a projection, the box stays.
+                missed = nnls(cone, sign * axis)[1]
+                farthest = radius * (np.sqrt(max(1 - missed**2, 0.0)) + 1e-6) / root[point]
+                if farthest < abs(side[point] - problem.x[point]):
+                    side[point] = problem.x[point] + sign * farthest
+    return lower, upper
 
 
 def model_size(problem: Problem) -> int:
@@ -109,8 +138,6 @@ def solve_with_pyomo(
 
 def _repair(problem: Problem, rough: Mix, cell: tuple[Floats, Floats], deadline: Deadline) -> Mix:
     """Return a real win near a solver's weights, which may sit a tolerance outside their cell."""
-    if not len(rough.prototypes):
-        return rough
     polished = polish(problem, rough, Deadline(max(deadline.remaining, 0.1)), cell)
     return cheaper(polished, settle(problem, rough._replace(cost=0.0), 0.0)[0])
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tscf.arrays import Floats, Ints
-from tscf.jit import kernel
+from tscf.jit import kernel, subroutine
 from tscf.prototype.forest import none_negative
 from tscf.prototype.problem import LEAF, Forest, Problem
 
@@ -25,7 +25,7 @@ class Scratch(NamedTuple):
     leads: Floats  # (3, rivals): at x, the best in this tree, the best in all trees
 
 
-@kernel
+@subroutine
 def make_scratch(forest: Forest) -> Scratch:
     """Return scratch space that fits `forest`."""
     size = len(forest.point) + 1
@@ -39,7 +39,7 @@ def make_scratch(forest: Forest) -> Scratch:
     )
 
 
-@kernel
+@subroutine
 def crossing(start: float, end: float, cut: float, clearance: float) -> tuple[float, float]:
     """Return the last weight safely before a cut that the line crosses, and the first after it."""
     step = end - start
@@ -48,7 +48,7 @@ def crossing(start: float, end: float, cut: float, clearance: float) -> tuple[fl
     return max((cut - margin - start) / step, 0.0), min((cut + margin - start) / step, 1.0)
 
 
-@kernel
+@subroutine
 def line_cost(problem: Problem, end: Floats, first: int, stop: int) -> tuple[float, float, float]:
     """Return ``(square, pull, cap)`` for the points from `first` to `stop`.
 
@@ -75,14 +75,14 @@ def resting_cost(problem: Problem) -> float:
     return cost
 
 
-@kernel
+@subroutine
 def affordable(square: float, pull: float, budget: float) -> float:
     """Return the largest weight that adds no more than `budget`; negative if there is none."""
     discriminant = pull * pull + square * budget
     return (pull + np.sqrt(discriminant)) / square if square > 0 and discriminant >= 0 else -1.0
 
 
-@kernel
+@subroutine
 def sweep(problem: Problem, end: Floats, budget: float, scratch: Scratch) -> tuple[float, float]:
     """Return the cheapest winning weight and what it adds to the cost, fees aside.
 
@@ -131,7 +131,7 @@ def sweep(problem: Problem, end: Floats, budget: float, scratch: Scratch) -> tup
     return best_weight, best if best < budget else np.inf
 
 
-@kernel
+@subroutine
 def _collect_events(
     problem: Problem, end: Floats, high: float, scratch: Scratch
 ) -> tuple[int, float]:
