@@ -56,6 +56,12 @@ def read_only(array: NDArray[Any]) -> NDArray[Any]:
     return view
 
 
+def channel_spread(series: Floats) -> Floats:
+    """Return each channel's ``(C, 1)`` standard deviation, or its size where it is constant."""
+    spread, size = series.std(axis=(0, 2)), np.abs(series[0, :, 0])
+    return np.where(spread > 1e-13 * size, spread, np.where(size > 0, size, 1.0))[:, None]
+
+
 def _has_gaps(table: Any) -> bool:
     return bool(table.isna().to_numpy().any())
 

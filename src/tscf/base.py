@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tscf.alternatives import find_alternatives
-from tscf.arrays import Floats, read_only, to_floats
+from tscf.arrays import Floats, channel_spread, read_only, to_floats
 from tscf.batching import chunks
 from tscf.classifier import Classifier
 from tscf.constraints import Constraints
@@ -83,7 +83,7 @@ class Counterfactual(ABC):
         self._classifier = Classifier(model, self._reference)
         series = self._reference.series
         self._range = series.min(axis=(0, 2))[:, None], series.max(axis=(0, 2))[:, None]
-        self._scale = _channel_scale(series)
+        self._scale = channel_spread(series)
 
     @property
     def classes(self) -> list[Any]:
@@ -401,12 +401,6 @@ def _checked(constraints: Any, default: Constraints) -> Constraints:
     if constraints is not None and not isinstance(constraints, Constraints):
         raise TypeError(f"constraints must be a tscf.Constraints or None; got {constraints!r}.")
     return default if constraints is None else constraints
-
-
-def _channel_scale(series: Floats) -> Floats:
-    """Return each channel's ``(C, 1)`` standard deviation, or its size where it is constant."""
-    spread, size = series.std(axis=(0, 2)), np.abs(series[0, :, 0])
-    return np.where(spread > 1e-13 * size, spread, np.where(size > 0, size, 1.0))[:, None]
 
 
 def _default_reason(found: SearchResult, allowed: bool) -> str:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from tscf.arrays import Floats, Ints
 from tscf.batching import call_in_chunks
 from tscf.labels import matching_labels, plain
-from tscf.layout import Layout, Reference
+from tscf.layout import Reference
 from tscf.networks import TorchNetwork, is_torch_module
 from tscf.scores import ScoreSource, describe_output, find_source
 
@@ -37,7 +37,7 @@ class Classifier:
     def __init__(self, model: Any, reference: Reference) -> None:
         self.model = model
         self._call = _entry_point(model)
-        self.layout = self._find_layout(reference)
+        self.layout = reference.layout.accepted_by(model, self._call, reference.series, "model")
         self.probes = _probes(reference.series)
         self.source: ScoreSource | None = None
         output = call_in_chunks(self._output, reference.series)
@@ -125,27 +125,6 @@ class Classifier:
         # Columns carry no names, so they take y's, in scikit-learn's sorted order.
         return known if len(known) == n_classes else list(range(n_classes))
 
-    def _find_layout(self, reference: Reference) -> Layout:
-        layout = reference.layout
-        if layout.columns is not None:
-            unnamed = hasattr(self.model, "n_features_in_") and not hasattr(
-                self.model, "feature_names_in_"
-            )
-            return layout.flattened() if unnamed and _is_bare(self.model) else layout
-        flat = layout.flattened(getattr(self.model, "feature_names_in_", None))
-        if getattr(self.model, "n_features_in_", None) == flat.axes.shape[0]:
-            return flat
-        errors = []
-        for attempt in (layout, flat)[: len(layout.axes.shape)]:
-            try:
-                self._call(attempt.for_model(reference.series[:2]))
-                return attempt
-            except Exception as error:  # Only a call shows whether a network takes flat input.
-                errors.append(error)
-        raise ValueError(
-            f"model failed on reference series of shape {layout.axes.shape}: {errors[0]}"
-        ) from errors[0]
-
 
 def _entry_point(model: Any) -> Callable[[Any], Any]:
     if isinstance(model, type):
@@ -184,11 +163,6 @@ def _regressor_error(model: Any) -> ValueError:
         f"model must be a classifier, but {type(model).__name__} is a regressor. To explain a "
         "threshold on its output, pass a function such as lambda X: model.predict(X) > 0."
     )
-
-
-def _is_bare(model: Any) -> bool:
-    """Tell whether a model fitted without column names can do without the DataFrame."""
-    return not hasattr(model, "steps") or hasattr(model[0], "n_features_in_")
 
 
 def _are_labels(output: NDArray[Any], known: list[Any]) -> bool:

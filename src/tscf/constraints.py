@@ -31,7 +31,8 @@ class Limits:
 
     def clip(self, batch: Floats) -> Floats:
         """Return the nearest allowed version of a series or a batch."""
-        return np.minimum(np.maximum(batch, self.lower), self.upper)
+        clipped = np.maximum(batch, self.lower)
+        return np.minimum(clipped, self.upper, out=clipped)
 
     def allows(self, batch: Floats) -> Bools:
         """Tell, for each series, whether it obeys the constraints."""

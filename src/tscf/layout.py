@@ -1,6 +1,6 @@
 """Convert between the user's layout of a series and the ``(C, T)`` arrays used inside."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -94,9 +94,26 @@ class Layout:
             return np.ascontiguousarray(values.reshape(-1, length, n_channels).transpose(0, 2, 1))
         return values.reshape(-1, n_channels, length)
 
-    def flattened(self, columns: Any = None) -> "Layout":
-        """Return the layout for a model that takes ``C * T`` flat features."""
-        return Layout(replace(self.axes, shape=(int(np.prod(self.axes.shape)),)), columns)
+    def accepted_by(
+        self, model: Any, call: Callable[[Any], Any], batch: Floats, name: str
+    ) -> "Layout":
+        """Return this layout, or the flat one if `model` was fitted on ``C * T`` features."""
+        size, names = batch[0].size, getattr(model, "feature_names_in_", None)
+        flat = Layout(replace(self.axes, shape=(size,)), names)
+        if self.columns is not None:
+            return flat if names is None and hasattr(model, "n_features_in_") else self
+        if getattr(model, "n_features_in_", None) == size:
+            return flat
+        errors = []
+        for attempt in (self, flat)[: len(self.axes.shape)]:
+            try:
+                call(attempt.for_model(batch[:2]))
+                return attempt
+            except Exception as error:  # Only a call shows whether a network takes flat input.
+                errors.append(error)
+        raise ValueError(
+            f"{name} failed on reference series of shape {self.axes.shape}: {errors[0]}"
+        ) from errors[0]
 
     def read_series(self, x: Any, name: str = "x") -> Series:
         """Check one series against the data, matching pandas labels by name."""

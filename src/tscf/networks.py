@@ -20,10 +20,10 @@ def is_torch_module(model: Any) -> bool:
 
 
 class TorchNetwork:
-    """A torch module as a function of arrays."""
+    """A torch module, or one of its methods, as a function of arrays."""
 
-    def __init__(self, module: Any) -> None:
-        self.module = module
+    def __init__(self, module: Any, method: str = "__call__") -> None:
+        self.module, self.method = module, method
 
     def __call__(self, rows: Any) -> Floats:
         import torch
@@ -44,7 +44,7 @@ class TorchNetwork:
             return values, _to_array(torch.autograd.grad(outputs, inputs, slopes)[0])
 
     def _forward(self, inputs: Any) -> Any:
-        outputs = self.module(inputs)
+        outputs = getattr(self.module, self.method)(inputs)
         return outputs[0] if isinstance(outputs, tuple) else getattr(outputs, "logits", outputs)
 
     def _to_tensor(self, rows: Any) -> Any:

@@ -1,0 +1,239 @@
+"""Glacier beside tscf-eval's Glacier and NativeGuide, with default settings."""
+
+import os
+import subprocess
+import sys
+import warnings
+
+import numpy as np
+from common import arguments, flat, load, show, timed
+from sklearn.ensemble import RandomForestClassifier
+from sklearn.linear_model import LogisticRegression
+from sklearn.neural_network import MLPClassifier
+from sklearn.svm import SVC
+
+from tscf import Glacier
+
+DATA_SETS = ("ItalyPowerDemand", "ECG200", "GunPoint", "Lightning2", "RacketSports", "BasicMotions")
+
+
+class Flat:
+    """A model of flat features that also takes (n, C, T) batches, as the peer sends them."""
+
+    def __init__(self, model):
+        self.classes_ = model.classes_
+        for name in ("predict", "predict_proba", "decision_function"):
+            if hasattr(model, name):
+                setattr(self, name, lambda X, call=getattr(model, name): call(flat(np.asarray(X))))
+
+
+def smooth_models():
+    return {
+        "logistic": LogisticRegression(max_iter=2000),
+        "RBF SVC": SVC(),
+        "MLP": MLPClassifier(max_iter=1000, random_state=0),
+    }
+
+
+def stepped_models():
+    from aeon.classification.convolution_based import MiniRocketClassifier
+    from aeon.classification.interval_based import TimeSeriesForestClassifier
+
+    return {
+        "forest": RandomForestClassifier(random_state=0),
+        "MiniRocket": MiniRocketClassifier(random_state=0),
+        "interval forest": TimeSeriesForestClassifier(n_estimators=50, random_state=0),
+    }
+
+
+def cell(name, model, options):
+    """Return the fitted model as all explainers get it, their data, and the test series."""
+    X, y, X_test, _ = load(name, options.data_dir)
+    y = np.unique(y, return_inverse=True)[1]
+    if type(model).__module__.startswith("sklearn"):
+        model = model.fit(flat(X), y)
+        if X.shape[1] == 1:
+            X, X_test = flat(X), flat(X_test)
+        else:
+            model = Flat(model)
+    else:
+        model = model.fit(X, y)
+    rows = np.random.default_rng(options.seed).permutation(len(X_test))[: options.series]
+    return model, (X, y), X_test[rows]
+
+
+def run(explainer, model, series, warm_up=True, repeats=1):
+    """Return each series' change, whether the model's label changed, and the time."""
+    if warm_up:
+        explainer.explain(series[0])
+    outcomes = [timed(lambda x=x: explainer.explain(x), repeats) for x in series]
+    found = np.array([np.reshape(next(iter(result)), series[0].shape) for result, _ in outcomes])
+    valid = model.predict(found) != model.predict(series)
+    changes = (found - series).reshape(len(series), -1, series.shape[-1])
+    return changes, valid, np.array([seconds for _, seconds in outcomes])
+
+
+def ratio(measure, ours, theirs):
+    both = ours[1] & theirs[1]
+    ratios = [measure(a) / measure(b) for a, b in zip(ours[0][both], theirs[0][both])]
+    return np.median(ratios) if ratios else np.nan
+
+
+def l1(change):
+    return np.abs(change).sum()
+
+
+def roughness(change):
+    return np.abs(np.diff(change)).sum()
+
+
+def smooth(options):
+    from tscf_eval.counterfactuals import Glacier as Peer
+
+    rows = []
+    for name in options.sets:
+        for kind, unfitted in smooth_models().items():
+            model, data, series = cell(name, unfitted, options)
+            ours = run(Glacier(model, data), model, series, repeats=3)
+            peer = run(Peer(model, data), model, series)
+            rows.append(
+                {
+                    "data": name,
+                    "model": kind,
+                    "valid": ours[1].mean(),
+                    "peer valid": peer[1].mean(),
+                    "ms": 1e3 * np.median(ours[2]),
+                    "times faster": np.median(peer[2]) / np.median(ours[2]),
+                    "L1": ratio(l1, ours, peer),
+                    "L2": ratio(np.linalg.norm, ours, peer),
+                    "roughness": ratio(roughness, ours, peer),
+                    "changed": np.median((ours[0] != 0).mean(axis=(1, 2))),
+                }
+            )
+    show("Smooth models: ratios to the peer's Glacier", rows)
+    speedups = [row["times faster"] for row in rows]
+    print(f"Geometric mean: {np.exp(np.log(speedups).mean()):.1f} times faster")
+
+
+def stepped(options):
+    from tscf_eval.counterfactuals import Glacier as Peer
+    from tscf_eval.counterfactuals import NativeGuide
+
+    rows = []
+    for name in options.sets:
+        for kind, unfitted in stepped_models().items():
+            model, data, series = cell(name, unfitted, options)
+            ours = run(Glacier(model, data), model, series)
+            guide = run(NativeGuide(model, data), model, series)
+            peer = run(Peer(model, data), model, series[: options.peer_series], warm_up=False)
+            rows.append(
+                {
+                    "data": name,
+                    "model": kind,
+                    "valid": ours[1].mean(),
+                    "peer valid": peer[1].mean(),
+                    "guide valid": guide[1].mean(),
+                    "ms": 1e3 * np.median(ours[2]),
+                    "times faster": np.median(peer[2]) / np.median(ours[2]),
+                    "L2 to guide": ratio(np.linalg.norm, ours, guide),
+                    "changed": np.median((ours[0] != 0).mean(axis=(1, 2))),
+                }
+            )
+            print(rows[-1], file=sys.stderr, flush=True)
+    show("Stepped models: time against the peer's Glacier, distance against NativeGuide", rows)
+
+
+def autograd(options):
+    import torch
+    from torch import nn
+
+    rows = []
+    for name in options.sets:
+        X, y, X_test, _ = load(name, options.data_dir)
+        classes, y = np.unique(y, return_inverse=True)
+        torch.manual_seed(0)
+        network = nn.Sequential(
+            *(nn.Conv1d(X.shape[1], 64, 7, padding="same"), nn.BatchNorm1d(64), nn.ReLU()),
+            *(nn.Conv1d(64, 128, 5, padding="same"), nn.BatchNorm1d(128), nn.ReLU()),
+            *(nn.Conv1d(128, 64, 3, padding="same"), nn.BatchNorm1d(64), nn.ReLU()),
+            *(nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(64, len(classes))),
+        )
+        optimiser = torch.optim.Adam(network.parameters(), 3e-3)
+        for _ in range(60):
+            optimiser.zero_grad()
+            nn.functional.cross_entropy(
+                network(torch.tensor(X).float()), torch.tensor(y)
+            ).backward()
+            optimiser.step()
+        network.eval()
+
+        def as_function(batch, network=network):
+            with torch.no_grad():
+                return network(torch.tensor(batch).float()).numpy()
+
+        row = {"data": name}
+        for label, model in (("autograd", network), ("differences", as_function)):
+            explainer = Glacier(model, X)
+            runs = [
+                timed(lambda x=x, e=explainer: e.explain(x), 3) for x in X_test[: options.series]
+            ]
+            row[f"{label} valid"] = np.mean([result.valid for result, _ in runs])
+            row[f"{label} ms"] = 1e3 * np.median([seconds for _, seconds in runs])
+        rows.append(row | {"times faster": row["differences ms"] / row["autograd ms"]})
+    show("A three-layer torch CNN", rows)
+
+
+def one_window(seed, length=150):
+    """Return noisy waves whose class is a bump in one window, and that window."""
+    rng = np.random.default_rng(seed)
+    start = rng.integers(10, length - 40)
+    window, y = slice(start, start + 25), np.arange(240) % 2
+    waves = np.sin(np.arange(length) / 6 + rng.uniform(0, 2 * np.pi, (len(y), 1)))
+    X = 0.5 * waves + rng.normal(0, 0.2, waves.shape)
+    X[y == 1, window] += 2 * np.hanning(25)
+    return X, y, window
+
+
+def local(options):
+    rows = []
+    for kind, model in (
+        smooth_models() | {"forest": RandomForestClassifier(random_state=0)}
+    ).items():
+        shares = {0: [], 1: []}
+        for seed in range(options.seed, options.seed + 3):
+            X, y, window = one_window(seed)
+            explainer = Glacier(model.fit(X[:200], y[:200]), X[:200], weight_type="local")
+            for x, label in zip(X[200:210], y[200:210]):
+                size = np.abs(explainer.explain(x).change[0])
+                shares[label].append(size[window].sum() / size.sum())
+        rows.append(
+            {
+                "model": kind,
+                "removing the bump": np.median(shares[1]),
+                "adding it": np.median(shares[0]),
+            }
+        )
+    show("Local weights: the share of the L1 change inside the window", rows)
+    script = (
+        "import time, glacier, {module} as m; X, y, _ = glacier.one_window(0)\n"
+        "model = glacier.LogisticRegression().fit(X, y); started = time.perf_counter()\n"
+        "m.Glacier(model, (X, y), weight_type='local').explain(X[1])\n"
+        "print(time.perf_counter() - started)"
+    )
+    for module in ("tscf", "tscf_eval.counterfactuals"):
+        command = [sys.executable, "-c", script.format(module=module)]
+        seconds = float(subprocess.check_output(command, cwd=os.path.dirname(__file__)))
+        print(f"First local call in a new process, {module}: {seconds:.2f} s")
+
+
+if __name__ == "__main__":
+    sections = {section.__name__: section for section in (smooth, stepped, autograd, local)}
+    parser = arguments(__doc__, list(sections))
+    parser.add_argument("--sets", nargs="+", default=DATA_SETS)
+    parser.add_argument("--series", type=int, default=10)
+    parser.add_argument("--peer-series", type=int, default=10, help="for stepped models")
+    parser.add_argument("--seed", type=int, default=0)
+    chosen = parser.parse_args()
+    warnings.simplefilter("ignore")
+    for section in chosen.only:
+        sections[section](chosen)

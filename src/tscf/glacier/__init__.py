@@ -1,0 +1,1 @@
+"""Guided gradient search, for any classifier."""

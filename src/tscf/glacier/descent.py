@@ -1,0 +1,144 @@
+"""Get from x to any valid position: by Adam on the paper's loss, or else from a reference series."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tscf.arrays import Floats
+from tscf.batching import chunks
+from tscf.glacier.goal import Goal, Point
+from tscf.glacier.gradients import Gradient
+from tscf.glacier.shaping import soft_threshold
+from tscf.query import Query
+
+BETA_1, BETA_2, EPSILON = 0.9, 0.999, 1e-3
+# One Adam step may be stretched to this many learning rates; the limit grows fourfold a step.
+FIRST_STRETCH = 128.0
+MAX_STRETCH = 1e12
+# Multiples of the stretch at which the margin, taken as linear, reaches zero.
+AROUND_ESTIMATE = np.array([0.5, 1.05, 1.4, 2.2])
+LADDER = 4.0 ** np.arange(-4, 1)
+PATIENCE = 3
+STRAIGHTNESS = 0.1
+N_NEAREST = 6
+N_WILD_GUESSES = 256
+
+
+class Descent:
+    """Adam on ``w * (tau - P)**2 + (1 - w) * mean(step_weights * |change|)``.
+
+    Short of the goal, the first term's gradient points the same way as the margin's. It is
+    normalised so that `w` means the same for any model. The second term is a proximal step, which
+    leaves the points that do not pay their way at exactly zero.
+    """
+
+    def __init__(self, goal: Goal, gradient: Gradient, learning_rate: float, max_iter: int) -> None:
+        self.goal, self.learning_rate, self.max_iter = goal, learning_rate, max_iter
+        self.n_iterations, self._gradient = 0, gradient
+        # The last gradient, if the step taken along it showed the margin to be straight.
+        self.lasting_gradient: Floats | None = None
+
+    def differentiate(self, position: Floats) -> tuple[Point, Floats]:
+        """Return the reading and the gradient at a position, and count the iterations spent."""
+        point, gradient, n_steps = self._gradient(position, self.max_iter - self.n_iterations)
+        self.n_iterations = min(self.n_iterations + n_steps, self.max_iter)
+        return point, gradient
+
+    def run(self) -> tuple[Point, Point]:
+        """Return the reading at x, and the first valid point or else the best one."""
+        space = self.goal.space
+        origin, gradient = self.differentiate(np.zeros(len(space.lower)))
+        best = point = origin
+        first, second = np.zeros_like(gradient), np.zeros_like(gradient)
+        penalty, reach, n_failures, count = space.penalty, FIRST_STRETCH, 0, 0
+        while not best.valid:
+            blocked = np.where(gradient > 0, space.upper, space.lower) == point.position
+            pull = np.where(blocked, 0.0, gradient)
+            if not pull.any():
+                break
+            pull, count = pull / np.abs(pull[pull != 0]).mean(), count + 1
+            first, second = (
+                BETA_1 * first + (1 - BETA_1) * pull,
+                BETA_2 * second + (1 - BETA_2) * pull**2,
+            )
+            rate = self.learning_rate / (np.sqrt(second / (1 - BETA_2**count)) + EPSILON)
+            step = rate * first / (1 - BETA_1**count)
+            # Where the L1 term would hold every point back, it gives way.
+            hold = rate * penalty
+            hold *= min(1.0, 0.8 * (np.abs(step) / np.maximum(hold, 1e-300)).max())
+            moves = self._moves(point, gradient, step, hold, reach)
+            readings = self.goal.read(moves)
+            expected = (moves - point.position) @ gradient
+            surprise = np.abs(readings.margins - point.margin - expected)
+            straight = self._gradient.is_complete and (surprise < STRAIGHTNESS * expected).all()
+            self.lasting_gradient = gradient if straight else None
+            point = readings.point(
+                readings.valid.argmax() if readings.valid.any() else readings.margins.argmax()
+            )
+            if point.valid or point.margin > best.margin + 0.02 * min(
+                abs(best.margin), reach * self.learning_rate
+            ):
+                n_failures = 0
+            else:
+                first, penalty, n_failures = np.zeros_like(first), penalty / 4, n_failures + 1
+            best = point = point if point.valid or point.margin > best.margin else best
+            if best.valid or n_failures == PATIENCE or self.n_iterations >= self.max_iter:
+                break
+            reach = min(4 * reach, MAX_STRETCH)
+            gradient = self.differentiate(point.position)[1]
+        return origin, best
+
+    def _moves(
+        self, point: Point, gradient: Floats, step: Floats, hold: Floats, reach: float
+    ) -> Floats:
+        """Return the proximal Adam step at a few lengths, shortest first."""
+
+        def stretched(stretches: Floats) -> Floats:
+            moved = point.position + stretches[:, None] * step
+            return self.goal.space.clip(soft_threshold(moved, stretches[:, None] * hold))
+
+        slope = gradient @ soft_threshold(step, hold)
+        stretches = reach * LADDER
+        if point.margin < 0 < slope:
+            estimate = min(-point.margin / slope, reach)
+            stretches = np.minimum(estimate * AROUND_ESTIMATE, reach)
+        return stretched(stretches)
+
+
+def restart(goal: Goal, query: Query, nearest: Floats) -> Point | None:
+    """Return a valid point on the way to a prototype or, failing that, anywhere at all.
+
+    A prototype is valid by definition, unless the constraints or `tau` rule it out.
+    """
+    space = goal.space
+    for ends in _far_positions(goal, query, nearest):
+        readings = goal.read(ends)
+        rows = np.flatnonzero(readings.valid)
+        if len(rows):
+            rows = rows[np.argsort(space.cost(ends[rows]), kind="stable")[:N_NEAREST]]
+            shares = np.linspace(0, 1, 4 if goal.smooth else 8, endpoint=False)[1:]
+            nearer = goal.read((shares[:, None, None] * ends[rows]).reshape(-1, ends.shape[1]))
+            if not nearer.valid.any():
+                return readings.point(rows[0])
+            return nearer.point(
+                np.where(nearer.valid, space.cost(nearer.positions), np.inf).argmin()
+            )
+    return None
+
+
+def _far_positions(goal: Goal, query: Query, nearest: Floats) -> Iterator[Floats]:
+    space, size = goal.space, query.x.size
+    if len(nearest):
+        yield nearest
+    for factor in (1.0, 2.0, 5.0):
+        for rows in chunks(len(query.prototypes), size):
+            yield space.clip(factor * space.toward(query.prototypes[rows]))
+    # Shifts, walks and noise, out to the corners of the box.
+    n_channels, length = space.grid
+    for spread in (1.0, 3.0, 10.0, 100.0):
+        count = next(chunks(N_WILD_GUESSES, size)).stop
+        noise = query.rng.normal(size=(count, n_channels, length))
+        noise[::3] = noise[::3, :, :1]
+        noise[1::3] = noise[1::3].cumsum(axis=2) / np.sqrt(length) + noise[1::3, :, :1]
+        noise[:2] = np.array([1.0, -1.0])[:count, None, None]
+        yield space.clip(spread * noise.reshape(count, -1))
