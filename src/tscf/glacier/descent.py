@@ -1,15 +1,11 @@
-"""Get from x to any valid position: by Adam on the paper's loss, or else from a reference series."""
-
-from collections.abc import Iterator
+"""Get from x to a valid position, by Adam on the paper's loss."""
 
 import numpy as np
 
 from tscf.arrays import Floats
-from tscf.batching import chunks
 from tscf.glacier.goal import Goal, Point
 from tscf.glacier.gradients import Gradient
 from tscf.glacier.shaping import soft_threshold
-from tscf.query import Query
 
 BETA_1, BETA_2, EPSILON = 0.9, 0.999, 1e-3
 # One Adam step may be stretched to this many learning rates; the limit grows fourfold a step.
@@ -20,8 +16,6 @@ AROUND_ESTIMATE = np.array([0.5, 1.05, 1.4, 2.2])
 LADDER = 4.0 ** np.arange(-4, 1)
 PATIENCE = 3
 STRAIGHTNESS = 0.1
-N_NEAREST = 6
-N_WILD_GUESSES = 256
 
 
 class Descent:
@@ -36,9 +30,16 @@ class Descent:
         self.goal, self.learning_rate, self.max_iter = goal, learning_rate, max_iter
         self.n_iterations, self._gradient = 0, gradient
         # The last gradient, if the step taken along it showed the margin to be straight.
-        self.lasting_gradient: Floats | None = None
+        self._lasting: Floats | None = None
 
-    def differentiate(self, position: Floats) -> tuple[Point, Floats]:
+    def gradient_at(self, point: Point) -> Floats | None:
+        """Return the gradient at a point of the tightening, or None once `max_iter` is spent."""
+        gradient, self._lasting = self._lasting, None
+        if gradient is None and self.n_iterations < self.max_iter:
+            return self._differentiate(point.position)[1]
+        return gradient
+
+    def _differentiate(self, position: Floats) -> tuple[Point, Floats]:
         """Return the reading and the gradient at a position, and count the iterations spent."""
         point, gradient, n_steps = self._gradient(position, self.max_iter - self.n_iterations)
         self.n_iterations = min(self.n_iterations + n_steps, self.max_iter)
@@ -47,7 +48,7 @@ class Descent:
     def run(self) -> tuple[Point, Point]:
         """Return the reading at x, and the first valid point or else the best one."""
         space = self.goal.space
-        origin, gradient = self.differentiate(np.zeros(len(space.lower)))
+        origin, gradient = self._differentiate(np.zeros(len(space.lower)))
         best = point = origin
         first, second = np.zeros_like(gradient), np.zeros_like(gradient)
         penalty, reach, n_failures, count = space.penalty, FIRST_STRETCH, 0, 0
@@ -71,7 +72,7 @@ class Descent:
             expected = (moves - point.position) @ gradient
             surprise = np.abs(readings.margins - point.margin - expected)
             straight = self._gradient.is_complete and (surprise < STRAIGHTNESS * expected).all()
-            self.lasting_gradient = gradient if straight else None
+            self._lasting = gradient if straight else None
             point = readings.point(
                 readings.valid.argmax() if readings.valid.any() else readings.margins.argmax()
             )
@@ -85,7 +86,7 @@ class Descent:
             if best.valid or n_failures == PATIENCE or self.n_iterations >= self.max_iter:
                 break
             reach = min(4 * reach, MAX_STRETCH)
-            gradient = self.differentiate(point.position)[1]
+            gradient = self._differentiate(point.position)[1]
         return origin, best
 
     def _moves(
@@ -103,42 +104,3 @@ class Descent:
             estimate = min(-point.margin / slope, reach)
             stretches = np.minimum(estimate * AROUND_ESTIMATE, reach)
         return stretched(stretches)
-
-
-def restart(goal: Goal, query: Query, nearest: Floats) -> Point | None:
-    """Return a valid point on the way to a prototype or, failing that, anywhere at all.
-
-    A prototype is valid by definition, unless the constraints or `tau` rule it out.
-    """
-    space = goal.space
-    for ends in _far_positions(goal, query, nearest):
-        readings = goal.read(ends)
-        rows = np.flatnonzero(readings.valid)
-        if len(rows):
-            rows = rows[np.argsort(space.cost(ends[rows]), kind="stable")[:N_NEAREST]]
-            shares = np.linspace(0, 1, 4 if goal.smooth else 8, endpoint=False)[1:]
-            nearer = goal.read((shares[:, None, None] * ends[rows]).reshape(-1, ends.shape[1]))
-            if not nearer.valid.any():
-                return readings.point(rows[0])
-            return nearer.point(
-                np.where(nearer.valid, space.cost(nearer.positions), np.inf).argmin()
-            )
-    return None
-
-
-def _far_positions(goal: Goal, query: Query, nearest: Floats) -> Iterator[Floats]:
-    space, size = goal.space, query.x.size
-    if len(nearest):
-        yield nearest
-    for factor in (1.0, 2.0, 5.0):
-        for rows in chunks(len(query.prototypes), size):
-            yield space.clip(factor * space.toward(query.prototypes[rows]))
-    # Shifts, walks and noise, out to the corners of the box.
-    n_channels, length = space.grid
-    for spread in (1.0, 3.0, 10.0, 100.0):
-        count = next(chunks(N_WILD_GUESSES, size)).stop
-        noise = query.rng.normal(size=(count, n_channels, length))
-        noise[::3] = noise[::3, :, :1]
-        noise[1::3] = noise[1::3].cumsum(axis=2) / np.sqrt(length) + noise[1::3, :, :1]
-        noise[:2] = np.array([1.0, -1.0])[:count, None, None]
-        yield space.clip(spread * noise.reshape(count, -1))

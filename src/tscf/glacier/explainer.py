@@ -11,11 +11,11 @@ from tscf.base import Counterfactual
 from tscf.batching import call_in_chunks
 from tscf.constraints import Constraints
 from tscf.glacier import weights
-from tscf.glacier.descent import N_NEAREST, Descent, restart
-from tscf.glacier.goal import Goal, Point, probe_width
+from tscf.glacier.descent import Descent
+from tscf.glacier.goal import Goal, probe_width
 from tscf.glacier.gradients import Autograd, Gradient, Probes, Survey, has_autograd
+from tscf.glacier.route import N_NEAREST, reach_goal
 from tscf.glacier.spaces import Autoencoder, LatentSpace, PointSpace, Space, shared_units
-from tscf.glacier.tightening import MAX_PIECES, tighten
 from tscf.options import check_choice, check_count, check_limit, check_number
 from tscf.query import Query, SearchResult
 
@@ -152,7 +152,7 @@ class Glacier(Counterfactual):
 
     def search(self, query: Query) -> SearchResult:
         """Descend, restart if need be, and tighten."""
-        step_weights = self._step_weights(query)
+        step_weights, n_weighting_rows = self._step_weights(query)
         space = self._space(query, step_weights)
         smooth = self._probe_width is not None or self._uses_autograd
         goal = Goal(
@@ -162,43 +162,21 @@ class Glacier(Counterfactual):
         descent = Descent(
             goal, self._gradient(goal, query, nearest), self.learning_rate, self.max_iter
         )
-        origin, point = self._reach_goal(descent, query, nearest)
-        if (
-            point.valid
-            and self._classifier.source
-            and not goal.asks_for_labels
-            and not goal.confirms(point)
-        ):
-            goal.asks_for_labels = True
-            origin, point = self._reach_goal(descent, query, nearest)
-        converged = bool(point.valid)
-        if not converged and goal.tau > 0 and self._classifier.source:
-            goal.tau = 0.0  # The label alone still makes a counterfactual.
-            origin, point = self._reach_goal(descent, query, nearest)
+        origin, point = reach_goal(descent, query, nearest, self.tolerance)
+        converged = point.valid and goal.tau == self.tau
         series = space.series(point.position[None])[0]
         label = query.target if point.valid else self._classifier.labels(series[None])[0]
         meta = self._meta(query, step_weights, series, label, point.probability, converged)
-        meta |= {"n_iterations": descent.n_iterations, "n_model_rows": goal.n_rows}
+        meta |= {
+            "n_iterations": descent.n_iterations,
+            "n_model_rows": goal.n_rows + n_weighting_rows,
+        }
         reason = (
             "Neither the descent nor any reference series reached it within the constraints. "
             "Loosen them (by default, values stay in the data's range), add reference series of "
             f"that class{', or drop the autoencoder' if self._coder else ''}."
         )
         return SearchResult(series, "found", meta, reason, (origin.probability, point.probability))
-
-    def _reach_goal(self, descent: Descent, query: Query, nearest: Floats) -> tuple[Point, Point]:
-        goal = descent.goal
-        origin, point = descent.run()
-        if not (point.valid and goal.smooth):
-            other = restart(goal, query, nearest)
-            if other is not None:
-                costs = goal.space.cost(np.array([point.position, other.position]))
-                point = point if point.valid and costs[0] < costs[1] else other
-        if point.valid:
-            point = tighten(
-                descent, origin, point, self.tolerance, self.gradient_subsample or MAX_PIECES
-            )
-        return origin, point
 
     def _space(self, query: Query, step_weights: Floats) -> Space:
         share = self.pred_margin_weight
@@ -240,20 +218,21 @@ class Glacier(Counterfactual):
             return weights.free_top_quarter(*importance)
         return np.full(axes.grid, float(self.weight_type != "unconstrained"))
 
-    def _step_weights(self, query: Query) -> Floats:
+    def _step_weights(self, query: Query) -> tuple[Floats, int]:
+        """Return the weights for this series, and the model rows that they took."""
         if self.weight_type != "local" or query.label not in self._classifier.classes:
-            return self._fixed_weights
-        own = self._classifier.classes.index(query.label)
+            return self._fixed_weights, 0
+        own, sizes = self._classifier.classes.index(query.label), []
+
+        def score(batch: Floats) -> Floats:
+            sizes.append(len(batch))
+            return self._probabilities(batch)[:, own]
+
         segment_of, importance = weights.local_importance(
-            query.x,
-            lambda batch: self._probabilities(batch)[:, own],
-            self.n_segments,
-            self.segment_window,
-            self.n_perturbations,
-            query.rng,
+            query.x, score, self.n_segments, self.segment_window, self.n_perturbations, query.rng
         )
         sign = 1 if self.free_segments == "most_important" else -1
-        return weights.free_top_quarter(segment_of, sign * importance)
+        return weights.free_top_quarter(segment_of, sign * importance), sum(sizes)
 
     def _probabilities(self, batch: Floats) -> Floats:
         return self._classifier.probabilities(self._classifier.scores(batch), self.temperature)

@@ -16,6 +16,7 @@ SAFETY = 2e-4
 FINEST_PROBE = 0.01
 PROBE_WIDTHS = (FINEST_PROBE, 0.3)
 MAX_BEND = 0.15
+FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 class Point(NamedTuple):
@@ -79,11 +80,19 @@ class Goal:
         margins, probabilities, valid = self._read(self.space.variations(position, axes, values))
         return Point(position, margins[0], probabilities[0], valid[0]), margins[1:]
 
-    def confirms(self, point: Point) -> bool:
-        """Tell whether the model's own `predict` gives the target."""
-        self.n_rows += 1
-        series = self.space.series(point.position[None])
-        return bool(self.classifier.predict(series)[0] == self.target)
+    def cheapest(self, readings: Readings, incumbent: Point | None = None) -> Point:
+        """Return the cheapest of the valid readings and the `incumbent`, of which there is one."""
+        points = [incumbent] if incumbent else []
+        points += [readings.point(row) for row in np.flatnonzero(readings.valid)]
+        return points[self.space.cost(np.array([point.position for point in points])).argmin()]
+
+    def confirms(self, positions: Floats) -> tuple[Bools, Bools]:
+        """Tell where the model's own `predict` gives the target: as is, and rounded to float32."""
+        series = self.space.series(positions)
+        narrow = np.clip(series, -FLOAT32_MAX, FLOAT32_MAX).astype(np.float32)
+        self.n_rows += 2 * len(series)
+        hits = self.classifier.predict(np.concatenate([series, narrow])) == self.target
+        return hits[: len(series)], hits[len(series) :]
 
     def margins(self, scores: Floats) -> tuple[Floats, Floats]:
         """Return the margin and the target's probability for ``(n, K)`` scores."""

@@ -48,7 +48,7 @@ def polish(
         kept = found.heaviest(problem.max_prototypes)
         allowed &= np.isin(np.arange(len(allowed)), kept.prototypes)[:, None]
         found = cheapest_in_box(problem, (lower, upper), allowed, kept, deadline).best
-    return settle(problem, found, 0.0)[0].trimmed()
+    return settle(problem, found)
 
 
 def cheapest_in_box(

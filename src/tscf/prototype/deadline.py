@@ -2,6 +2,9 @@
 
 import time
 
+# Turning a solution into a real win may take this long, even once time is up.
+REPAIR_SECONDS = 0.1
+
 
 class Deadline:
     """A moment by which to return. Stages also cap their own work, so most never meet it."""

@@ -154,7 +154,8 @@ class PrototypeMIQP(Counterfactual):
             )
         problem, rows = self._posing.pose(query)
         gap = max(self.gap, MIN_GAP)
-        strategy = Strategy(self.solver, gap, int(query.rng.integers(2**30)), deadline)
+        seed = int(query.rng.integers(2**30))
+        strategy = Strategy(self.solver, gap, seed, deadline, self._posing.in_float32(problem))
         if self.distance == "dtw":
             solution = strategy.solve_warped(problem, self.dtw_window)
         else:

@@ -52,7 +52,7 @@ def relax_linear(problem: Problem, best: Mix, deadline: Deadline) -> Outcome:
     if relaxed.bound > highest_cost(problem):
         return Outcome(best, np.inf)
     if len(relaxed.best.prototypes) <= problem.max_prototypes:
-        best = cheaper(best, settle(problem, relaxed.best, 0.0)[0].trimmed())
+        best = cheaper(best, settle(problem, relaxed.best))
     else:
         best = cheaper(
             best, polish(problem, relaxed.best.heaviest(problem.max_prototypes), deadline)

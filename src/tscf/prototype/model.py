@@ -17,6 +17,7 @@ from tscf.scores import ScoreSource
 
 # Relative to the scores' size. A linear step's slope is only measured this well.
 SCORE_TOLERANCE = 1e-6
+FLOAT32_ERROR = 1e-7
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,10 @@ class ScoreModel:
         The trees, if any, and the constant.
     coefficients : ndarray of shape (classes, P), or None
         The weights of a linear model.
+    float32_cut : ndarray
+        The forest's cuts for a series that is held in float32.
+    float32_error : ndarray of shape (P,)
+        How far, for each unit of a point's size, float32 arithmetic may move a linear lead.
     rounding : float
         A lead that the model's own arithmetic cannot lose.
     is_probability : bool
@@ -37,6 +42,8 @@ class ScoreModel:
 
     forest: Forest
     coefficients: Floats | None
+    float32_cut: Floats
+    float32_error: Floats
     rounding: float
     is_probability: bool
 
@@ -67,11 +74,16 @@ def read_model(classifier: Classifier, reference: Floats) -> ScoreModel:
     probes = classifier.probes.reshape(len(classifier.probes), -1)
     n_classes = len(classifier.classes)
     coefficients, rounding = parts.coefficients, parts.rounding
+    float32_error = np.zeros(probes.shape[1])
     if coefficients is not None:
         coefficients = preprocessing.pull_back_weights(coefficients)
         rounding = 1e-12 * float((np.abs(probes) @ np.abs(coefficients).T).max()) + 1e-14
-    forest = _join_trees(parts, preprocessing, n_classes)
-    model = ScoreModel(forest, coefficients, rounding, parts.is_probability)
+        if steps or estimator.coef_.dtype == np.float32:
+            float32_error += FLOAT32_ERROR * np.ptp(coefficients, axis=0)
+    forest, float32_cut = _join_trees(parts, preprocessing, n_classes)
+    model = ScoreModel(
+        forest, coefficients, float32_cut, float32_error, rounding, parts.is_probability
+    )
 
     own = call_in_chunks(lambda rows: parts.own_scores(preprocessing.estimator_input(rows)), probes)
     own = ScoreSource(parts.own_scores, parts.is_probability).columns(own)
@@ -96,7 +108,10 @@ def read_model(classifier: Classifier, reference: Floats) -> ScoreModel:
     return model
 
 
-def _join_trees(parts: Parts, preprocessing: Preprocessing, n_classes: int) -> Forest:
+def _join_trees(
+    parts: Parts, preprocessing: Preprocessing, n_classes: int
+) -> tuple[Forest, Floats]:
+    """Return all trees as one forest over the points, and its cuts for float32 input."""
     sizes = np.array([len(tree.value) for tree in parts.trees], dtype=np.int64)
     roots = np.cumsum(sizes) - sizes
     feature, threshold, left, right = (
@@ -105,15 +120,15 @@ def _join_trees(parts: Parts, preprocessing: Preprocessing, n_classes: int) -> F
     )
     value = np.concatenate([np.zeros((0, n_classes)), *(tree.value for tree in parts.trees)])
     children = np.column_stack([left, right]).astype(np.int64) + np.repeat(roots, sizes)[:, None]
-    point, cut = np.full(len(left), LEAF), np.zeros(len(left))
+    point, cut, float32_cut = np.full(len(left), LEAF), np.zeros(len(left)), np.zeros(len(left))
     splits = np.flatnonzero(left >= 0)
     if len(splits):
         cuts = _before_float32(threshold[splits]) if parts.casts_to_float32 else threshold[splits]
-        point[splits], cut[splits], swapped = preprocessing.pull_back_splits(
-            feature[splits].astype(np.int64), cuts
-        )
+        tests = feature[splits].astype(np.int64), cuts
+        point[splits], cut[splits], swapped = preprocessing.pull_back_splits(*tests, np.float64)
+        float32_cut[splits] = preprocessing.pull_back_splits(*tests, np.float32)[1]
         children[splits[swapped]] = children[splits[swapped], ::-1]
-    return Forest(roots, point, cut, children, value, np.zeros(n_classes))
+    return Forest(roots, point, cut, children, value, np.zeros(n_classes)), float32_cut
 
 
 def _before_float32(threshold: Floats) -> Floats:

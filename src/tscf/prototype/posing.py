@@ -63,6 +63,13 @@ class Posing:
         )
         return problem, rows
 
+    def in_float32(self, problem: Problem) -> Problem:
+        """Return the problem as the model sees it when a series is held in float32."""
+        return problem._replace(
+            forest=problem.forest._replace(cut=self.model.float32_cut),
+            shortfall=problem.shortfall + self.model.float32_error @ np.abs(problem.x),
+        )
+
     def _leads(self, x: Floats, target: int) -> tuple[Forest, Floats, Floats]:
         """Turn class scores into the target's lead over each rival, less the lead required."""
         forest, coefficients = self.model.forest, self.model.coefficients

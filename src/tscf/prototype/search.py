@@ -7,13 +7,13 @@ import numpy as np
 from tscf.prototype.annealing import anneal_mixes
 from tscf.prototype.channels import ChannelSearch, free_points_bound
 from tscf.prototype.convex import polish
-from tscf.prototype.deadline import Deadline
+from tscf.prototype.deadline import REPAIR_SECONDS, Deadline
 from tscf.prototype.linear import relax_linear, search_linear_channels
 from tscf.prototype.pairs import search_pairs
 from tscf.prototype.pins import trade_thresholds
 from tscf.prototype.problem import Forest, Mix, Outcome, Problem, cheaper, no_mix
 from tscf.prototype.rays import search_rays
-from tscf.prototype.settle import settle
+from tscf.prototype.settle import settle, settle_for_float32
 
 FEW_PROTOTYPES = 5
 PAIRS_WORK = 400_000_000
@@ -72,20 +72,20 @@ def _anneal(problem: Problem, best: Mix, seed: int, deadline: Deadline) -> Mix:
     )
 
 
-def finish(problem: Problem, mix: Mix, gap: float, deadline: Deadline) -> Mix:
+def finish(problem: Problem, rounded: Problem, mix: Mix, gap: float) -> Mix:
     """Move a mix inside its cell, so that it also wins in float32 wherever that can be had."""
     if mix.cost == np.inf:
         return mix
     allowance = (1 - SEARCH_GAP_SHARE) * gap / 2
-    settled, robust = settle(problem, mix, allowance)
-    if mix.weights.size > 1 and not (robust and settled.cost <= mix.cost * (1 + 2 * allowance)):
+    best = settle_for_float32(problem, rounded, mix, allowance)
+    if mix.weights.size > 1 and best.cost > mix.cost * (1 + 2 * allowance):
+        # One nudge for all weights cannot back away from two opposite walls.
         same_prototypes = problem._replace(max_prototypes=len(mix.prototypes))
-        polished = polish(same_prototypes, mix, Deadline(max(deadline.remaining, 0.1)))
+        polished = polish(same_prototypes, mix, Deadline(REPAIR_SECONDS))
         if polished.cost < np.inf:
-            polished, also_robust = settle(problem, polished, allowance)
-            if also_robust >= robust:
-                settled = polished if also_robust > robust else cheaper(settled, polished)
-    return settled.trimmed()
+            best = cheaper(best, settle_for_float32(problem, rounded, polished, allowance))
+            mix = polished if settle(problem, mix).cost == np.inf else mix
+    return best if best.cost < np.inf else settle(problem, mix)
 
 
 @functools.cache
@@ -128,4 +128,4 @@ def compile_kernels(is_linear: bool, n_channels: int, max_prototypes: int) -> No
             free_points_bound(problem, best.cost)
         if n_channels > 1 and not is_linear:
             ChannelSearch(problem, best, forever).blend_prototypes()
-    polish(problem, finish(problem, best, 1e-3, forever), forever)
+    polish(problem, finish(problem, problem, best, 1e-3), forever)

@@ -1,5 +1,7 @@
 """Turn a mix into a series, and move it off the edge of its cell."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from tscf.arrays import Floats, Ints
@@ -10,9 +12,8 @@ from tscf.prototype.sweep import line_cost
 
 # Weights that add up to within this of one leave nothing of x.
 FULL_WEIGHT_TOLERANCE = 1e-12
-# Added to each changed channel's total weight, in the order tried. The first few are taken
-# whenever they are cheap: they also cover a scaler that works in float32.
-FREE_NUDGES = (1e-5, 1e-6, 1e-7, 1e-9)
+# In the order tried. A spare nudge is taken if it is cheap, even where none is needed.
+SPARE_NUDGES = (1e-5, 1e-6, 1e-7, 1e-9)
 NEEDED_NUDGES = (0.0, *(sign * 2.0**power for power in range(-40, 0) for sign in (1, -1)))
 
 
@@ -55,28 +56,46 @@ def series_cost(problem: Problem, series: Floats) -> float:
     return cost
 
 
-def settle(problem: Problem, mix: Mix, allowance: float) -> tuple[Mix, bool]:
-    """Return a nearby mix that wins, and whether it also wins after rounding to float32.
+def settle(problem: Problem, mix: Mix) -> Mix:
+    """Return the nearest mix that really wins, or one of infinite cost."""
+    return next(_nudged_wins(problem, mix, NEEDED_NUDGES), (mix._replace(cost=np.inf),))[
+        0
+    ].trimmed()
 
-    A relative `allowance` of the cost may be spent on a safety margin. The cost is infinite if
-    nothing nearby wins.
+
+def settle_for_float32(problem: Problem, rounded: Problem, mix: Mix, allowance: float) -> Mix:
+    """Like `settle`, but the series must also win the `rounded` problem as float32.
+
+    A relative `allowance` of the cost may be spent on a margin of safety.
     """
+    fees = problem.fee * np.count_nonzero(mix.weights.any(axis=0))
+    for nudges, ceiling in (
+        (SPARE_NUDGES, mix.cost + allowance * (mix.cost - fees)),
+        (NEEDED_NUDGES, np.inf),
+    ):
+        for nudged, series in _nudged_wins(problem, mix, nudges):
+            with np.errstate(over="ignore"):
+                narrow = series.astype(np.float32)
+            # Some models compute in their input's precision, and a user may cast it back first.
+            if nudged.cost <= ceiling and all(
+                wins(view, narrow.astype(float)) for view in (rounded, problem)
+            ):
+                return nudged.trimmed()
+    return mix._replace(cost=np.inf)
+
+
+def _nudged_wins(
+    problem: Problem, mix: Mix, nudges: tuple[float, ...]
+) -> Iterator[tuple[Mix, Floats]]:
+    """Add each nudge to every changed channel's total weight, and yield the wins among them."""
     totals = mix.weights.sum(axis=0)
     shares = mix.weights / np.where(totals > 0, totals, 1.0)
     caps = _caps(problem, mix.prototypes, shares) * (totals > 0)
-    plain = mix._replace(cost=np.inf)
-    ceiling = mix.cost + allowance * (mix.cost - problem.fee * np.count_nonzero(totals))
-    for tried, nudge in enumerate(FREE_NUDGES + NEEDED_NUDGES):
+    for nudge in nudges:
         weights = shares * np.minimum(np.maximum(totals + nudge, 0.0), caps)
         series = mix_series(problem, mix.prototypes, weights)
-        nudged = Mix(series_cost(problem, series), mix.prototypes, weights)
-        if (tried < len(FREE_NUDGES) and nudged.cost > ceiling) or not wins(problem, series):
-            continue
-        with np.errstate(over="ignore"):
-            if wins(problem, series.astype(np.float32).astype(np.float64)):
-                return nudged, True
-        plain = nudged if plain.cost == np.inf else plain
-    return plain, False
+        if wins(problem, series):
+            yield Mix(series_cost(problem, series), mix.prototypes, weights), series
 
 
 @kernel

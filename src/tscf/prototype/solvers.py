@@ -9,7 +9,7 @@ from scipy.optimize import nnls
 
 from tscf.arrays import Floats
 from tscf.prototype.convex import polish
-from tscf.prototype.deadline import Deadline
+from tscf.prototype.deadline import REPAIR_SECONDS, Deadline
 from tscf.prototype.forest import reach, restrict
 from tscf.prototype.jobs import PYOMO_NAMES, Job, run_job
 from tscf.prototype.problem import LEAF, Forest, Mix, Outcome, Problem, cheaper, highest_cost, hull
@@ -138,8 +138,8 @@ def solve_with_pyomo(
 
 def _repair(problem: Problem, rough: Mix, cell: tuple[Floats, Floats], deadline: Deadline) -> Mix:
     """Return a real win near a solver's weights, which may sit a tolerance outside their cell."""
-    polished = polish(problem, rough, Deadline(max(deadline.remaining, 0.1)), cell)
-    return cheaper(polished, settle(problem, rough._replace(cost=0.0), 0.0)[0])
+    polished = polish(problem, rough, Deadline(max(deadline.remaining, REPAIR_SECONDS)), cell)
+    return cheaper(polished, settle(problem, rough))
 
 
 def _cell(forest: Forest, leaves: tuple[int, ...], n_points: int) -> tuple[Floats, Floats]:

@@ -37,6 +37,7 @@ class Strategy:
     gap: float
     seed: int
     deadline: Deadline
+    rounded: Problem  # the problem as the model sees it in float32
     _used: str = "search"
     _error: str = ""
 
@@ -109,4 +110,4 @@ class Strategy:
         return solved.outcome
 
     def _finish(self, problem: Problem, mix: Mix) -> Mix:
-        return finish(problem, mix, self.gap, self.deadline)
+        return finish(problem, self.rounded, mix, self.gap)

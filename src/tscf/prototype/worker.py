@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import pyomo.environ as pyo
+import pyscipopt
 from pyomo.contrib.solver.common.base import Availability
 from pyomo.contrib.solver.common.factory import SolverFactory
 
@@ -40,6 +41,7 @@ def solve(job: Job) -> Answer:
     options: dict[str, Any] = {}
     if name.startswith("scip"):
         options = SCIP_OPTIONS | {"limits/gap": job.gap}
+        options |= _scip_proof_settings() if job.limit < np.inf else {}
     elif name.startswith("gurobi"):
         options = {"MIPGap": job.gap, "TimeLimit": seconds}
     if hasattr(solver, "set_instance"):
@@ -66,6 +68,15 @@ def solve(job: Job) -> Answer:
         weights *= np.round([[flag.value or 0] for flag in model.used.values()])
     leaves = [leaf for leaf, share in getattr(model, "leaf", {}).items() if share.value > 0.5]
     return Answer(name, bound, np.maximum(weights, 0.0), tuple(leaves))
+
+
+def _scip_proof_settings() -> dict[str, Any]:
+    """Return the settings that spend SCIP's time on the proof, since the search has a solution."""
+    plain, tuned = pyscipopt.Model(), pyscipopt.Model()
+    tuned.setHeuristics(pyscipopt.SCIP_PARAMSETTING.OFF)
+    tuned.setSeparating(pyscipopt.SCIP_PARAMSETTING.FAST)
+    tuned.setPresolve(pyscipopt.SCIP_PARAMSETTING.FAST)
+    return dict(tuned.getParams().items() - plain.getParams().items())
 
 
 def _default_solver() -> str:

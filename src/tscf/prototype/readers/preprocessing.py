@@ -88,8 +88,13 @@ class Preprocessing:
             pulled[:, points] = weights @ (self.features(self._centre + steps) - self._origin).T
         return pulled / self._span
 
-    def pull_back_splits(self, features: Ints, cuts: Floats) -> tuple[Ints, Floats, Bools]:
-        """Return each split's point, its exact cut on that point, and whether its sides swap."""
+    def pull_back_splits(
+        self, features: Ints, cuts: Floats, dtype: type
+    ) -> tuple[Ints, Floats, Bools]:
+        """Return each split's point, its exact cut on that point, and whether its sides swap.
+
+        The cuts hold for series of `dtype`, because scalers compute in their input's precision.
+        """
         if self._source is None:
             mixing = next(
                 step
@@ -108,15 +113,15 @@ class Preprocessing:
             np.column_stack([points, features, cuts, guess])[near], axis=0, return_inverse=True
         )
         if len(splits):
-            guess[near] = self._bisect_cuts(*splits.T)[split_of]
+            guess[near] = self._bisect_cuts(splits, dtype)[split_of]
         return points, guess, slope < 0
 
-    def _bisect_cuts(self, points: Any, features: Any, cuts: Floats, guess: Floats) -> Floats:
+    def _bisect_cuts(self, splits: Floats, dtype: type) -> Floats:
         """Find, through the real steps, the last float before each feature crosses its cut."""
-        points, features = points.astype(int), features.astype(int)
+        (points, features), (cuts, guess) = splits[:, :2].T.astype(int), splits[:, 2:].T
         # Splits on different points share a row of the probe.
         rows = np.arange(len(points)) - np.searchsorted(points, points)
-        probe = np.tile(self._centre, (rows.max() + 1, 1))
+        probe = np.tile(self._centre, (rows.max() + 1, 1)).astype(dtype)
         width = AFFINE_TOLERANCE * (np.abs(guess) + (np.abs(self._centre) + self._span)[points])
         low, high = _ranks((guess - width).view(np.int64)), _ranks((guess + width).view(np.int64))
         while (low + 1 < high).any():

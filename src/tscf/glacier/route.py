@@ -1,0 +1,89 @@
+"""The whole search: descend, restart from a reference series if need be, tighten, and confirm."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tscf.arrays import Floats
+from tscf.batching import chunks
+from tscf.glacier.descent import Descent
+from tscf.glacier.goal import Goal, Point
+from tscf.glacier.tightening import tighten
+from tscf.query import Query
+
+N_NEAREST = 6
+N_WILD_GUESSES = 256
+# How far toward a prototype to look for the first valid point.
+SHARES = (0.05, 0.12, 0.25, 0.37, 0.5, 0.62, 0.75, 0.87)
+FLOAT32_STRETCHES = 1 + 2.0 ** np.arange(-12, 2)
+
+
+def reach_goal(
+    descent: Descent, query: Query, nearest: Floats, tolerance: float
+) -> tuple[Point, Point]:
+    """Return the reading at x, and the best point. This may lower the goal's `tau` to zero."""
+    goal = descent.goal
+    origin, point = _first_valid(descent, query, nearest)
+    if point.valid:
+        point = tighten(descent, origin, point, tolerance)
+        as_is, in_float32 = goal.confirms(point.position[None])
+        if as_is[0] or goal.asks_for_labels:
+            return origin, point if in_float32[0] else _clear_of_rounding(goal, point)
+        goal.asks_for_labels = True  # The scores misled, so from now on `predict` has the word.
+    elif goal.tau > 0 and goal.classifier.source is not None:
+        goal.tau = 0.0  # The label alone still makes a counterfactual.
+    else:
+        return origin, point
+    return reach_goal(descent, query, nearest, tolerance)
+
+
+def _first_valid(descent: Descent, query: Query, nearest: Floats) -> tuple[Point, Point]:
+    goal = descent.goal
+    if not goal.smooth and len(nearest):
+        # Far from its edge a stepped model is flat, so a descent from x would stall at once.
+        readings = goal.read(
+            np.concatenate([0 * nearest[:1], nearest, *(share * nearest for share in SHARES)])
+        )
+        if readings.valid.any():
+            return readings.point(0), goal.cheapest(readings)
+    origin, point = descent.run()
+    return origin, point if point.valid else _restart(goal, query, nearest) or point
+
+
+def _restart(goal: Goal, query: Query, nearest: Floats) -> Point | None:
+    """Return a valid point on the way to a prototype or, failing that, anywhere at all.
+
+    A prototype is valid by definition, unless the constraints or `tau` rule it out.
+    """
+    for ends in _far_positions(goal, query, nearest):
+        rows = np.flatnonzero(goal.read(ends).valid)
+        if len(rows):
+            ends = ends[rows[np.argsort(goal.space.cost(ends[rows]), kind="stable")[:N_NEAREST]]]
+            readings = goal.read(np.concatenate([ends, *(share * ends for share in SHARES)]))
+            return goal.cheapest(readings) if readings.valid.any() else None
+    return None
+
+
+def _clear_of_rounding(goal: Goal, point: Point) -> Point:
+    """Stretch the change until it also holds in float32, if that can be had."""
+    readings = goal.read(goal.space.clip(FLOAT32_STRETCHES[:, None] * point.position))
+    holds = readings.valid & np.logical_and(*goal.confirms(readings.positions))
+    return readings.point(holds.argmax()) if holds.any() else point
+
+
+def _far_positions(goal: Goal, query: Query, nearest: Floats) -> Iterator[Floats]:
+    space, size = goal.space, query.x.size
+    if len(nearest):
+        yield nearest
+    for factor in (1.0, 2.0, 5.0):
+        for rows in chunks(len(query.prototypes), size):
+            yield space.clip(factor * space.toward(query.prototypes[rows]))
+    # Shifts, walks and noise, out to the corners of the box.
+    n_channels, length = space.grid
+    for spread in (1.0, 3.0, 10.0, 100.0):
+        count = next(chunks(N_WILD_GUESSES, size)).stop
+        noise = query.rng.normal(size=(count, n_channels, length))
+        noise[::3] = noise[::3, :, :1]
+        noise[1::3] = noise[1::3].cumsum(axis=2) / np.sqrt(length) + noise[1::3, :, :1]
+        noise[:2] = np.array([1.0, -1.0])[:count, None, None]
+        yield space.clip(spread * noise.reshape(count, -1))

@@ -1,0 +1,142 @@
+"""Glacier on torch and Keras. These skip where torch is absent; CI makes sure that it is not."""
+
+import copy
+
+import numpy as np
+import pytest
+from made_up import assert_same, bumps
+
+from tscf import Constraints, Glacier
+
+torch = pytest.importorskip("torch")
+nn = torch.nn
+
+X, y = bumps(channels=2, length=16)
+
+
+def trained(network, X=X):
+    optimiser = torch.optim.Adam(network.parameters(), 0.02)
+    for _ in range(40):
+        optimiser.zero_grad()
+        nn.functional.cross_entropy(network(torch.tensor(X).float()), torch.tensor(y)).backward()
+        optimiser.step()
+    optimiser.zero_grad()
+    return network
+
+
+def label_of(network, series):
+    return copy.deepcopy(network).eval()(torch.tensor(series[None]).float()).argmax().item()
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(2, 8, batch_first=True)
+        self.head = nn.Sequential(nn.BatchNorm1d(8), nn.Dropout(0.3), nn.Linear(8, 2))
+
+    def forward(self, batch):
+        return self.head(self.lstm(batch)[0].mean(dim=1))
+
+
+class Then(nn.Module):
+    def __init__(self, network, finish, start=lambda batch: batch):
+        super().__init__()
+        self.network, self.finish, self.start = network, finish, start
+
+    def forward(self, batch):
+        return self.finish(self.network(self.start(batch)))
+
+
+@pytest.fixture(scope="module")
+def cnn():
+    torch.manual_seed(0)
+    return trained(nn.Sequential(nn.Conv1d(2, 4, 3), nn.Tanh(), nn.Flatten(), nn.Linear(56, 2)))
+
+
+def test_a_module_left_in_training_mode_is_repeatable_and_unchanged():
+    torch.manual_seed(0)
+    turned = X.transpose(0, 2, 1)
+    network = trained(Recurrent(), turned)
+    network.lstm.eval()
+    state, modes = copy.deepcopy(network.state_dict()), [m.training for m in network.modules()]
+    explainer = Glacier(network, turned, channels_last=True)
+    result = explainer.explain(turned[0])
+    assert result.valid and label_of(network, result.counterfactual) == result.target
+    with torch.inference_mode():
+        assert_same(explainer.explain(torch.tensor(turned[0])), result)
+    assert modes == [m.training for m in network.modules()]
+    assert all(torch.equal(value, state[key]) for key, value in network.state_dict().items())
+    assert all(parameter.grad is None for parameter in network.parameters())
+
+
+@pytest.mark.parametrize(
+    "finish",
+    [
+        lambda out: out.softmax(1),
+        lambda out: out.log_softmax(1),
+        lambda out: out[:, 1] - out[:, 0],
+        lambda out: (out[:, 1:] - out[:, :1]).sigmoid(),
+        lambda out: (out[:, 1:] - out[:, :1]).squeeze(),
+        lambda out: (out, None),
+        lambda out: out.argmax(1),
+    ],
+)
+def test_every_kind_of_output_means_the_same_class(cnn, finish):
+    for result in Glacier(Then(cnn, finish), X).explain_batch(X[:2]):
+        assert result.valid and label_of(cnn, result.original) == result.original_label
+        assert label_of(cnn, result.counterfactual) == result.label
+
+
+def test_autograd_matches_finite_differences_with_far_fewer_rows(cnn):
+    exact = Glacier(cnn, X).explain(X[0])
+    probed = Glacier(Then(cnn, lambda out: out, torch.Tensor.detach), X).explain(X[0])
+    assert np.linalg.norm(exact.change - probed.change) < 0.1 * np.linalg.norm(exact.change)
+    assert exact.meta["n_model_rows"] < probed.meta["n_model_rows"] - 30
+
+
+def test_a_network_of_flat_float64_input():
+    torch.manual_seed(0)
+    network = trained(nn.Linear(32, 2), X.reshape(60, -1)).double()
+    result = Glacier(network, X).explain(X[0])
+    assert network(torch.tensor(result.counterfactual.ravel())).argmax() == result.target
+
+
+def test_a_torch_autoencoder(cnn):
+    class Coder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.down = nn.Sequential(nn.Flatten(), nn.Dropout(0.5), nn.Linear(32, 12))
+            self.up = nn.Sequential(nn.Tanh(), nn.Linear(12, 32), nn.Unflatten(1, (2, 16)))
+
+        def encode(self, batch):
+            return self.down(batch)
+
+        def decode(self, codes):
+            return self.up(codes)
+
+    torch.manual_seed(0)
+    explainer = Glacier(cnn, X, autoencoder=Coder(), constraints=Constraints(window=(1, 16)))
+    result = explainer.explain(X[0])
+    assert label_of(cnn, result.counterfactual) == result.target
+    assert not result.change[:, 0].any()
+    assert_same(explainer.explain(X[0]), result)
+
+
+@pytest.mark.parametrize(("n_outputs", "activation"), [(2, "softmax"), (1, "sigmoid")])
+@pytest.mark.filterwarnings("ignore")
+def test_keras(n_outputs, activation, capsys):
+    keras = pytest.importorskip("keras")
+    keras.utils.set_random_seed(0)
+    turned = X.transpose(0, 2, 1)
+    layers = (
+        keras.layers.Conv1D(4, 3),
+        keras.layers.Flatten(),
+        keras.layers.Dense(n_outputs, activation),
+    )
+    model = keras.Sequential([keras.Input((16, 2)), *layers])
+    loss = "sparse_categorical_crossentropy" if n_outputs == 2 else "binary_crossentropy"
+    model.compile(keras.optimizers.Adam(0.02), loss)
+    model.fit(turned, y, epochs=10, verbose=0)
+    result = Glacier(model, turned, channels_last=True).explain(turned[0])
+    assert result.valid and result.target == 1 and not capsys.readouterr().out
+    assert model.predict(result.counterfactual[None], verbose=0)[0, -1] > 0.5

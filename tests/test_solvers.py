@@ -1,0 +1,138 @@
+"""The solver runs in its own process, and nothing that it does can cost the search's result."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from made_up import assert_flips, bumps, flat, forest
+from sklearn.linear_model import LogisticRegression
+
+from tscf import NoCounterfactualWarning, PrototypeMIQP
+from tscf.prototype import jobs, solvers, strategy
+from tscf.prototype.problem import Outcome, no_mix
+
+X, y = bumps(16, 2, 5, noise=0.8)
+MODEL = forest(X, y, 3, 2)
+
+
+def replace_worker(monkeypatch, code):
+    started = []
+
+    def start():
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        started.append(subprocess.Popen([sys.executable, "-c", code], **pipes))
+        return started[-1]
+
+    monkeypatch.setattr(jobs, "_take_worker", start)
+    return started
+
+
+@pytest.mark.parametrize("solver", ["scip", "gurobi", "scip_persistent"])
+@pytest.mark.parametrize(
+    "model", [MODEL, LogisticRegression().fit(flat(X), y)], ids=["trees", "linear"]
+)
+def test_each_solver_reaches_the_optimum_with_no_incumbent(monkeypatch, solver, model):
+    expected = PrototypeMIQP(model, X, lambda_0=0.1).explain(X[0])
+    monkeypatch.setattr(strategy, "search_one", lambda *_: Outcome(no_mix(2), 0.0))
+    result = PrototypeMIQP(model, X, lambda_0=0.1, solver=solver, time_limit=60).explain(X[0])
+    assert_flips(model, result)
+    assert (result.status, result.meta["solver"]) == ("optimal", solver)
+    assert result.meta["objective"] == pytest.approx(expected.meta["objective"], rel=1e-3)
+
+
+def test_gurobis_size_limit_names_scip(italy):
+    model, X = italy
+    with pytest.raises(ValueError, match=r"size limit .*SCIP"):
+        PrototypeMIQP(model, X, solver="gurobi", time_limit=60).explain(X[100])
+
+
+def test_a_crash_returns_the_searchs_result_and_says_so(monkeypatch):
+    replace_worker(monkeypatch, "import os; os.abort()")
+    result = PrototypeMIQP(MODEL, X, solver="scip").explain(X[0])
+    assert_flips(MODEL, result)
+    assert result.meta["solver"] == "search" and "ended with code" in result.meta["solver_error"]
+    assert "solver failed" in str(result)
+
+
+def test_a_solver_that_hangs_is_killed_at_the_time_limit(monkeypatch):
+    started = replace_worker(monkeypatch, "import time; time.sleep(3600)")
+    assert_flips(MODEL, PrototypeMIQP(MODEL, X, solver="scip", time_limit=1).explain(X[0]))
+    assert started[0].returncode == -signal.SIGKILL
+
+
+def test_ctrl_c_stops_the_solver_and_leaves_the_explainer_usable(monkeypatch):
+    explainer = PrototypeMIQP(MODEL, X, solver="scip", time_limit=3600)
+    with monkeypatch.context() as patch:
+        started = replace_worker(patch, "import time; time.sleep(3600)")
+
+        def interrupt():
+            while not started:
+                time.sleep(0.05)
+            time.sleep(0.3)
+            os.kill(os.getpid(), signal.SIGINT)
+
+        threading.Thread(target=interrupt).start()
+        with pytest.raises(KeyboardInterrupt):
+            explainer.explain(X[0])
+    assert started[0].returncode == -signal.SIGKILL
+    assert explainer.explain(X[0]).meta["solver"] == "scip"
+
+
+def test_solves_in_four_threads_do_not_hang():
+    explainer = PrototypeMIQP(MODEL, X, max_prototypes=2, solver="scip", time_limit=120)
+    with ThreadPoolExecutor(4) as pool:
+        assert {result.status for result in pool.map(explainer.explain, X[:4])} == {"optimal"}
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize(
+    "options", [{}, {"max_prototypes": 2}, {"max_prototypes": None}, {"distance": "dtw"}]
+)
+def test_running_out_of_time_is_never_infeasible_or_optimal(channels, options):
+    X, y = bumps(200, channels, noise=1.0)
+    model = forest(X, y, 30, None)
+    hurried = PrototypeMIQP(model, X, time_limit=1e-9, **options).explain(X[0])
+    assert_flips(model, hurried)
+    patient = PrototypeMIQP(model, X, solver="search", **options).explain(X[0])
+    assert hurried.status == "found" and hurried.meta["lower_bound"] <= patient.meta["objective"]
+
+
+def test_no_result_and_no_proof_is_not_found(monkeypatch):
+    explainer = PrototypeMIQP(MODEL, X, solver="search")
+    monkeypatch.setattr(strategy, "search_one", lambda *_: Outcome(no_mix(2), 0.0))
+    with pytest.warns(NoCounterfactualWarning, match="time_limit"):
+        assert explainer.explain(X[0]).status == "not_found"
+
+
+def test_too_large_a_model_is_refused_or_left_out(monkeypatch):
+    monkeypatch.setattr(solvers, "MAX_COEFFICIENTS", 10)
+    with pytest.raises(ValueError, match="n_candidates"):
+        PrototypeMIQP(MODEL, X).to_pyomo(X[0])
+    with pytest.raises(ValueError, match="n_candidates"):
+        PrototypeMIQP(MODEL, X, solver="scip").explain(X[0])
+    assert PrototypeMIQP(MODEL, X, max_prototypes=3).explain(X[0]).meta["solver"] == "search"
+    with pytest.raises(ValueError, match="dtw_window"):
+        long = np.random.default_rng(0).normal(size=(4, 30_000))
+        PrototypeMIQP(forest(long, [0, 1, 0, 1]), long, distance="dtw")
+
+
+def test_no_kernel_compiles_inside_a_time_limit():
+    script = """
+import itertools, numba.core.event
+from made_up import *
+from sklearn.linear_model import LogisticRegression
+for channels, limit, linear, distance in itertools.product((1, 3), (1, 2, 4), (0, 1), ("euclidean", "dtw")):
+    X, y = bumps(channels=channels)
+    model = LogisticRegression().fit(flat(X), y) if linear else forest(X, y)
+    explainer = PrototypeMIQP(model, X, max_prototypes=limit, distance=distance, solver="search")
+    with numba.core.event.install_recorder("numba:compiler_lock") as recorder:
+        explainer.explain(X[0])
+    assert not recorder.buffer, (channels, limit, linear, distance)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=os.path.dirname(__file__))
