@@ -24,7 +24,8 @@ class Flat:
         self.classes_ = model.classes_
         for name in ("predict", "predict_proba", "decision_function"):
             if hasattr(model, name):
-                setattr(self, name, lambda X, call=getattr(model, name): call(flat(np.asarray(X))))
+                call = getattr(model, name)
+                setattr(self, name, lambda X, call=call: call(flat(np.asarray(X))))
 
 
 def smooth_models():

@@ -37,7 +37,7 @@ def test_frozen_points_survive_an_autoencoder():
 def test_direction_and_max_change_hold_exactly(Explainer, model):
     x = X[0]
     direction = np.sign(X[1] - x)
-    reach = np.array([1.3, 2.9, 2.7])
+    reach = 0.8 * np.abs(X[1] - x).max(axis=1)
     result = Explainer(model, X).explain(
         x, constraints=Constraints(direction=direction, max_change=reach)
     )

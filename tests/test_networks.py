@@ -106,7 +106,7 @@ def test_a_torch_autoencoder(cnn):
         def __init__(self):
             super().__init__()
             self.down = nn.Sequential(nn.Flatten(), nn.Dropout(0.5), nn.Linear(32, 12))
-            self.up = nn.Sequential(nn.Tanh(), nn.Linear(12, 32), nn.Unflatten(1, (2, 16)))
+            self.up = nn.Sequential(nn.LeakyReLU(0.5), nn.Linear(12, 32), nn.Unflatten(1, (2, 16)))
 
         def encode(self, batch):
             return self.down(batch)

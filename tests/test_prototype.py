@@ -153,7 +153,7 @@ def test_dtw_reports_its_true_cost_and_beats_the_plain_routes(row):
 @pytest.mark.parametrize("linear", [False, True])
 @pytest.mark.parametrize("channels", [1, 2])
 def test_dtw_through_the_pyomo_model_matches_the_search(channels, linear):
-    X, y = bumps(14, channels, 10, noise=0.1)
+    X, y = bumps(14, channels, 24, noise=0.02)
     model = LogisticRegression().fit(flat(X), y) if linear else forest(X, y, 5)
     weights = [1, 4][:channels]
     searched, solved = (

@@ -127,7 +127,8 @@ def test_no_kernel_compiles_inside_a_time_limit():
 import itertools, numba.core.event
 from made_up import *
 from sklearn.linear_model import LogisticRegression
-for channels, limit, linear, distance in itertools.product((1, 3), (1, 2, 4), (0, 1), ("euclidean", "dtw")):
+settings = itertools.product((1, 3), (1, 2, 4), (0, 1), ("euclidean", "dtw"))
+for channels, limit, linear, distance in settings:
     X, y = bumps(channels=channels)
     model = LogisticRegression().fit(flat(X), y) if linear else forest(X, y)
     explainer = PrototypeMIQP(model, X, max_prototypes=limit, distance=distance, solver="search")

@@ -13,4 +13,4 @@ def stretches(marked: Bools) -> Ints:
 def channels_by_change(change: Floats) -> Ints:
     """Return the channels of a ``(C, T)`` change that moved, largest Euclidean move first."""
     order = np.argsort(-(change**2).sum(axis=1), kind="stable")
-    return order[change.any(axis=1)[order]]
+    return order[np.count_nonzero(change[order], axis=1) > 0]

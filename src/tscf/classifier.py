@@ -83,20 +83,17 @@ class Classifier:
         source = self.source
         if source is None:
             return (self.predict(batch)[:, None] == np.arange(len(self.classes))).astype(float)
-        return call_in_chunks(
-            lambda part: source.columns(source.call(self.layout.for_model(part))), batch
-        )
+        return source.columns(call_in_chunks(lambda part: self._output(part, source.call), batch))
 
     def probabilities(self, scores: Floats, temperature: float | None = None) -> Floats:
         """Return `scores` as the model's own probabilities, or else through a softmax."""
         return scores if self.source is None else self.source.probabilities(scores, temperature)
 
-    def _output(self, batch: Floats) -> NDArray[Any]:
-        output = self._call(self.layout.for_model(batch))
+    def _output(self, batch: Floats, call: Callable[[Any], Any] | None = None) -> NDArray[Any]:
+        """Return what `call`, or else the model, gives for each series, as ``(n, outputs)``."""
+        output = (call or self._call)(self.layout.for_model(batch))
         output = np.asarray(output.detach().cpu() if hasattr(output, "detach") else output)
-        if output.ndim == 0 and len(batch) == 1:
-            output = output[None]
-        if output.shape[:1] != (len(batch),):
+        if len(batch) > 1 and output.shape[:1] != (len(batch),):
             raise ValueError(
                 f"model must return a label or scores for each of the {len(batch)} series in a "
                 f"batch; it returned shape {output.shape}."

@@ -106,7 +106,7 @@ def _accumulate(first: Floats, second: Floats, band: int, moves: Any) -> float:
                 straight = diagonal[column] <= min(upper[column], before[column])
                 noted[column] = _DIAGONAL if straight else side
         above, current = current, above
-    return above[n_second]
+    return float(above[n_second])
 
 
 @kernel

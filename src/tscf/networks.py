@@ -39,7 +39,7 @@ class TorchNetwork:
             inputs = self._to_tensor(rows).requires_grad_()
             # The clone lets a module work in place on its input.
             outputs = self._forward(inputs.clone())
-            values = _to_array(outputs)
+            values = _to_array(outputs).reshape(len(rows), -1)
             slopes = torch.as_tensor(slopes_for(values)).to(outputs).reshape(outputs.shape)
             return values, _to_array(torch.autograd.grad(outputs, inputs, slopes)[0])
 

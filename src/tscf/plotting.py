@@ -163,7 +163,7 @@ def _draw_channel(
     """Draw one channel over the whole Axes, or scaled into band ``(number, of how many)``."""
     original = result.axes.to_grid(result.original)[channel]
     counterfactual = result.axes.to_grid(result.counterfactual)[channel]
-    prototypes = (
+    prototypes: Any = (
         result.prototype_series[: len(PROTOTYPES), channel] if len(result.prototype_series) else []
     )
     curves = np.array([original, counterfactual, *prototypes])

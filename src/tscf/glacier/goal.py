@@ -87,12 +87,15 @@ class Goal:
         return points[self.space.cost(np.array([point.position for point in points])).argmin()]
 
     def confirms(self, positions: Floats) -> tuple[Bools, Bools]:
-        """Tell where the model's own `predict` gives the target: as is, and rounded to float32."""
-        series = self.space.series(positions)
-        narrow = np.clip(series, -FLOAT32_MAX, FLOAT32_MAX).astype(np.float32)
-        self.n_rows += 2 * len(series)
+        """Tell where the model's own `predict` gives the target, and where rounding keeps it so.
+
+        That means after a cast to float32, and not on a tie that another batch could break.
+        """
+        series = self.space.series(np.concatenate([positions, (1 - 1e-7) * positions]))
+        narrow = np.clip(series[: len(positions)], -FLOAT32_MAX, FLOAT32_MAX).astype(np.float32)
+        self.n_rows += 3 * len(positions)
         hits = self.classifier.predict(np.concatenate([series, narrow])) == self.target
-        return hits[: len(series)], hits[len(series) :]
+        return hits[: len(positions)], hits.reshape(3, -1).all(axis=0)
 
     def margins(self, scores: Floats) -> tuple[Floats, Floats]:
         """Return the margin and the target's probability for ``(n, K)`` scores."""

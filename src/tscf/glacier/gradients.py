@@ -14,7 +14,8 @@ N_PROTOTYPE_DIRECTIONS = 4
 MAX_SAMPLE = 200
 MAX_COMPONENTS = 64
 # A stepped model is probed this far, as a share of the change so far.
-STEPPED_PROBE_SHARE = 0.35
+STEPPED_PROBE_SHARE = 0.25
+RIDGE = 0.3
 WIDENING = 4.0
 MAX_WIDENINGS = 4
 # Points are probed one by one if the estimate misses this share of the gradient's square, and
@@ -47,7 +48,7 @@ class Survey:
         if smooth:
             logs = log_scores(classifier, classifier.scores(sample), None).clip(-1e6, 1e6)
             spread = np.repeat(channel_spread(sample), reference.shape[2])
-            # Linear fits of the scores: for a model that standardises channels, and one that does not.
+            # Linear fits, for a model that standardises channels and one that does not.
             for divisor in (spread, 1.0)[: len(scale)]:
                 components, mixes = _principal_components(raw / divisor)
                 self._slopes.append(logs.T @ mixes @ components * (unit / divisor))
@@ -148,7 +149,7 @@ class Probes:
         steps = ends - starts
         gram = steps @ steps.T
         # A stepped model's differences are rough, so they are fitted loosely.
-        gram.flat[:: len(gram) + 1] += (1e-4 if self._goal.smooth else 0.3) * gram.max()
+        gram.flat[:: len(gram) + 1] += (1e-4 if self._goal.smooth else RIDGE) * gram.max()
         factor = np.linalg.cholesky(gram)
         # In order, these are the slopes along the part of each direction that is new.
         news = dtrtrs(factor, rises - steps @ self._estimate, lower=1)[0]

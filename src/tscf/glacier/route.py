@@ -15,7 +15,7 @@ N_NEAREST = 6
 N_WILD_GUESSES = 256
 # How far toward a prototype to look for the first valid point.
 SHARES = (0.05, 0.12, 0.25, 0.37, 0.5, 0.62, 0.75, 0.87)
-FLOAT32_STRETCHES = 1 + 2.0 ** np.arange(-12, 2)
+STRETCHES = 1 + 2.0 ** np.arange(-12, 2)
 
 
 def reach_goal(
@@ -26,9 +26,9 @@ def reach_goal(
     origin, point = _first_valid(descent, query, nearest)
     if point.valid:
         point = tighten(descent, origin, point, tolerance)
-        as_is, in_float32 = goal.confirms(point.position[None])
-        if as_is[0] or goal.asks_for_labels:
-            return origin, point if in_float32[0] else _clear_of_rounding(goal, point)
+        as_is, firmly = goal.confirms(point.position[None])
+        if as_is[0] or goal.asks_for_labels or goal.classifier.source is None:
+            return origin, point if firmly[0] else _clear_of_rounding(goal, point)
         goal.asks_for_labels = True  # The scores misled, so from now on `predict` has the word.
     elif goal.tau > 0 and goal.classifier.source is not None:
         goal.tau = 0.0  # The label alone still makes a counterfactual.
@@ -65,9 +65,9 @@ def _restart(goal: Goal, query: Query, nearest: Floats) -> Point | None:
 
 
 def _clear_of_rounding(goal: Goal, point: Point) -> Point:
-    """Stretch the change until it also holds in float32, if that can be had."""
-    readings = goal.read(goal.space.clip(FLOAT32_STRETCHES[:, None] * point.position))
-    holds = readings.valid & np.logical_and(*goal.confirms(readings.positions))
+    """Stretch the change until it survives rounding, if that can be had."""
+    readings = goal.read(goal.space.clip(STRETCHES[:, None] * point.position))
+    holds = readings.valid & goal.confirms(readings.positions)[1]
     return readings.point(holds.argmax()) if holds.any() else point
 
 

@@ -67,7 +67,7 @@ class Space(ABC):
         return self._limits.clip(self._x + self._changes(positions) * self._scale)
 
     def variations(self, position: Floats, axes: Ints, values: Floats) -> Floats:
-        """Return the series at `position`, and then with each of `axes` set to its value in turn."""
+        """Return the series at `position`, then with each of `axes` set to its value in turn."""
         positions = np.tile(position, (len(axes) + 1, 1))
         positions[np.arange(1, len(positions)), axes] = values
         return self.series(positions)
@@ -187,4 +187,4 @@ class LatentSpace(Space):
     def _changes(self, positions: Floats) -> Floats:
         decoded = self._autoencoder.decode(self._code + positions @ self._axes)
         moved = (decoded - self._decoded) / self._scale * self._limits.editable
-        return np.nan_to_num(moved) * positions.any(axis=1)[:, None, None]
+        return np.nan_to_num(moved) * np.any(positions[:, :, None], axis=1, keepdims=True)

@@ -53,9 +53,9 @@ def _aim(goal: Goal, point: Point, gradient: Floats) -> tuple[Point, bool]:
     direction = space.direction(gradient)
     if not direction.any():
         return point, True
-    needed = gradient @ position - (0.0 if goal.asks_for_labels else point.margin)
+    needed = float(gradient @ position) - (0.0 if goal.asks_for_labels else point.margin)
     if needed <= 0:  # The margin bends too much between here and x to say where its edge is.
-        needed = 0.7 * abs(gradient @ position)
+        needed = 0.7 * abs(float(gradient @ position))
     aimed = _scaled_to_gain(goal, direction, gradient, needed)
     readings = goal.read(space.clip(NEAR_ONE[:, None] * aimed))
     better = goal.cheapest(readings, point)
@@ -69,7 +69,7 @@ def _aim(goal: Goal, point: Point, gradient: Floats) -> tuple[Point, bool]:
 
 def _scaled_to_gain(goal: Goal, direction: Floats, gradient: Floats, needed: float) -> Floats:
     """Stretch a direction until it gains `needed`, allowing for the points that meet a bound."""
-    factor = needed / max(gradient @ direction, 1e-100)
+    factor = needed / max(float(gradient @ direction), 1e-100)
     for _ in range(8):
         position = goal.space.clip(factor * direction)
         moving = (gradient * direction) @ (position == factor * direction)

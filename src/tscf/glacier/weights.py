@@ -73,7 +73,7 @@ def global_importance(
 def free_top_quarter(segment_of: Ints, importance: Floats) -> Floats:
     """Return step weights that are zero on the most important quarter of the segments."""
     freed = np.argsort(-importance, kind="stable")[: int(np.ceil(FREED_SHARE * len(importance)))]
-    return 1.0 - np.isin(segment_of, freed)
+    return np.where(np.isin(segment_of, freed), 0.0, 1.0)
 
 
 def stft_background(series: Floats) -> Floats:

@@ -29,7 +29,7 @@ SPARE_SLOTS = 6
 def anneal_mixes(
     problem: Problem, best: Mix, seed: int, deadline: Deadline, effort: float
 ) -> list[Mix]:
-    """Return some good mixes, cheapest first, of which that one is no dearer than the win `best`."""
+    """Return some good mixes, cheapest first. The first is no dearer than the win `best`."""
     problem = narrow(problem, HEADROOM * best.cost)
     order = nearest_first(problem)
     size = len(problem.forest.point) + len(problem.x) * (1 + len(problem.shortfall))

@@ -7,10 +7,10 @@ import numpy as np
 from tscf.arrays import Floats, Ints
 from tscf.prototype.branching import branch_and_bound
 from tscf.prototype.deadline import Deadline
-from tscf.prototype.forest import forest_scores, narrow, reach
+from tscf.prototype.forest import forest_scores, narrow
 from tscf.prototype.greedy import local_search, solo_profits
-from tscf.prototype.levels import Levels, channel_levels, point_levels
-from tscf.prototype.problem import Mix, Outcome, Problem, highest_cost, hull
+from tscf.prototype.levels import Levels, channel_levels
+from tscf.prototype.problem import Mix, Outcome, Problem, highest_cost
 from tscf.prototype.rays import nearest_first
 from tscf.prototype.sweep import resting_cost
 
@@ -19,7 +19,6 @@ FIRST_PROOF_WORK = 2_000_000
 GREEDY_WORK = 8_000_000
 LOCAL_SEARCH_WORK = 12_000_000
 PROOF_WORK = 40_000_000
-BOUND_WORK = 6_000_000
 N_SCOUTS = 3
 N_FINALISTS = 8
 N_BLENDS = 48
@@ -165,24 +164,3 @@ class ChannelSearch:
             prototypes = np.unique(route)
             table = (prototypes[:, None] == route) * weights
             self.best = Mix(self._resting + added, prototypes, table).trimmed()
-
-
-def free_points_bound(problem: Problem, limit: float) -> float:
-    """Return a bound for any number of prototypes, by letting each point move on its own."""
-    (near_lower, near_upper), (lower, upper) = reach(problem, limit), hull(problem)
-    levels, _, _ = point_levels(
-        problem, np.maximum(lower, near_lower), np.minimum(upper, near_upper)
-    )
-    ceiling, bound = min(limit, highest_cost(problem)) - problem.fee, 0.0
-    verdict = branch_and_bound(levels, ceiling, len(levels.ideal), BOUND_WORK // 8)
-    if verdict.bound == np.inf:
-        return min(problem.fee + verdict.cost, limit)
-    bound, ceiling = max(verdict.bound, 0.0), min(ceiling, verdict.cost)
-    # Depth-first search proves little until it ends, so it is run to the end under rising limits.
-    for share in (0.1, 0.2, 0.3):
-        trial = bound + share * (ceiling - bound)
-        verdict = branch_and_bound(levels, trial, len(levels.ideal), BOUND_WORK // 4)
-        bound = max(bound, min(verdict.bound, verdict.cost, trial))
-        if bound < trial:
-            break
-    return problem.fee + bound

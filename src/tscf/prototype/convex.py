@@ -4,6 +4,8 @@ Constraints become heavily weighted rows of a non-negative least-squares problem
 join it only when they are needed, so its size does not grow with the number of prototypes.
 """
 
+from typing import Any
+
 import numpy as np
 from scipy.optimize import nnls
 
@@ -152,7 +154,7 @@ def _penalised_least_squares(
     for channel in np.flatnonzero(in_channel.any(axis=1)):
         members = np.flatnonzero(in_channel[channel])
         # The triangular factor has the same least squares in far fewer rows.
-        factor = np.linalg.qr(np.vstack([columns[members], anchor[channel]]).T, mode="r")
+        factor: Any = np.linalg.qr(np.vstack([columns[members], anchor[channel]]).T, mode="r")
         factor = factor[: len(members)]
         matrix[np.ix_(n_rows + members[: len(factor)], members)] = factor[:, :-1]
         target[n_rows + members[: len(factor)]] = factor[:, -1]

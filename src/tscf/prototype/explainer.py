@@ -15,9 +15,10 @@ from tscf.prototype.deadline import Deadline
 from tscf.prototype.model import read_model
 from tscf.prototype.posing import Posing
 from tscf.prototype.problem import Mix, Problem, no_mix
+from tscf.prototype.reach import reachable
 from tscf.prototype.search import compile_kernels
 from tscf.prototype.settle import mix_series
-from tscf.prototype.solvers import check_size, check_solver, reachable
+from tscf.prototype.solvers import check_size, check_solver
 from tscf.prototype.strategy import Solution, Strategy
 from tscf.query import Query, SearchResult
 
@@ -223,7 +224,7 @@ class PrototypeMIQP(Counterfactual):
         noise = 1e-12 * true_weight @ np.repeat(self._scale**2, length)
         if not true_weight.all():
             noise += (problem.weight - true_weight) @ ((problem.ends - problem.x) ** 2).max(axis=0)
-        bound = min(max(bound * (1 - 1e-6) - noise, self.lambda_0), objective)
+        bound = float(np.clip(bound * (1 - 1e-6) - noise, min(self.lambda_0, objective), objective))
         proved = solution.path is None and objective - bound <= gap * objective + 2 * noise
         meta = _meta(objective, bound, mix, rows) | extras
         return SearchResult(series, "optimal" if proved else "found", meta)

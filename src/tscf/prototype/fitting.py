@@ -21,7 +21,7 @@ class Cone(NamedTuple):
     """The directions to some prototypes, each of length one."""
 
     prototypes: Ints
-    rows: Floats  # (P + 1, pool); the last row turns lengths into the prototypes' total weight
+    rows: Floats  # (P + C, pool); the last rows give each channel's total weight
     gram: Floats
     lower: Floats  # by row
     upper: Floats

@@ -100,10 +100,10 @@ def restrict(forest: Forest, lower: Floats, upper: Floats) -> Forest:
 
 def narrow(problem: Problem, limit: float) -> Problem:
     """Return the problem without the splits that no mix cheaper than `limit` can cross."""
-    return problem._replace(forest=restrict(problem.forest, *reach(problem, limit)))
+    return problem._replace(forest=restrict(problem.forest, *ball_box(problem, limit)))
 
 
-def reach(problem: Problem, limit: float) -> tuple[Floats, Floats]:
+def ball_box(problem: Problem, limit: float) -> tuple[Floats, Floats]:
     """Return a box that holds x and every allowed series cheaper than `limit`."""
     radius = np.sqrt(max(limit - problem.fee - problem.offset, 0.0) / problem.weight)
     centre, radius = problem.x + problem.anchor, radius + problem.clearance

@@ -162,7 +162,7 @@ def _add_trees(m: Any, forest: Forest, cuts: Floats, crossed: dict[tuple[int, fl
     below: dict[int, list[Any]] = {leaf: [m.leaf[leaf]] for leaf in leaves}
     stops = [*forest.roots[1:].tolist(), len(forest.point)]
     for root, stop in zip(forest.roots.tolist(), stops):
-        sides = defaultdict(list)
+        sides: dict[tuple[int, float, bool], list[Any]] = defaultdict(list)
         for node in range(stop - 1, root - 1, -1):
             if forest.point[node] != LEAF:
                 near, far = forest.children[node, :: 1 if cuts[node] >= 0 else -1].tolist()

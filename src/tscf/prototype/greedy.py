@@ -19,7 +19,7 @@ def local_search(
 
     The cost is infinite if there is none. With no work to spend, this is one greedy pass.
     """
-    np.random.seed(seed)  # noqa: NPY002 (Numba's own generator, one for each thread)
+    np.random.seed(seed)
     n_groups = len(levels.ideal)
     best = levels.first[:n_groups].copy()
     for group in range(n_groups):
@@ -33,14 +33,14 @@ def local_search(
     current, current_cost = best.copy(), best_cost
     while work < max_work and best_cost < np.inf:
         trial, barred = current.copy(), -1
-        for _ in range(np.random.randint(1, 4)):  # noqa: NPY002
-            group = np.random.randint(n_groups)  # noqa: NPY002
+        for _ in range(np.random.randint(1, 4)):
+            group = np.random.randint(n_groups)
             low, high = levels.first[group], levels.first[group + 1]
-            if trial[group] > low and np.random.random() < 0.7:  # noqa: NPY002
+            if trial[group] > low and np.random.random() < 0.7:
                 high, barred = low + 1 + (trial[group] - low) // 2, group
-            elif np.random.random() < 0.7:  # noqa: NPY002
+            elif np.random.random() < 0.7:
                 continue
-            trial[group] = np.random.randint(low, high)  # noqa: NPY002
+            trial[group] = np.random.randint(low, high)
         cost, spent = _repair(levels, trial, barred, best_cost, table, pending)
         work += spent
         if cost <= current_cost + 0.02 * abs(best_cost) and cost <= best_cost + 0.05 * abs(

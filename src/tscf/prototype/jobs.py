@@ -48,26 +48,30 @@ class Answer(NamedTuple):
 def run_job(job: Job) -> Answer:
     """Return the solver's answer, or an empty one soon after the job's end time."""
     worker = _take_worker()
-    assert worker.stdin and worker.stdout
-    seconds = min(job.end_time - time.time() + GRACE_SECONDS, threading.TIMEOUT_MAX)
-    alarm = threading.Timer(seconds, worker.kill)
-    alarm.start()
+    answers: list[Answer] = []
+    exchange = threading.Thread(target=_exchange, args=(worker, job, answers), daemon=True)
     try:
+        exchange.start()
+        # Short waits, because a blocked read would not notice Ctrl-C.
+        while exchange.is_alive() and time.time() < job.end_time + GRACE_SECONDS:
+            exchange.join(0.05)
+    finally:
+        ended = not exchange.is_alive()
+        if not (ended and answers):
+            _stop(worker)
+    if ended and answers:
+        _idle_workers[os.getpid()].append(worker)
+        return answers[0]
+    error = f"Its process ended with code {worker.returncode}." if ended else ""
+    return Answer("scip" if job.solver == "auto" else job.solver, error=error)
+
+
+def _exchange(worker: subprocess.Popen[bytes], job: Job, answers: list[Answer]) -> None:
+    assert worker.stdin and worker.stdout
+    with contextlib.suppress(EOFError, OSError, ValueError, pickle.UnpicklingError):
         pickle.dump(job, worker.stdin)
         worker.stdin.flush()
-        answer = pickle.load(worker.stdout)
-    except (EOFError, OSError, pickle.UnpicklingError):
-        _stop(worker)
-        crashed = time.time() < job.end_time
-        error = f"Its process ended with code {worker.returncode}." if crashed else ""
-        return Answer("scip" if job.solver == "auto" else job.solver, error=error)
-    except BaseException:
-        _stop(worker)
-        raise
-    finally:
-        alarm.cancel()
-    _idle_workers[os.getpid()].append(worker)
-    return answer
+        answers.append(pickle.load(worker.stdout))
 
 
 def _take_worker() -> subprocess.Popen[bytes]:

@@ -16,6 +16,8 @@ from tscf.prototype.sweep import line_cost, resting_cost
 CLOSED, OPEN, UNDECIDED = 0, 1, 2
 MAX_NODES = 2_000
 MAX_SWEEPS = 200
+N_EXCHANGE_CANDIDATES = 16
+MAX_EXCHANGES = 80
 RELATIVE_TOLERANCE = 1e-7
 
 
@@ -53,11 +55,25 @@ def relax_linear(problem: Problem, best: Mix, deadline: Deadline) -> Outcome:
         return Outcome(best, np.inf)
     if len(relaxed.best.prototypes) <= problem.max_prototypes:
         best = cheaper(best, settle(problem, relaxed.best))
-    else:
-        best = cheaper(
-            best, polish(problem, relaxed.best.heaviest(problem.max_prototypes), deadline)
-        )
+    elif problem.n_channels > 1 or problem.max_prototypes > 2:
+        best = _exchange(problem, best, relaxed.best, deadline)
     return Outcome(best, relaxed.bound + problem.fee)
+
+
+def _exchange(problem: Problem, best: Mix, unlimited: Mix, deadline: Deadline) -> Mix:
+    """Swap one prototype at a time for another that the unlimited solution uses."""
+    start = unlimited.heaviest(problem.max_prototypes)
+    current = polish(problem, start, deadline)
+    members = start.prototypes.tolist()
+    candidates = [*best.prototypes.tolist(), *unlimited.prototypes[:N_EXCHANGE_CANDIDATES].tolist()]
+    swaps = [(slot, candidate) for candidate in candidates for slot in range(len(members))]
+    for slot, candidate in (2 * swaps)[:MAX_EXCHANGES]:
+        if candidate not in members and not deadline.passed:
+            swapped = [*members[:slot], candidate, *members[slot + 1 :]]
+            evenly = np.tile(unlimited.weights.mean(axis=0), (len(members), 1))
+            trial = polish(problem, Mix(np.inf, np.array(swapped), evenly), deadline)
+            current, members = (trial, swapped) if trial.cost < current.cost else (current, members)
+    return cheaper(best, current)
 
 
 @kernel

@@ -146,7 +146,7 @@ def _threshold_shift(
     wrapper: Any, estimator: Any, preprocessing: Preprocessing, probes: Floats, model: ScoreModel
 ) -> Floats:
     """Return the constant that makes the scores tie at a threshold wrapper's cut."""
-    threshold = getattr(wrapper, "best_threshold_", getattr(wrapper, "threshold", "auto"))
+    threshold: Any = getattr(wrapper, "best_threshold_", getattr(wrapper, "threshold", "auto"))
     if threshold == "auto":
         return np.zeros(2)
     scorer = getattr(wrapper, "_curve_scorer", None)

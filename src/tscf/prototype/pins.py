@@ -1,4 +1,4 @@
-"""Mixes of many prototypes on one channel, by annealing over the thresholds that hold them.
+"""Mixes of many prototypes, by annealing over the thresholds that hold them.
 
 An optimal mix is the cheapest one that passes a few thresholds. A move takes away some of
 these *pins*, then pins the thresholds that gain most for their cost, refitting the mix each time,
@@ -22,6 +22,7 @@ from tscf.prototype.rays import nearest_first
 from tscf.prototype.settle import mix_series
 
 MAX_POOL = 1000
+MAX_CONE_SIZE = 2_000_000
 MAX_MEMBERS = 20
 MAX_REPAIRS = 12
 N_RUNS = 4
@@ -49,41 +50,60 @@ class _Board(NamedTuple):
 
 
 def trade_thresholds(problem: Problem, starts: list[Mix], seed: int, deadline: Deadline) -> Mix:
-    """Return a mix no dearer than the first of `starts`, for a forest on one channel."""
-    best, root = starts[0], np.sqrt(problem.weight)
-    whole, problem = problem, narrow(problem, HEADROOM * best.cost)
-    cone = _cone(problem, root)
-    levels, points, edges = point_levels(problem, *hull(problem))
+    """Return a mix no dearer than the first of `starts`, for a tree model."""
+    best, root, n_channels = starts[0], np.sqrt(problem.weight), problem.n_channels
+    near = narrow(problem, HEADROOM * best.cost)
+    pool, channels = nearest_first(problem), np.arange(n_channels)
+    n_slots = min(problem.max_prototypes * n_channels, MAX_MEMBERS * min(n_channels, 3)) + 1
+    if n_channels > 1:
+        # A fit counts neither prototypes across channels nor fees, so those stay as they are.
+        pool = best.prototypes if problem.max_prototypes < len(pool) else pool
+        channels = np.flatnonzero(best.weights.any(axis=0)) if problem.fee else channels
+        starts = [best]
+    pool = pool[: min(MAX_POOL, MAX_CONE_SIZE // len(root)) // len(channels)]
+    cone = _cone(problem, root, pool, channels)
+    if not len(cone.prototypes):
+        return best
+    in_use = np.repeat(np.isin(np.arange(n_channels), channels), len(root) // n_channels)
+    levels, points, edges = point_levels(
+        near, *(np.where(in_use, end, near.x) for end in hull(near))
+    )
     edges = np.append(edges * np.repeat(root[points], np.diff(levels.first)), -np.inf)
     board = _Board(levels, points, edges)
-    size = len(levels.forest.point) + 2 * len(cone.prototypes) + 4 * len(root)
+    size = len(levels.forest.point) + 2 * len(cone.prototypes) + 4 * len(root) + n_slots**2
     n_moves = min(WORK // size, MAX_MOVES, 20 * len(edges)) // N_RUNS + 1
     for run in range(N_RUNS if len(points) else 0):
         if deadline.passed:
             break
         start = starts[run] if run < min(len(starts), N_RUNS - 1) else best
         change = (mix_series(problem, start.prototypes, start.weights) - problem.x) * root
-        n_slots = min(problem.max_prototypes, MAX_MEMBERS) + 1
         square, fit = _anneal(cone, board, change, n_slots, n_moves, seed + run)
-        if problem.fee + square < best.cost:
-            members = fit.members[: fit.sizes[1]]
-            weights = fit.weights[: len(members)] * cone.rows[-1, members]
-            rough = Mix(np.inf, cone.prototypes[members], weights[:, None].copy())
-            cell = cell_of(problem.forest, problem.x + fit.change[:-1] / root)
-            best = cheaper(best, polish(whole, rough, deadline, cell))
+        if problem.fee * len(channels) + square < best.cost:
+            members, weights = (
+                fit.members[: fit.sizes[1]],
+                np.zeros((len(problem.ends), n_channels)),
+            )
+            shares = fit.weights[: len(members)] * cone.rows[len(root) :, members]
+            np.add.at(weights, cone.prototypes[members], shares.T)
+            rough = Mix(np.inf, np.arange(len(weights)), weights).trimmed()
+            cell = cell_of(near.forest, problem.x + fit.change[: len(root)] / root)
+            best = cheaper(best, polish(problem, rough, deadline, cell))
     return best
 
 
-def _cone(problem: Problem, root: Floats) -> Cone:
-    pool = nearest_first(problem)[:MAX_POOL]
-    steps = (problem.ends[pool] - problem.x) * root
-    lengths = np.linalg.norm(steps, axis=1)
-    pool, steps, lengths = pool[lengths > 0], steps[lengths > 0], lengths[lengths > 0, None]
-    units = steps / lengths
-    rows = np.ascontiguousarray(np.hstack([units, 1 / lengths]).T)
-    lower = np.append((problem.lower - problem.x) * root, 0.0)
-    upper = np.append((problem.upper - problem.x) * root, 1.0)
-    return Cone(pool, rows, units @ units.T, lower, upper)
+def _cone(problem: Problem, root: Floats, pool: Ints, channels: Ints) -> Cone:
+    """Return one direction for each of these prototypes in each of these channels."""
+    own = np.repeat(np.arange(problem.n_channels) == channels[:, None], len(pool), axis=0)
+    prototypes = np.tile(pool, len(channels))
+    steps = (problem.ends[prototypes] - problem.x) * root
+    steps *= np.repeat(own, len(root) // problem.n_channels, axis=1)
+    lengths = np.linalg.norm(steps, axis=1, keepdims=True)
+    kept = lengths[:, 0] > 0
+    rows = np.hstack([steps, own])[kept] / lengths[kept]
+    lower = np.append((problem.lower - problem.x) * root, np.zeros(problem.n_channels))
+    upper = np.append((problem.upper - problem.x) * root, np.ones(problem.n_channels))
+    units = rows[:, : len(root)]
+    return Cone(prototypes[kept], np.ascontiguousarray(rows.T), units @ units.T, lower, upper)
 
 
 @kernel

@@ -198,7 +198,7 @@ def _cheapest_point(polygon: Floats, size: int, gram: Floats) -> tuple[float, fl
 
 @subroutine
 def _bound_and_fork(problem: Problem, stack: Stack, depth: int) -> tuple[int, int]:
-    """Fill `stack.leads`. Return the split to cut along, or LEAF if none is needed, and the work."""
+    """Fill `stack.leads`. Return the split to cut along (LEAF for none), and the work."""
     forest, leads, nodes = problem.forest, stack.leads, stack.nodes
     lower, upper, n_rivals = stack.lower[depth], stack.upper[depth], len(forest.bias)
     for rival in range(n_rivals):

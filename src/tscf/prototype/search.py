@@ -5,7 +5,7 @@ import functools
 import numpy as np
 
 from tscf.prototype.annealing import anneal_mixes
-from tscf.prototype.channels import ChannelSearch, free_points_bound
+from tscf.prototype.channels import ChannelSearch
 from tscf.prototype.convex import polish
 from tscf.prototype.deadline import REPAIR_SECONDS, Deadline
 from tscf.prototype.linear import relax_linear, search_linear_channels
@@ -13,6 +13,7 @@ from tscf.prototype.pairs import search_pairs
 from tscf.prototype.pins import trade_thresholds
 from tscf.prototype.problem import Forest, Mix, Outcome, Problem, cheaper, no_mix
 from tscf.prototype.rays import search_rays
+from tscf.prototype.reach import free_points_bound
 from tscf.prototype.settle import settle, settle_for_float32
 
 FEW_PROTOTYPES = 5
@@ -63,13 +64,12 @@ def search_several(
 def _anneal(problem: Problem, best: Mix, seed: int, deadline: Deadline) -> Mix:
     if problem.anchor.any():  # One of several steps, each along its own warping path.
         return anneal_mixes(problem, best, seed, deadline, 0.25)[0]
-    if problem.n_channels > 1 or len(problem.shortfall):
-        return anneal_mixes(problem, best, seed, deadline, 1.0)[0]
+    if len(problem.shortfall):
+        return anneal_mixes(problem, best, seed, deadline, 0.5)[0]
     # Under a tight limit, which prototypes to use matters most; otherwise, which thresholds.
-    effort = 0.5 if problem.max_prototypes <= FEW_PROTOTYPES else 0.05
-    return trade_thresholds(
-        problem, anneal_mixes(problem, best, seed, deadline, effort), seed, deadline
-    )
+    effort = 0.5 if problem.max_prototypes <= FEW_PROTOTYPES or problem.n_channels > 1 else 0.05
+    starts = anneal_mixes(problem, best, seed, deadline, effort)
+    return trade_thresholds(problem, starts, seed, deadline)
 
 
 def finish(problem: Problem, rounded: Problem, mix: Mix, gap: float) -> Mix:

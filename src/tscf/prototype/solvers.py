@@ -1,24 +1,25 @@
 """Hand a problem to the Pyomo model, and turn the solver's answer into a real win."""
 
-import contextlib
 import time
 from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import nnls
 
 from tscf.arrays import Floats
 from tscf.prototype.convex import polish
 from tscf.prototype.deadline import REPAIR_SECONDS, Deadline
-from tscf.prototype.forest import reach, restrict
 from tscf.prototype.jobs import PYOMO_NAMES, Job, run_job
-from tscf.prototype.problem import LEAF, Forest, Mix, Outcome, Problem, cheaper, highest_cost, hull
+from tscf.prototype.problem import LEAF, Forest, Mix, Outcome, Problem, cheaper, highest_cost
+from tscf.prototype.reach import reachable
 from tscf.prototype.settle import settle
 
 # Pyomo needs about 300 bytes and, with the handover, 10 microseconds for each.
 MAX_COEFFICIENTS = 2_000_000
 MAX_REPAIRS = 3
-MAX_PROJECTION_WORK = 20_000_000
+COEFFICIENTS_IN_TEN_SECONDS = 200_000
+MAX_TESTED_POINTS = 60
+FEW_WEIGHTS = 100
+FEW_SPLITS = 50
 # Bounds from a solver are lowered by this share, for its feasibility tolerance.
 BOUND_TOLERANCE = 1e-5
 MIN_SECONDS = 0.5
@@ -46,39 +47,6 @@ def check_solver(name: str) -> None:
         )
 
 
-def reachable(problem: Problem, limit: float) -> Problem:
-    """Return the problem without the leaves that the hull or the cost `limit` rules out."""
-    (near_lower, near_upper), (lower, upper) = reach(problem, limit), hull(problem)
-    if limit < np.inf and problem.ends.size * len(problem.x) <= MAX_PROJECTION_WORK:
-        near_lower, near_upper = _reach_within_cone(problem, limit, near_lower, near_upper)
-    box = np.maximum(lower, near_lower), np.minimum(upper, near_upper)
-    return problem._replace(forest=restrict(problem.forest, *box), lower=box[0], upper=box[1])
-
-
-def _reach_within_cone(
-    problem: Problem, limit: float, lower: Floats, upper: Floats
-) -> tuple[Floats, Floats]:
-    """Shrink `reach`'s box, because a mix cannot spend all of its cost on one point.
-
-    The most it can spend there is given by that point's axis, projected onto the prototypes' cone.
-    """
-    if problem.anchor.any():
-        return lower, upper
-    root, length = np.sqrt(problem.weight), len(problem.x) // problem.n_channels
-    steps, radius = (problem.ends - problem.x) * root, np.sqrt(max(limit - problem.fee, 0.0))
-    lower, upper = lower.copy(), upper.copy()
-    for point in np.unique(problem.forest.point[problem.forest.point != LEAF]):
-        first = point - point % length
-        cone, axis = steps[:, first : first + length].T, np.arange(length) == point % length
-        for sign, side in ((-1.0, lower), (1.0, upper)):
-            with contextlib.suppress(RuntimeError):  # Without a projection, the box stays.
-                missed = nnls(cone, sign * axis)[1]
-                farthest = radius * (np.sqrt(max(1 - missed**2, 0.0)) + 1e-6) / root[point]
-                if farthest < abs(side[point] - problem.x[point]):
-                    side[point] = problem.x[point] + sign * farthest
-    return lower, upper
-
-
 def model_size(problem: Problem) -> int:
     """Return roughly how many coefficients the Pyomo model of a `reachable` problem has."""
     return problem.ends.size + 12 * len(problem.forest.point)
@@ -94,11 +62,27 @@ def check_size(problem: Problem) -> None:
 
 
 def is_worth_solving(problem: Problem, outcome: Outcome, deadline: Deadline) -> bool:
-    """Tell whether a solver has a prospect of closing the gap in the time left."""
-    small = reachable(problem, outcome.best.cost)
-    if deadline.remaining < MIN_SECONDS or model_size(small) > 2e4 * min(deadline.remaining, 100):
+    """Tell whether a solver has a prospect of closing the gap in the time left.
+
+    The limits are measured, for ten seconds of SCIP: see the benchmarks. Past them, it rarely
+    finds a better mix or a proof.
+    """
+    if deadline.remaining < MIN_SECONDS or problem.ends.size > MAX_COEFFICIENTS:
         return False
-    return True
+    small, patience = reachable(problem, outcome.best.cost), deadline.remaining / 10
+    if model_size(small) > min(COEFFICIENTS_IN_TEN_SECONDS * patience, MAX_COEFFICIENTS):
+        return False
+    if outcome.best.cost == np.inf:  # Any answer, or a proof that none exists, is worth the wait.
+        return True
+    growth, n_splits = max(patience, 1.0) ** 0.5, np.count_nonzero(small.forest.point != LEAF)
+    if len(np.unique(small.forest.point)) - 1 > MAX_TESTED_POINTS * growth:
+        return False
+    # A prototype limit has a weak relaxation, which only few weights or few splits make up for.
+    return (
+        problem.max_prototypes == len(problem.ends)
+        or len(problem.ends) * problem.n_channels <= FEW_WEIGHTS * growth
+        or 0 < n_splits <= FEW_SPLITS * growth
+    )
 
 
 def solve_with_pyomo(

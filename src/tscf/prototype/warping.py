@@ -1,4 +1,4 @@
-"""The DTW cost, by Algorithm 1 of the paper: solve along a fixed path, find the new path, repeat."""
+"""The DTW cost, by the paper's Algorithm 1: solve along a fixed path, find a new path, repeat."""
 
 from collections.abc import Callable
 from typing import NamedTuple

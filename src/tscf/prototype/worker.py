@@ -4,7 +4,6 @@ import logging
 import os
 import pickle
 import signal
-import sys
 import time
 from typing import Any
 
@@ -66,8 +65,8 @@ def solve(job: Job) -> Answer:
     weights *= np.round([flag.value or 0 for flag in model.changed.values()])
     if hasattr(model, "used"):
         weights *= np.round([[flag.value or 0] for flag in model.used.values()])
-    leaves = [leaf for leaf, share in getattr(model, "leaf", {}).items() if share.value > 0.5]
-    return Answer(name, bound, np.maximum(weights, 0.0), tuple(leaves))
+    reached = [leaf for leaf, share in getattr(model, "leaf", {}).items() if share.value > 0.5]
+    return Answer(name, bound, np.maximum(weights, 0.0), tuple(reached))
 
 
 def _scip_proof_settings() -> dict[str, Any]:
@@ -91,8 +90,9 @@ def main() -> None:
     # Solvers print to standard output, so answers go through a private copy of it.
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    while sys.stdin.buffer.peek(1):
-        job = pickle.load(sys.stdin.buffer)
+    jobs = os.fdopen(0, "rb")
+    while jobs.peek(1):
+        job = pickle.load(jobs)
         try:
             answer = solve(job)
         except Exception as error:

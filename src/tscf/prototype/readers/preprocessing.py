@@ -121,7 +121,7 @@ class Preprocessing:
         (points, features), (cuts, guess) = splits[:, :2].T.astype(int), splits[:, 2:].T
         # Splits on different points share a row of the probe.
         rows = np.arange(len(points)) - np.searchsorted(points, points)
-        probe = np.tile(self._centre, (rows.max() + 1, 1)).astype(dtype)
+        probe: Floats = np.tile(self._centre, (rows.max() + 1, 1)).astype(dtype)
         width = AFFINE_TOLERANCE * (np.abs(guess) + (np.abs(self._centre) + self._span)[points])
         low, high = _ranks((guess - width).view(np.int64)), _ranks((guess + width).view(np.int64))
         while (low + 1 < high).any():

@@ -1,0 +1,193 @@
+"""PrototypeMIQP on the paper's settings, on default models, and in batches.
+
+A unit is one single-row `predict` of the same forest. Times are warm medians of whole calls.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import warnings
+from pathlib import Path
+
+import numpy as np
+from common import arguments, flat, load, paper_setting, show, timed
+from printed import printed_model, solve_with_scip
+from sklearn.ensemble import RandomForestClassifier
+
+from tscf import PrototypeMIQP
+from tscf.dtw import dtw_distance
+
+ROWS = {
+    "ItalyPowerDemand": [10, 100, 150, *range(200, 1001, 100)],
+    "NATOPS": [3, 11, 25, 40, *range(60, 116, 5)],
+}
+DEFAULT_SETS = ("ECG200", "TwoLeadECG", "Lightning2", "RacketSports", "NATOPS")
+
+
+def paper_case(options, name, limit, repeats=3, **settings):
+    """Return one line of the table: `limit` prototypes on the listed rows of one data set."""
+    forest, X, cost = paper_setting(name, options.data_dir)
+    explainer = PrototypeMIQP(forest, X, max_prototypes=limit, **cost, **settings)
+    runs = [timed(lambda row=row: explainer.explain(X[row]), repeats) for row in ROWS[name]]
+    unit = timed(lambda: forest.predict(flat(X[:1])), 25)[1]
+    units = np.array([seconds for _, seconds in runs]) / unit
+    line = {
+        "data": name,
+        "prototypes": limit or "any",
+        "settings": " ".join(settings.values()),
+        "valid": sum(forest.predict(flat(r.counterfactual[None]))[0] == r.target for r, _ in runs),
+        "optimal": sum(result.status == "optimal" for result, _ in runs),
+        "rows": len(runs),
+        "unit ms": 1e3 * unit,
+        "median units": np.median(units),
+        "worst units": units.max(),
+    }
+    if options.optima:
+        listed = {
+            entry["row"]: entry for entry in json.loads(options.optima.read_text())[name]["rows"]
+        }
+        key = str(limit or "unlimited")
+        key = key if key in listed[ROWS[name][0]] else "1"
+        excess = [
+            100 * (result.meta["objective"] / listed[row][key] - 1)
+            for row, (result, _) in zip(ROWS[name], runs)
+            if listed[row][key]
+        ]
+        line |= {"listed": key, "median % over": np.median(excess), "worst % over": max(excess)}
+    return line
+
+
+def paper(options):
+    italy = "ItalyPowerDemand"
+    lines = [
+        paper_case(options, italy, 1),
+        paper_case(options, "NATOPS", 1),
+        paper_case(options, italy, 2),
+        paper_case(options, italy, None, solver="search"),
+        paper_case(options, "NATOPS", 2, solver="search"),
+        paper_case(options, italy, 1, distance="dtw"),
+        paper_case(options, "NATOPS", 1, distance="dtw"),
+    ]
+    show("The paper's forest", lines)
+
+
+def proofs(options):
+    show(
+        "No limit, proved by SCIP",
+        [paper_case(options, "ItalyPowerDemand", None, 1, solver="auto")],
+    )
+
+
+def printed(options):
+    lines = []
+    for name, rows in ROWS.items():
+        forest, X, cost = paper_setting(name, options.data_dir)
+        explainer, labels = PrototypeMIQP(forest, X, **cost), forest.predict(flat(X))
+        for row in rows[: options.printed_rows]:
+            result, ours = timed(lambda x=X[row], e=explainer: e.explain(x), 5)
+            column = list(forest.classes_).index(result.target)
+            model = printed_model(forest, X[row], X[labels == result.target], column, 1, **cost)
+            (objective, proved), theirs = timed(lambda m=model: solve_with_scip(m, 60))
+            lines.append(
+                {
+                    "data": name,
+                    "row": row,
+                    "printed s": theirs,
+                    "printed proved": proved,
+                    "printed / our cost": objective / result.meta["objective"],
+                    "times faster": theirs / ours,
+                }
+            )
+    show("Against equations 10-24 as printed, in SCIP, capped at 60 s", lines)
+
+
+def defaults(options):
+    from xgboost import XGBClassifier
+
+    lines = []
+    for name in DEFAULT_SETS:
+        X, y, X_test, _ = load(name, options.data_dir)
+        for model in (RandomForestClassifier(random_state=0), XGBClassifier()):
+            model.fit(flat(X), np.unique(y, return_inverse=True)[1])
+            explainer = PrototypeMIQP(model, X)
+            results = [explainer.explain(x) for x in X_test[:: len(X_test) // 30][:30]]
+            seconds = np.array([result.seconds for result in results])
+            unit = timed(lambda m=model, X=X: m.predict(flat(X)), 15)[1]
+            lines.append(
+                {
+                    "data": name,
+                    "model": type(model).__name__,
+                    "valid": sum(result.valid for result in results),
+                    "optimal": sum(result.status == "optimal" for result in results),
+                    "median ms": 1e3 * np.median(seconds),
+                    "worst ms": 1e3 * seconds.max(),
+                    "whole-set predicts": np.median(seconds) / unit,
+                    "worst gap": max(
+                        1 - r.meta["lower_bound"] / r.meta["objective"] for r in results
+                    ),
+                }
+            )
+    show("All defaults, 30 test series each", lines)
+
+
+def batch(options):
+    forest, X, _ = paper_setting("ItalyPowerDemand", options.data_dir)
+    unit = timed(lambda: forest.predict(flat(X[:1])), 25)[1]
+    seconds = timed(lambda: PrototypeMIQP(forest, X).explain_batch(X[:1000]), 3)[1]
+    print(f"\n1,000 series: {seconds / 1000 / unit:.2f} units each, the constructor included")
+    explainer = PrototypeMIQP(forest, X, max_prototypes=2)
+    alone = timed(lambda: explainer.explain_batch(X[:250]))[1]
+    for workers in ("new", "running"):
+        shared = timed(lambda: explainer.explain_batch(X[:250], n_jobs=2))[1]
+        print(f"{alone:.1f} s of work, two {workers} workers: {alone / shared:.2f} times faster")
+
+
+def start_up(options):
+    script = (
+        "import sys, time, common\n"
+        "forest, X, cost = common.paper_setting(sys.argv[1], sys.argv[2])\n"
+        "started = time.perf_counter(); import tscf; imported = time.perf_counter()\n"
+        "tscf.PrototypeMIQP(forest, X, **cost).explain(X[10])\n"
+        "print(imported - started, time.perf_counter() - started)"
+    )
+    lines = []
+    for name in ROWS:
+        with tempfile.TemporaryDirectory() as cache:
+            command = [sys.executable, "-c", script, name, options.data_dir.resolve()]
+            place = {"cwd": Path(__file__).parent, "env": os.environ | {"NUMBA_CACHE_DIR": cache}}
+            first, later = (subprocess.check_output(command, **place).split() for _ in range(2))
+        times = {"import s": later[0], "very first result s": first[1], "later s": later[1]}
+        lines.append({"data": name} | {key: float(value) for key, value in times.items()})
+    show("A new process", lines)
+
+
+def dtw(options):
+    from aeon.distances import dtw_distance as aeon_dtw
+
+    lines = []
+    for shape in ((1, 24), (1, 150), (1, 2000), (24, 51), (10, 500)):
+        a, b = np.random.default_rng(0).normal(size=(2, *shape))
+        ours, theirs = (
+            timed(lambda f=f, a=a, b=b: f(a, b), 51)[1] for f in (dtw_distance, aeon_dtw)
+        )
+        lines.append(
+            {"shape": shape, "microseconds": 1e6 * ours, "times faster than aeon": theirs / ours}
+        )
+    show("tscf.dtw.dtw_distance", lines)
+
+
+if __name__ == "__main__":
+    sections = {f.__name__: f for f in (paper, proofs, printed, defaults, batch, start_up, dtw)}
+    parser = arguments(__doc__, list(sections))
+    parser.add_argument(
+        "--optima",
+        type=Path,
+        help='known optima, as JSON: {data set: {"rows": [{"row": 10, "1": cost, "2": ...}]}}',
+    )
+    parser.add_argument("--printed-rows", type=int, default=2, help="a minute each, per data set")
+    chosen = parser.parse_args()
+    warnings.simplefilter("ignore")
+    for section in chosen.only:
+        sections[section](chosen)

@@ -1,0 +1,67 @@
+"""How far a mix of a given cost can move each point, and the lower bound that follows."""
+
+import contextlib
+
+import numpy as np
+from scipy.optimize import nnls
+
+from tscf.arrays import Floats
+from tscf.prototype.branching import branch_and_bound
+from tscf.prototype.forest import ball_box, restrict
+from tscf.prototype.levels import point_levels
+from tscf.prototype.problem import LEAF, Problem, highest_cost, hull
+
+MAX_PROJECTION_WORK = 150_000_000
+BOUND_WORK = 1_000_000
+N_BISECTIONS = 6
+
+
+def reachable(problem: Problem, limit: float, shares: Floats | None = None) -> Problem:
+    """Return the problem without the values and leaves that no mix within `limit` can reach."""
+    (near_lower, near_upper), (lower, upper) = ball_box(problem, limit), hull(problem)
+    if limit < np.inf and not problem.anchor.any():
+        shares = cone_shares(problem, limit) if shares is None else shares
+        radius = np.sqrt(max(limit - problem.fee, 0.0) / problem.weight) + problem.clearance
+        near_lower, near_upper = problem.x + np.array([[-1], [1]]) * shares * radius
+    lower, upper = np.maximum(lower, near_lower), np.minimum(upper, near_upper)
+    return problem._replace(forest=restrict(problem.forest, lower, upper), lower=lower, upper=upper)
+
+
+def cone_shares(problem: Problem, limit: float) -> Floats:
+    """Return the most of its length that a mix can spend on each point, downward and upward.
+
+    That is the length of the point's axis once projected onto the prototypes' cone. It is worked
+    out for the points that the trees test within `limit`, and left at one where that takes long.
+    """
+    shares, length = np.ones((2, len(problem.x))), len(problem.x) // problem.n_channels
+    tested = np.unique(restrict(problem.forest, *ball_box(problem, limit)).point)
+    if len(tested) * len(problem.ends) * length * min(length, 30) > MAX_PROJECTION_WORK:
+        return shares
+    steps = (problem.ends - problem.x) * np.sqrt(problem.weight)
+    for point in tested[tested != LEAF]:
+        first = point - point % length
+        cone, axis = steps[:, first : first + length].T, np.arange(length) == point % length
+        for side, sign in enumerate((-1.0, 1.0)):
+            with contextlib.suppress(RuntimeError):  # Without a projection, the share stays one.
+                missed = nnls(cone, sign * axis)[1]
+                shares[side, point] = np.sqrt(max(1 - missed**2, 0.0)) + 1e-6
+    return shares
+
+
+def free_points_bound(problem: Problem, limit: float) -> float:
+    """Return a bound for any number of prototypes, where `limit` is the cost of a known win.
+
+    Within its reach, each point may move on its own. A cost is a bound if even that cannot win.
+    """
+    shares = cone_shares(problem, limit)
+    low, high = 0.0, np.sqrt(min(limit, highest_cost(problem)) - problem.fee)
+    for step in range(N_BISECTIONS + 1):
+        radius = (low + high) / 2 if step else high
+        near = reachable(problem, problem.fee + radius**2, shares)
+        levels = point_levels(near, near.lower, near.upper)[0]
+        verdict = branch_and_bound(levels, radius**2, len(levels.ideal), BOUND_WORK)
+        proved = min(verdict.bound, verdict.cost, radius**2)
+        if proved == radius**2 and not step:
+            return limit
+        low, high = max(low, np.sqrt(max(proved, 0.0))), high if proved == radius**2 else radius
+    return problem.fee + low**2
