@@ -99,7 +99,7 @@ def checked_result(case, explainer):
     st.sampled_from([1, 1, 2, 3, None]),
     st.sampled_from([(0, 1), (0, 1), (0.5, 1), (20, 1), (1, 0)]),
     st.sampled_from(["euclidean"] * 4 + ["dtw"]),
-    st.sampled_from(["auto", "auto", "search", "scip"]),
+    st.sampled_from(["auto", "auto", "search", "search", "search", "scip"]),
 )
 def test_prototype_claims_survive_brute_force(case, limit, lambdas, distance, solver):
     lambda_0, lambda_2 = lambdas[0] * case.scale**2, lambdas[1]
@@ -111,7 +111,7 @@ def test_prototype_claims_survive_brute_force(case, limit, lambdas, distance, so
         lambda_2=lambda_2,
         distance=distance,
         solver=solver,
-        time_limit=3,
+        time_limit=2,
     )
     result = checked_result(case, explainer)
     assert "solver_error" not in result.meta

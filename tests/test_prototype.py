@@ -214,6 +214,23 @@ def test_taper_ramps_the_change_up_where_the_window_starts(italy):
     assert_is_the_stated_mix(result, X, editable=np.clip((np.arange(24) - 9) / 4, 0, 1))
 
 
+def test_a_mix_can_obey_a_direction_that_no_single_prototype_does(italy):
+    model, X = italy
+    direction = np.sign(
+        PrototypeMIQP(model, X, max_prototypes=4, solver="search").explain(X[10]).change
+    )
+    explainer = PrototypeMIQP(model, X[::9], max_prototypes=None, solver="search")
+    constraints = Constraints(direction=direction)
+    with pytest.warns(NoCounterfactualWarning):
+        assert (
+            PrototypeMIQP(model, X[::9]).explain(X[10], constraints=constraints).status
+            == "infeasible"
+        )
+    result = explainer.explain(X[10], constraints=constraints)
+    assert_flips(model, result)
+    assert (result.change * direction >= 0).all()
+
+
 def test_no_prototype_is_infeasible_with_that_reason():
     X, y = bumps()
     model = forest(X, y)

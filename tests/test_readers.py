@@ -31,7 +31,7 @@ def xgboost(**options):
 
 TREES = {
     "tree": DecisionTreeClassifier(),
-    "forest": ensemble.RandomForestClassifier(12, class_weight="balanced"),
+    "forest": ensemble.RandomForestClassifier(12, min_samples_leaf=2),
     "extra trees": ensemble.ExtraTreesClassifier(12),
     "bagging": ensemble.BaggingClassifier(max_features=0.5, max_samples=8, bootstrap_features=True),
     "adaboost": ensemble.AdaBoostClassifier(DecisionTreeClassifier(max_depth=2), n_estimators=12),

@@ -15,7 +15,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 def kernel(function: Function) -> Function:
     """Compile on first use, keep the result on disk, and let other threads run meanwhile."""
     # Numba's cache misses changes to the files that a kernel calls into, so its name covers them.
-    function.__qualname__ += f"_{_fingerprint(Path(function.__code__.co_filename).parent):x}"
+    function.__qualname__ += f"_{_fingerprint():x}"
     options = {"cache": True, "nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
     return numba.njit(**options)(function)
 
@@ -26,6 +26,8 @@ def subroutine(function: Function) -> Function:
 
 
 @functools.cache
-def _fingerprint(folder: Path) -> int:
-    sources = (path.read_bytes() for path in sorted(folder.glob("*.py")))
-    return zlib.crc32(b"".join(s for s in sources if b"tscf.jit" in s or b"(NamedTuple)" in s))
+def _fingerprint() -> int:
+    """Return a checksum of all compiled code, and of the records that it is given."""
+    sources = {path: path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))}
+    compiled = (s for path, s in sources.items() if b"tscf.jit" in s or path.stem == "problem")
+    return zlib.crc32(b"".join(compiled))

@@ -29,14 +29,17 @@ SPARE_SLOTS = 6
 def anneal_mixes(
     problem: Problem, best: Mix, seed: int, deadline: Deadline, effort: float
 ) -> list[Mix]:
-    """Return some good mixes, cheapest first. The first is no dearer than the win `best`."""
+    """Return some good mixes, cheapest first. The first is no dearer than `best`.
+
+    If that is no win yet, the search wanders from it until it meets one.
+    """
     problem = narrow(problem, HEADROOM * best.cost)
     order = nearest_first(problem)
     size = len(problem.forest.point) + len(problem.x) * (1 + len(problem.shortfall))
     n_weights = len(order) * problem.n_channels
     n_moves = effort * min(WORK / size, MAX_MOVES, MAX_MOVES_PER_WEIGHT * n_weights)
     starts = [best]
-    if problem.n_channels == 1:
+    if problem.n_channels == 1 and best.cost < np.inf:
         starts += cheapest_rays(problem, ROUNDS[0][0] - 1, int(n_moves / 8) + 1, HEADROOM)
     rounds = ROUNDS if effort > 0.2 else ROUNDS[1:2]
     for n_runs, temperature in rounds:
@@ -99,12 +102,12 @@ def _anneal(
         # Drawing the acceptance threshold first lets the sweep give up early.
         fixed = resting + problem.fee * n_open
         distance = min(distance, cost - problem.fee * n_open) if cost > fixed else distance
-        heat = temperature * distance * 0.05 ** (move / n_moves)
+        heat = temperature * distance * 0.05 ** (move / n_moves) if cost < np.inf else 0.0
         weight, added = sweep(
             problem, end, cost - heat * np.log(np.random.random()) - fixed, scratch
         )
-        if added < np.inf and weight > 0:
-            cost = fixed + added
+        if cost == np.inf or (added < np.inf and weight > 0):
+            cost, weight = fixed + added, weight if weight > 0 else 1.0
             for slot in range(n_slots):
                 members[slot] = trial_members[slot]
                 for channel in range(n_channels):

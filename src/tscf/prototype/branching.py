@@ -197,12 +197,15 @@ def _credit_leaves(
                 moved = amount
                 for earlier in range(n_credited):
                     # Credit that comes sooner now need not come again further out.
-                    if credited[earlier, 0] == group and _between(
-                        level, corner[group], credited[earlier, 1]
+                    further = credited[earlier, 1]
+                    if (
+                        credited[earlier, 0] == group
+                        and further != level
+                        and _between(level, corner[group], further)
                     ):
                         taken = min(moved, amounts[earlier])
                         amounts[earlier], moved = amounts[earlier] - taken, moved - taken
-                        node.credit[credited[earlier, 1]] -= taken
+                        node.credit[further] -= taken
                 if n_credited < len(amounts):
                     credited[n_credited, 0], credited[n_credited, 1] = group, level
                     amounts[n_credited] = amount

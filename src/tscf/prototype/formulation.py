@@ -16,6 +16,8 @@ from tscf.prototype.problem import LEAF, Forest, Problem, highest_cost, hull
 
 # The least lead, in units of the largest leaf, that a solver's tolerances cannot take for a tie.
 TIE_GAP = 2e-5
+# The unit of squared change is at least this share of the farthest prototype's square.
+MIN_SQUARE_SHARE = 1e-10
 
 
 def build_model(
@@ -29,9 +31,10 @@ def build_model(
     """
     x, n_channels = problem.x, problem.n_channels
     length = len(x) // n_channels
-    nearest = ((problem.ends - x) ** 2 @ problem.weight).min()
-    square_unit = limit - problem.fee if limit < np.inf else nearest
-    square_unit = min(square_unit, highest_cost(problem._replace(fee=0.0))) or 1.0
+    distances = (problem.ends - x) ** 2 @ problem.weight
+    square_unit = limit - problem.fee if limit < np.inf else distances.min()
+    square_unit = min(square_unit, highest_cost(problem._replace(fee=0.0)))
+    square_unit = max(square_unit, MIN_SQUARE_SHARE * distances.max()) or 1.0
     unit = np.sqrt(square_unit / problem.weight)
     steps, anchor = (problem.ends - x) / unit, problem.anchor / unit
     lowest, highest = ((end - x) / unit for end in hull(problem))

@@ -12,7 +12,7 @@ from tscf.prototype.linear import relax_linear, search_linear_channels
 from tscf.prototype.pairs import search_pairs
 from tscf.prototype.pins import trade_thresholds
 from tscf.prototype.problem import Forest, Mix, Outcome, Problem, cheaper, no_mix
-from tscf.prototype.rays import search_rays
+from tscf.prototype.rays import nearest_first, search_rays
 from tscf.prototype.reach import free_points_bound
 from tscf.prototype.settle import settle, settle_for_float32
 
@@ -54,14 +54,16 @@ def search_several(
             outcome = outcome.join(pairs)
             if outcome.is_proved(gap):
                 return outcome
-    if best.cost < np.inf:
-        best = _anneal(problem, best, seed, deadline)
+    best = cheaper(best, _anneal(problem, best, seed, deadline))
     if not (len(problem.shortfall) or is_warped or deadline.passed):
         outcome = outcome.join(Outcome(best, free_points_bound(problem, best.cost)))
     return Outcome(best, outcome.bound)
 
 
 def _anneal(problem: Problem, best: Mix, seed: int, deadline: Deadline) -> Mix:
+    if best.cost == np.inf:  # Constraints can rule out each prototype alone, and still allow a mix.
+        nearest = nearest_first(problem)[: min(problem.max_prototypes, FEW_PROTOTYPES)]
+        best = Mix(np.inf, nearest, np.full((len(nearest), problem.n_channels), 0.5 / len(nearest)))
     if problem.anchor.any():  # One of several steps, each along its own warping path.
         return anneal_mixes(problem, best, seed, deadline, 0.25)[0]
     if len(problem.shortfall):

@@ -17,7 +17,7 @@ from tscf.prototype.settle import settle
 MAX_COEFFICIENTS = 2_000_000
 MAX_REPAIRS = 3
 COEFFICIENTS_IN_TEN_SECONDS = 200_000
-MAX_TESTED_POINTS = 60
+MAX_TESTED_POINTS = 45
 FEW_WEIGHTS = 100
 FEW_SPLITS = 50
 # Bounds from a solver are lowered by this share, for its feasibility tolerance.
@@ -91,6 +91,8 @@ def solve_with_pyomo(
     """Have a solver find a cheaper mix than the outcome's, or prove that there is none."""
     best, bound = outcome
     limit = best.cost * (1 - gap)
+    if limit <= problem.fee + problem.offset:  # Every mix pays that much.
+        return Solved(Outcome(best, max(bound, limit)))
     small = reachable(problem, limit)
     check_size(small)
     cost_unit = (limit if limit < np.inf else 1e-2 * highest_cost(problem)) or 1.0
