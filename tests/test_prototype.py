@@ -59,6 +59,19 @@ def test_search_pyomo_printed_and_brute_force_agree(seed, channels, lambda_0, li
         assert searched.status != "optimal" or searched.meta["objective"] == close
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_branching_matches_every_cell_of_deep_trees(seed):
+    X, y = bumps(40, 2 + seed % 2, 3, 2 + seed % 3 // 2, seed, noise=1.2)
+    model, lambda_0 = forest(X, y, 6, None, seed), 0.4 * (seed % 4 == 3)
+    reference = X[:12]
+    for result in PrototypeMIQP(model, reference, lambda_0=lambda_0).explain_batch(X[-10:] + 0.01):
+        prototypes = reference[model.predict(flat(reference)) == result.target]
+        cells = naive.every_cell(model, result.original, prototypes)
+        brute = naive.cheapest_win(model, result.original, cells, result.target, lambda_0)
+        assert result.status == "optimal"
+        assert result.meta["objective"] == pytest.approx(brute, rel=1e-3, abs=1e-6)
+
+
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize(("channels", "lambda_0"), [(1, 0.0), (3, 0.0), (4, 0.5)])
 @pytest.mark.parametrize("limit", [1, 2, None])

@@ -15,10 +15,10 @@ from tscf.prototype.deadline import Deadline
 from tscf.prototype.model import read_model
 from tscf.prototype.posing import Posing
 from tscf.prototype.problem import Mix, Problem, no_mix
-from tscf.prototype.reach import reachable
-from tscf.prototype.search import compile_kernels
-from tscf.prototype.settle import mix_series
-from tscf.prototype.solvers import check_size, check_solver
+from tscf.prototype.search.reach import reachable
+from tscf.prototype.search.settle import mix_series
+from tscf.prototype.search.stages import compile_kernels
+from tscf.prototype.solver.handover import check_size, check_solver
 from tscf.prototype.strategy import Solution, Strategy
 from tscf.query import Query, SearchResult
 
@@ -177,7 +177,7 @@ class PrototypeMIQP(Counterfactual):
             `cost` is the objective, ``counterfactual[j, t]`` the series, and ``alpha[b, j]`` the
             weight of the prototype in row ``prototype_rows[b]`` of the data.
         """
-        from tscf.prototype.formulation import build_model
+        from tscf.prototype.solver.formulation import build_model
 
         query = self._query(x, None, class_of_interest, constraints)
         if not len(query.prototypes):

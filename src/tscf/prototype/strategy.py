@@ -9,9 +9,9 @@ from tscf.arrays import Ints
 from tscf.prototype import warping
 from tscf.prototype.deadline import Deadline
 from tscf.prototype.problem import Mix, Outcome, Problem
-from tscf.prototype.rays import cheapest_rays
-from tscf.prototype.search import SEARCH_GAP_SHARE, finish, search_one, search_several
-from tscf.prototype.solvers import Solved, is_worth_solving, solve_with_pyomo
+from tscf.prototype.search.rays import cheapest_rays
+from tscf.prototype.search.stages import SEARCH_GAP_SHARE, finish, search_one, search_several
+from tscf.prototype.solver.handover import Solved, is_worth_solving, solve_with_pyomo
 
 # DTW also starts from the few rays with the lowest true cost, among as many as this affords.
 N_EXTRA_STARTS = 3

@@ -9,7 +9,7 @@ from tscf.arrays import Ints
 from tscf.dtw import dtw_path
 from tscf.prototype.deadline import Deadline
 from tscf.prototype.problem import Mix, Problem
-from tscf.prototype.settle import mix_series, series_cost
+from tscf.prototype.search.settle import mix_series, series_cost
 
 MAX_ITERATIONS = 30
 MIN_IMPROVEMENT = 1e-9

@@ -4,8 +4,8 @@ import numpy as np
 
 from tscf.arrays import Floats, Ints
 from tscf.jit import kernel, subroutine
-from tscf.prototype.levels import Levels
 from tscf.prototype.problem import LEAF
+from tscf.prototype.search.levels import Levels
 
 # A repair that has grown this much dearer than the best win rarely trims back below it.
 GIVE_UP_FACTOR = 1.5

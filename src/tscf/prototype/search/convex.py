@@ -13,7 +13,7 @@ from tscf.arrays import Bools, Floats
 from tscf.prototype.deadline import Deadline
 from tscf.prototype.forest import cell_of
 from tscf.prototype.problem import Mix, Outcome, Problem, no_mix
-from tscf.prototype.settle import mix_series, settle
+from tscf.prototype.search.settle import mix_series, settle
 
 # A constraint is then broken by about 1e-10 of its size, and its multiplier keeps six digits.
 PENALTY = 1e5

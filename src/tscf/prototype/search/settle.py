@@ -8,7 +8,7 @@ from tscf.arrays import Floats, Ints
 from tscf.jit import kernel
 from tscf.prototype.forest import wins
 from tscf.prototype.problem import Mix, Problem
-from tscf.prototype.sweep import line_cost
+from tscf.prototype.search.sweep import line_cost
 
 # Weights that add up to within this of one leave nothing of x.
 FULL_WEIGHT_TOLERANCE = 1e-12

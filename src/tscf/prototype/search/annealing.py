@@ -8,12 +8,12 @@ import numpy as np
 
 from tscf.arrays import Floats, Ints
 from tscf.jit import kernel, subroutine
-from tscf.prototype.convex import polish
 from tscf.prototype.deadline import Deadline
 from tscf.prototype.forest import narrow
 from tscf.prototype.problem import Mix, Problem, cheaper
-from tscf.prototype.rays import cheapest_rays, nearest_first
-from tscf.prototype.sweep import make_scratch, resting_cost, sweep
+from tscf.prototype.search.convex import polish
+from tscf.prototype.search.rays import cheapest_rays, nearest_first
+from tscf.prototype.search.sweep import make_scratch, resting_cost, sweep
 
 # Work is counted in tree nodes and points visited, so that a run is the same on any machine.
 WORK = 40_000_000

@@ -11,15 +11,15 @@ import numpy as np
 
 from tscf.arrays import Floats, Ints
 from tscf.jit import kernel, subroutine
-from tscf.prototype.convex import polish
 from tscf.prototype.deadline import Deadline
-from tscf.prototype.fitting import Cone, Fit, copy_fit, empty_fit, pin, refit, unpin
 from tscf.prototype.forest import cell_of, narrow, none_negative
-from tscf.prototype.greedy import profile
-from tscf.prototype.levels import Levels, point_levels
 from tscf.prototype.problem import Mix, Problem, cheaper, hull
-from tscf.prototype.rays import nearest_first
-from tscf.prototype.settle import mix_series
+from tscf.prototype.search.convex import polish
+from tscf.prototype.search.fitting import Cone, Fit, copy_fit, empty_fit, pin, refit, unpin
+from tscf.prototype.search.greedy import profile
+from tscf.prototype.search.levels import Levels, point_levels
+from tscf.prototype.search.rays import nearest_first
+from tscf.prototype.search.settle import mix_series
 
 MAX_POOL = 1000
 MAX_CONE_SIZE = 2_000_000

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from tscf.arrays import Floats
-from tscf.prototype.convex import polish
 from tscf.prototype.deadline import REPAIR_SECONDS, Deadline
-from tscf.prototype.jobs import PYOMO_NAMES, Job, run_job
 from tscf.prototype.problem import LEAF, Forest, Mix, Outcome, Problem, cheaper, highest_cost
-from tscf.prototype.reach import reachable
-from tscf.prototype.settle import settle
+from tscf.prototype.search.convex import polish
+from tscf.prototype.search.reach import reachable
+from tscf.prototype.search.settle import settle
+from tscf.prototype.solver.jobs import PYOMO_NAMES, Job, run_job
 
 # Pyomo needs about 300 bytes and, with the handover, 10 microseconds for each.
 MAX_COEFFICIENTS = 2_000_000
@@ -78,7 +78,7 @@ def is_worth_solving(problem: Problem, outcome: Outcome, deadline: Deadline) -> 
     if len(np.unique(small.forest.point)) - 1 > MAX_TESTED_POINTS * growth:
         return False
     # A prototype limit has a weak relaxation, which only few weights or few splits make up for.
-    return (
+    return bool(
         problem.max_prototypes == len(problem.ends)
         or len(problem.ends) * problem.n_channels <= FEW_WEIGHTS * growth
         or 0 < n_splits <= FEW_SPLITS * growth

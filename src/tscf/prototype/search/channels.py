@@ -5,14 +5,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from tscf.arrays import Floats, Ints
-from tscf.prototype.branching import branch_and_bound
 from tscf.prototype.deadline import Deadline
 from tscf.prototype.forest import forest_scores, narrow
-from tscf.prototype.greedy import local_search, solo_profits
-from tscf.prototype.levels import Levels, channel_levels
 from tscf.prototype.problem import Mix, Outcome, Problem, highest_cost
-from tscf.prototype.rays import nearest_first
-from tscf.prototype.sweep import resting_cost
+from tscf.prototype.search.branching import branch_and_bound
+from tscf.prototype.search.greedy import local_search, solo_profits
+from tscf.prototype.search.levels import Levels, channel_levels
+from tscf.prototype.search.rays import nearest_first
+from tscf.prototype.search.sweep import resting_cost
 
 # Work is counted in tree nodes visited, so that a search ends at the same point on any machine.
 FIRST_PROOF_WORK = 2_000_000

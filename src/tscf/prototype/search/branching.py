@@ -12,8 +12,8 @@ import numpy as np
 from tscf.arrays import Floats, Ints
 from tscf.jit import kernel, subroutine
 from tscf.prototype.forest import forest_scores
-from tscf.prototype.levels import Levels, cheapest_level
 from tscf.prototype.problem import LEAF
+from tscf.prototype.search.levels import Levels, cheapest_level
 
 # Sums of leaf values are exact to far less than this.
 GAIN_TOLERANCE = 1e-11

@@ -80,7 +80,7 @@ def _take_worker() -> subprocess.Popen[bytes]:
             _stop(worker)
         return worker
     return subprocess.Popen(
-        [sys.executable, "-m", "tscf.prototype.worker"],
+        [sys.executable, "-m", "tscf.prototype.solver.worker"],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,

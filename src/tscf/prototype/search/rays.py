@@ -7,7 +7,7 @@ from tscf.jit import kernel
 from tscf.prototype.deadline import Deadline
 from tscf.prototype.forest import LANES, may_win, narrow, tested_points
 from tscf.prototype.problem import Mix, Outcome, Problem, no_mix
-from tscf.prototype.sweep import affordable, line_cost, make_scratch, resting_cost, sweep
+from tscf.prototype.search.sweep import affordable, line_cost, make_scratch, resting_cost, sweep
 
 # The nearest few set a cost to beat, which prunes the trees for all the others.
 N_SCOUTS = 8

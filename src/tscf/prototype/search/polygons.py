@@ -12,7 +12,7 @@ from tscf.arrays import Floats, Ints
 from tscf.jit import subroutine
 from tscf.prototype.forest import none_negative, tested_points, wins
 from tscf.prototype.problem import LEAF, Mix, Problem
-from tscf.prototype.settle import mix_series, series_cost
+from tscf.prototype.search.settle import mix_series, series_cost
 
 MAX_VERTICES = 24
 MAX_DEPTH = 128

@@ -13,7 +13,7 @@ from tscf.arrays import Floats, Ints
 from tscf.jit import kernel, subroutine
 from tscf.prototype.forest import restrict
 from tscf.prototype.problem import LEAF, Forest, Problem
-from tscf.prototype.sweep import affordable, crossing, line_cost
+from tscf.prototype.search.sweep import affordable, crossing, line_cost
 
 
 class Levels(NamedTuple):

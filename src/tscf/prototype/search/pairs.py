@@ -11,9 +11,9 @@ from tscf.arrays import Floats
 from tscf.jit import kernel, subroutine
 from tscf.prototype.deadline import Deadline
 from tscf.prototype.forest import LANES, may_win, narrow, tested_points
-from tscf.prototype.polygons import make_stack, search_polygon
 from tscf.prototype.problem import Mix, Outcome, Problem, highest_cost
-from tscf.prototype.rays import nearest_first
+from tscf.prototype.search.polygons import make_stack, search_polygon
+from tscf.prototype.search.rays import nearest_first
 
 # A sector is a row of these. Its shares are the second prototype's part of the direction, and its
 # radii are roots of cost. The last three are the inner products of the two directions.

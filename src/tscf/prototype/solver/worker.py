@@ -13,8 +13,8 @@ import pyscipopt
 from pyomo.contrib.solver.common.base import Availability
 from pyomo.contrib.solver.common.factory import SolverFactory
 
-from tscf.prototype.formulation import build_model
-from tscf.prototype.jobs import PYOMO_NAMES, Answer, Job
+from tscf.prototype.solver.formulation import build_model
+from tscf.prototype.solver.jobs import PYOMO_NAMES, Answer, Job
 
 # Handing a model to a solver takes about this multiple of the time spent building it.
 HANDOVER_FACTOR = 3.0

@@ -6,10 +6,10 @@ import numpy as np
 from scipy.optimize import nnls
 
 from tscf.arrays import Floats
-from tscf.prototype.branching import branch_and_bound
 from tscf.prototype.forest import ball_box, restrict
-from tscf.prototype.levels import point_levels
 from tscf.prototype.problem import LEAF, Problem, highest_cost, hull
+from tscf.prototype.search.branching import branch_and_bound
+from tscf.prototype.search.levels import point_levels
 
 MAX_PROJECTION_WORK = 150_000_000
 BOUND_WORK = 1_000_000

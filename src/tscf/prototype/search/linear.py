@@ -6,12 +6,12 @@ import numpy as np
 
 from tscf.arrays import Floats, Ints
 from tscf.jit import kernel, subroutine
-from tscf.prototype.convex import cheapest_in_box, polish
 from tscf.prototype.deadline import Deadline
 from tscf.prototype.problem import Mix, Outcome, Problem, cheaper, highest_cost
-from tscf.prototype.rays import nearest_first
-from tscf.prototype.settle import settle
-from tscf.prototype.sweep import line_cost, resting_cost
+from tscf.prototype.search.convex import cheapest_in_box, polish
+from tscf.prototype.search.rays import nearest_first
+from tscf.prototype.search.settle import settle
+from tscf.prototype.search.sweep import line_cost, resting_cost
 
 CLOSED, OPEN, UNDECIDED = 0, 1, 2
 MAX_NODES = 2_000

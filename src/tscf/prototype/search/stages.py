@@ -4,17 +4,17 @@ import functools
 
 import numpy as np
 
-from tscf.prototype.annealing import anneal_mixes
-from tscf.prototype.channels import ChannelSearch
-from tscf.prototype.convex import polish
 from tscf.prototype.deadline import REPAIR_SECONDS, Deadline
-from tscf.prototype.linear import relax_linear, search_linear_channels
-from tscf.prototype.pairs import search_pairs
-from tscf.prototype.pins import trade_thresholds
 from tscf.prototype.problem import Forest, Mix, Outcome, Problem, cheaper, no_mix
-from tscf.prototype.rays import nearest_first, search_rays
-from tscf.prototype.reach import free_points_bound
-from tscf.prototype.settle import settle, settle_for_float32
+from tscf.prototype.search.annealing import anneal_mixes
+from tscf.prototype.search.channels import ChannelSearch
+from tscf.prototype.search.convex import polish
+from tscf.prototype.search.linear import relax_linear, search_linear_channels
+from tscf.prototype.search.pairs import search_pairs
+from tscf.prototype.search.pins import trade_thresholds
+from tscf.prototype.search.rays import nearest_first, search_rays
+from tscf.prototype.search.reach import free_points_bound
+from tscf.prototype.search.settle import settle, settle_for_float32
 
 FEW_PROTOTYPES = 5
 PAIRS_WORK = 400_000_000

@@ -1,0 +1,1 @@
+"""Compiled searches for a `Problem`. `stages` says which one serves which case."""

@@ -1,0 +1,1 @@
+"""The Pyomo model, and running a solver on it."""
