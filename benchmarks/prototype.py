@@ -132,6 +132,41 @@ def defaults(options):
     show("All defaults, 30 test series each", lines)
 
 
+def solver(options):
+    """Where "auto" calls SCIP and where it does not, against what SCIP then achieves."""
+    from xgboost import XGBClassifier
+
+    tallies = {}
+    for name in ("ItalyPowerDemand", *DEFAULT_SETS):
+        X, y, X_test, _ = load(name, options.data_dir)
+        for model in (RandomForestClassifier(random_state=0), XGBClassifier()):
+            model.fit(flat(X), np.unique(y, return_inverse=True)[1])
+            for limit, x in zip((3, None), X_test[-2:]):
+                searched, chosen = (
+                    PrototypeMIQP(model, X, max_prototypes=limit, solver=name).explain(x)
+                    for name in ("search", "auto")
+                )
+                called = chosen.meta["solver"] != "search"
+                if searched.status != "optimal":
+                    forced = PrototypeMIQP(model, X, max_prototypes=limit, solver="scip")
+                    solved = chosen if called else forced.explain(x)
+                    saving = 1 - solved.meta["objective"] / searched.meta["objective"]
+                    tallies.setdefault(called, []).append(
+                        (solved.status == "optimal", saving, chosen.seconds)
+                    )
+    lines = [
+        {
+            "auto calls SCIP": called,
+            "cases": len(rows),
+            "SCIP proves": sum(row[0] for row in rows),
+            "SCIP saves over 1%": sum(row[1] > 0.01 for row in rows),
+            "auto's median s": np.median([row[2] for row in rows]),
+        }
+        for called, rows in tallies.items()
+    ]
+    show("Cases that the search leaves unproved", lines)
+
+
 def batch(options):
     forest, X, _ = paper_setting("ItalyPowerDemand", options.data_dir)
     unit = timed(lambda: forest.predict(flat(X[:1])), 25)[1]
@@ -179,7 +214,9 @@ def dtw(options):
 
 
 if __name__ == "__main__":
-    sections = {f.__name__: f for f in (paper, proofs, printed, defaults, batch, start_up, dtw)}
+    sections = {
+        f.__name__: f for f in (paper, proofs, printed, defaults, solver, batch, start_up, dtw)
+    }
     parser = arguments(__doc__, list(sections))
     parser.add_argument(
         "--optima",

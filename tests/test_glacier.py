@@ -152,6 +152,14 @@ def test_importance_frees_the_window_that_carries_the_class(weight_type, linear)
     assert np.median(sizes[:, window].sum(axis=1) / sizes.sum(axis=1)) >= 0.8
 
 
+def test_local_weights_also_find_a_window_that_the_series_lacks():
+    X, y, _ = one_window()
+    results = Glacier(LogisticRegression().fit(X, y), X, weight_type="local").explain_batch(
+        X[0:10:2]
+    )
+    assert np.mean([result.meta["step_weights"][67:78] for result in results]) < 0.1
+
+
 def test_local_options():
     X, y, _ = one_window()
     model = LogisticRegression().fit(X, y)

@@ -12,7 +12,7 @@ BETA_1, BETA_2, EPSILON = 0.9, 0.999, 1e-3
 FIRST_STRETCH = 128.0
 MAX_STRETCH = 1e12
 # Multiples of the stretch at which the margin, taken as linear, reaches zero.
-AROUND_ESTIMATE = np.array([0.5, 1.05, 1.4, 2.2])
+AROUND_ESTIMATE = np.array([0.5, 1.05, 2.0])
 LADDER = 4.0 ** np.arange(-4, 1)
 PATIENCE = 3
 STRAIGHTNESS = 0.1

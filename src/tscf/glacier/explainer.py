@@ -15,6 +15,7 @@ from tscf.glacier.descent import Descent
 from tscf.glacier.goal import Goal, probe_width
 from tscf.glacier.gradients import Autograd, Gradient, Probes, Survey, has_autograd
 from tscf.glacier.route import N_NEAREST, reach_goal
+from tscf.glacier.segments import number_segments, segment_edges
 from tscf.glacier.spaces import Autoencoder, LatentSpace, PointSpace, Space, shared_units
 from tscf.options import check_choice, check_count, check_limit, check_number
 from tscf.query import Query, SearchResult
@@ -152,13 +153,14 @@ class Glacier(Counterfactual):
 
     def search(self, query: Query) -> SearchResult:
         """Descend, restart if need be, and tighten."""
-        step_weights, n_weighting_rows = self._step_weights(query)
+        prototypes = self._nearest_prototypes(query)
+        step_weights, n_weighting_rows = self._step_weights(query, prototypes)
         space = self._space(query, step_weights)
         smooth = self._probe_width is not None or self._uses_autograd
         goal = Goal(
             self._classifier, space, query.target_number, self.tau, self.temperature, smooth
         )
-        nearest = space.toward(self._nearest_prototypes(query))
+        nearest = space.toward(prototypes)
         descent = Descent(
             goal, self._gradient(goal, query, nearest), self.learning_rate, self.max_iter
         )
@@ -183,7 +185,7 @@ class Glacier(Counterfactual):
         penalty = PENALTY_SCALE * (1 - share) / share * step_weights
         if penalty.any():
             # Where some points are cheaper than others, the change goes to those first.
-            penalty *= min((penalty.max() / penalty.mean()) ** 3, MAX_CONTRAST)
+            penalty *= min((penalty.max() / penalty.mean()) ** 4, MAX_CONTRAST)
         if self._coder is None:
             return PointSpace(query, self._units, penalty)
         return LatentSpace(query, self._units, penalty, self._coder)
@@ -218,7 +220,7 @@ class Glacier(Counterfactual):
             return weights.free_top_quarter(*importance)
         return np.full(axes.grid, float(self.weight_type != "unconstrained"))
 
-    def _step_weights(self, query: Query) -> tuple[Floats, int]:
+    def _step_weights(self, query: Query, prototypes: Floats) -> tuple[Floats, int]:
         """Return the weights for this series, and the model rows that they took."""
         if self.weight_type != "local" or query.label not in self._classifier.classes:
             return self._fixed_weights, 0
@@ -228,8 +230,10 @@ class Glacier(Counterfactual):
             sizes.append(len(batch))
             return self._probabilities(batch)[:, own]
 
-        segment_of, importance = weights.local_importance(
-            query.x, score, self.n_segments, self.segment_window, self.n_perturbations, query.rng
+        edges = [segment_edges(row, self.n_segments, self.segment_window) for row in query.x]
+        segment_of = number_segments(edges)
+        importance = weights.local_importance(
+            segment_of, query.x, prototypes, score, self.n_perturbations, query.rng
         )
         sign = 1 if self.free_segments == "most_important" else -1
         return weights.free_top_quarter(segment_of, sign * importance), sum(sizes)

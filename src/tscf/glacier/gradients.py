@@ -20,7 +20,7 @@ WIDENING = 4.0
 MAX_WIDENINGS = 4
 # Points are probed one by one if the estimate misses this share of the gradient's square, and
 # that takes no more than so many steps.
-MAX_MISSED = 0.25
+MAX_MISSED = 0.15
 MAX_SWEEP_STEPS = 26
 
 

@@ -11,6 +11,8 @@ from tscf.batching import chunks
 # stumpy compiles for about 25 s in every process, which shorter series do not repay.
 STUMPY_MIN_LENGTH = 100_000
 MIN_WINDOW = 3
+# Correlations are worked out in blocks this many times smaller than a model call.
+CACHE_FRIENDLY = 16
 
 
 def segment_edges(series: Floats, n_segments: int, window: int) -> Ints:
@@ -48,7 +50,7 @@ def nearest_windows(series: Floats, window: int) -> Ints:
     centred = (windows - windows.mean(axis=1, keepdims=True)) * ~flat[:, None]
     units = centred / np.maximum(np.linalg.norm(centred, axis=1, keepdims=True), 1e-300)
     nearest, exclusion = np.empty(len(units), dtype=np.int64), -(-window // 4)
-    for rows in chunks(len(units), len(units)):
+    for rows in chunks(len(units), CACHE_FRIENDLY * len(units)):
         correlations = units[rows] @ units.T
         # As in stumpy, two constant windows match fully, and one constant window matches by half.
         correlations[flat[rows]] = 0.5 + 0.5 * flat
@@ -58,3 +60,9 @@ def nearest_windows(series: Floats, window: int) -> Ints:
         np.put_along_axis(correlations, trivial, -np.inf, axis=1)
         nearest[rows] = correlations.argmax(axis=1)
     return nearest
+
+
+def number_segments(edges_by_channel: list[Ints]) -> Ints:
+    """Return a ``(C, T)`` array of segment numbers that run on from channel to channel."""
+    lengths = np.concatenate([np.diff(edges) for edges in edges_by_channel])
+    return np.repeat(np.arange(len(lengths)), lengths).reshape(len(edges_by_channel), -1)

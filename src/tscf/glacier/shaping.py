@@ -26,6 +26,8 @@ def sparse_direction(gradient: Floats, penalty: Floats) -> Floats:
     usable = gradient != 0
     if not (penalty.any() and usable.any()):
         return gradient
+    # Beside dearer points, even a free one needs a gradient worth moving for.
+    penalty = np.maximum(penalty, min(penalty.max(), 1.0))
     total, count = np.abs(gradient).sum(), np.count_nonzero(usable)
     allowed = MAX_ROUGHNESS * _variation(np.sign(gradient)) / total
     for evenness in EVENNESS:

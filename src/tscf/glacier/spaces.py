@@ -57,6 +57,12 @@ class Space(ABC):
         self._x, self._limits, self._scale = query.x, query.constraints, scale
         self._point_penalty = point_penalty
 
+    @property
+    def most_moved(self) -> int:
+        """How many coordinates a change should move: half, unless the L1 term is weak."""
+        size = len(self.penalty)
+        return max(size // 2, 1) if self.penalty.max() >= 1 and size > 2 else size
+
     def clip(self, positions: Floats) -> Floats:
         """Return the nearest allowed positions."""
         clipped = np.maximum(positions, self.lower)

@@ -15,56 +15,50 @@ N_DEPTHS = 8
 MAX_LINE_SEARCHES = 8
 # A stepped model has no probability to aim at, so its edge is found to this share of the change.
 STEPPED_RESOLUTION = 0.01
-NEAR_ONE = np.array([0.96, 0.985, 1.002, 1.015, 1.04, 1.1, 1.25])
-TURNS = (1, 0.6, 0.35, 0.15)
-TURN_COSTS = (0.3, 0.5, 0.65, 0.8, 0.9, 0.96)
+NEAR_ONE = np.array([0.96, 1.003, 1.035, 1.15])
+# How far to turn toward a new direction, and at which shares of the present cost to try that.
+SMOOTH_TURNS = (0.5, 0.25), (0.75, 0.88, 0.96)
+STEPPED_TURNS = (1, 0.6, 0.35, 0.15), (0.3, 0.5, 0.65, 0.8, 0.9, 0.96)
 UNDO_COSTS = (0.5, 0.7, 0.85, 0.96)
 
 
 def tighten(descent: Descent, origin: Point, point: Point, tolerance: float) -> Point:
     """Return a valid point that costs no more than `point`, at the goal's edge."""
     goal, space = descent.goal, descent.goal.space
+    may_jump = True
     for _ in range(MAX_SMOOTH_ROUNDS if goal.smooth else MAX_STEPPED_ROUNDS):
-        before, settled = point, False
-        gradient = descent.gradient_at(point)
-        if gradient is not None and goal.smooth:
-            point, settled = _aim(goal, point, gradient)
-        elif gradient is not None:
-            point = _turn(goal, point, gradient)
+        before, gradient = point, descent.gradient_at(point)
+        direction = None if gradient is None else space.direction(gradient)
+        if gradient is not None and direction is not None and direction.any():
+            if goal.smooth and may_jump:
+                point, as_if_linear = _jump(goal, point, gradient, direction)
+                if as_if_linear:
+                    break
+                may_jump = point is not before
+            if point is before:
+                point = _turn(goal, point, direction)
         if not goal.smooth:
             point = _undo_pieces(goal, point)
-        if settled:
-            break
         costs = space.cost(np.array([point.position, before.position]))
         if costs[0] > (1 - MIN_PROGRESS) * costs[1]:
             break
-    dense = np.count_nonzero(point.position) > len(point.position) / 2
-    if goal.smooth and dense and space.penalty.any():
+    if goal.smooth and np.count_nonzero(point.position) > space.most_moved:
         point = _undo_pieces(goal, point)
     return _pull_back(goal, origin, point, tolerance)
 
 
-def _aim(goal: Goal, point: Point, gradient: Floats) -> tuple[Point, bool]:
-    """Jump to the cheapest point that would be valid if the margin were linear.
+def _jump(goal: Goal, point: Point, gradient: Floats, direction: Floats) -> tuple[Point, bool]:
+    """Try the point along `direction` that would just be valid if the margin were linear.
 
     Also tell whether it behaved so, in which case another round would find nothing.
     """
-    space, position = goal.space, point.position
-    direction = space.direction(gradient)
-    if not direction.any():
-        return point, True
-    needed = float(gradient @ position) - (0.0 if goal.asks_for_labels else point.margin)
+    gain = float(gradient @ point.position)
+    needed = gain - (0.0 if goal.asks_for_labels else point.margin)
     if needed <= 0:  # The margin bends too much between here and x to say where its edge is.
-        needed = 0.7 * abs(float(gradient @ position))
+        needed = 0.7 * abs(gain)
     aimed = _scaled_to_gain(goal, direction, gradient, needed)
-    readings = goal.read(space.clip(NEAR_ONE[:, None] * aimed))
-    better = goal.cheapest(readings, point)
-    if readings.valid[4] and not readings.valid[0]:
-        return better, True
-    if better is point:
-        partway = np.array([(aimed + position) / 2, (aimed + 3 * position) / 4])
-        better = _try(goal, point, _at_costs(goal, point, partway, (0.7, 0.85, 0.93, 0.98)))
-    return better, False
+    readings = goal.read(goal.space.clip(NEAR_ONE[:, None] * aimed))
+    return goal.cheapest(readings, point), bool(readings.valid[2] and not readings.valid[0])
 
 
 def _scaled_to_gain(goal: Goal, direction: Floats, gradient: Floats, needed: float) -> Floats:
@@ -80,14 +74,15 @@ def _scaled_to_gain(goal: Goal, direction: Floats, gradient: Floats, needed: flo
     return factor * direction
 
 
-def _turn(goal: Goal, point: Point, gradient: Floats) -> Point:
-    """Turn the change toward a rough gradient's best direction, by several amounts."""
-    direction, position = goal.space.direction(gradient), point.position
-    if not direction.any():
-        return point
+def _turn(goal: Goal, point: Point, direction: Floats) -> Point:
+    """Turn the change part of the way toward `direction`, by several amounts."""
+    position, (turns, costs) = point.position, SMOOTH_TURNS if goal.smooth else STEPPED_TURNS
     aimed = direction * (np.linalg.norm(position) / np.linalg.norm(direction))
-    turned = np.array([share * aimed + (1 - share) * position for share in TURNS])
-    return _try(goal, point, _at_costs(goal, point, turned, TURN_COSTS))
+    turned = np.array([share * aimed + (1 - share) * position for share in turns])
+    if goal.smooth:  # Two sparse changes add up to a dense one, so its smallest moves go.
+        smallest = np.argsort(np.abs(turned), axis=1)[:, : len(position) - goal.space.most_moved]
+        np.put_along_axis(turned, smallest, 0.0, axis=1)
+    return _try(goal, point, _at_costs(goal, point, turned, costs))
 
 
 def _undo_pieces(goal: Goal, point: Point) -> Point:

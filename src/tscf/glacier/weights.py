@@ -1,18 +1,19 @@
 """Step weights from importance: 0 on the stretches that may change freely, and 1 elsewhere."""
 
+import itertools
 from collections.abc import Callable
 
 import numpy as np
 
 from tscf.arrays import Floats, Ints
 from tscf.batching import chunks
-from tscf.glacier.segments import segment_edges
+from tscf.glacier.segments import number_segments
 
 FREED_SHARE = 0.25
 MAX_STFT_WINDOW = 40
 MIN_STFT_WINDOW = 4
 RIDGE_PENALTY = 1.0
-SAMPLES_PER_SEGMENT = 3
+SAMPLES_PER_SEGMENT = 2
 N_INTERVALS = 10
 MAX_PERMUTED_SERIES = 100
 MAX_PERMUTED_ROWS = 20_000
@@ -21,33 +22,31 @@ Scorer = Callable[[Floats], Floats]
 
 
 def local_importance(
+    segment_of: Ints,
     x: Floats,
+    prototypes: Floats,
     score: Scorer,
-    n_segments: int,
-    window: int,
     n_perturbations: int,
     rng: np.random.Generator,
-) -> tuple[Ints, Floats]:
-    """Return each point's segment, and how much each segment adds to `score` (segment-LIME)."""
-    segment_of = _number_segments([segment_edges(row, n_segments, window) for row in x])
-    count, background = segment_of.max() + 1, np.array([stft_background(row) for row in x])
-    kept = (
-        rng.random((max(n_perturbations, SAMPLES_PER_SEGMENT * count * (len(x) > 1)), count)) < 0.5
-    )
-    scores = np.concatenate(
-        [
-            score(np.where(kept[rows][:, segment_of], x, background))
-            for rows in chunks(len(kept), x.size)
-        ]
-    )
+) -> Floats:
+    """Return how much each segment of `x` adds to `score`, by segment-LIME.
+
+    Segments are swapped for the STFT background, which shows what `x` has that holds it in its
+    class, and for the first prototype, which shows what it lacks.
+    """
+    backgrounds = [np.array([stft_background(row) for row in x]), *prototypes[:1]]
+    count = segment_of.max() + 1
+    n_samples = max(n_perturbations // len(backgrounds), SAMPLES_PER_SEGMENT * count * (len(x) > 1))
+    kept = rng.random((n_samples, count)) < 0.5
+    scores = np.zeros(n_samples)
+    for background, rows in itertools.product(backgrounds, chunks(n_samples, x.size)):
+        scores[rows] += score(np.where(kept[rows][:, segment_of], x, background))
     distance = np.sqrt((~kept).sum(axis=1))
     closeness = np.exp(-np.abs(distance - distance.mean()) / (distance.std() or 1.0))
     # Weighted ridge regression with an intercept.
     bits = kept - np.average(kept, axis=0, weights=closeness)
     weighted = bits.T * closeness
-    return segment_of, np.linalg.solve(
-        weighted @ bits + RIDGE_PENALTY * np.eye(count), weighted @ scores
-    )
+    return np.linalg.solve(weighted @ bits + RIDGE_PENALTY * np.eye(count), weighted @ scores)
 
 
 def global_importance(
@@ -56,7 +55,7 @@ def global_importance(
     """Return each point's interval, and how far shuffling it lowers the predicted class's score."""
     n_channels, length = reference.shape[1:]
     edges = np.unique(np.linspace(0, length, N_INTERVALS + 1).round().astype(np.int64))
-    interval_of = _number_segments([edges] * n_channels)
+    interval_of = number_segments([edges] * n_channels)
     count = interval_of.max() + 1
     # The cost is bounded in values as well as in rows, for many long channels.
     n_rows = min(MAX_PERMUTED_ROWS, 10_000 * MAX_PERMUTED_ROWS // reference[0].size)
@@ -90,9 +89,3 @@ def stft_background(series: Floats) -> Floats:
     steadiness = size.mean(axis=1) / (size.std(axis=1) + 1e-9 * size.max() + 1e-300)
     spectrum[np.arange(len(spectrum)) != steadiness.argmax()] = 0
     return transform.istft(spectrum, k1=len(series))
-
-
-def _number_segments(edges_by_channel: list[Ints]) -> Ints:
-    """Return a ``(C, T)`` array of segment numbers that run on from channel to channel."""
-    lengths = np.concatenate([np.diff(edges) for edges in edges_by_channel])
-    return np.repeat(np.arange(len(lengths)), lengths).reshape(len(edges_by_channel), -1)

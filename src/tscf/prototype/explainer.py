@@ -142,12 +142,11 @@ class PrototypeMIQP(Counterfactual):
             check_table_size(length, length, band, "dtw_window")
             dtw_path([0.0], [0.0])  # Compiled here, outside any time limit.
         self._scores = read_model(self._classifier, self._reference.series)
-        compile_kernels(
-            self._scores.coefficients is not None, min(n_channels, 2), min(max_prototypes or 2, 2)
-        )
+        self._compile()
 
     def search(self, query: Query) -> SearchResult:
         """Solve the problem for one query."""
+        self._compile()  # An explainer that was unpickled has yet to, and it must not cost time.
         deadline = Deadline(self.time_limit * query.time_share)
         if not len(query.prototypes):
             return SearchResult(
@@ -188,6 +187,10 @@ class PrototypeMIQP(Counterfactual):
         model = build_model(problem, clearance=PYOMO_CLEARANCE)
         model.prototype_rows = rows.tolist()
         return model
+
+    def _compile(self) -> None:
+        is_linear, n_channels = self._scores.coefficients is not None, len(self._scale)
+        compile_kernels(is_linear, min(n_channels, 2), min(self.max_prototypes or 2, 2))
 
     @property
     def _posing(self) -> Posing:

@@ -126,11 +126,19 @@ def tested_points(forest: Forest, n_points: int) -> Ints:
 
 
 @subroutine
-def may_win(forest: Forest, lower: Floats, upper: Floats, n_boxes: int) -> Bools:
+def may_win(forest: Forest, points: Ints, lower: Floats, upper: Floats, n_boxes: int) -> Bools:
     """Tell, for each box, whether each tree's best reachable leaf adds up to a win.
 
-    `forest` comes from `restrict`. `lower` and `upper` are ``(P, LANES)``, a box in each column.
+    `lower` and `upper` are ``(P, LANES)``, with a box in each column at the tested `points`.
     """
+    least, most = np.empty(len(lower)), np.empty(len(lower))
+    for point in points:
+        low, high = np.inf, -np.inf
+        for box in range(n_boxes):
+            low, high = min(low, lower[point, box]), max(high, upper[point, box])
+        least[point], most[point] = low, high
+    # Together the boxes cross far fewer splits than a ball of their cost does.
+    forest = restrict(forest, least, most)
     possible = np.empty(n_boxes, np.bool_)
     total = np.empty(n_boxes)
     depth = deepest = 0

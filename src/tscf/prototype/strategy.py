@@ -11,7 +11,7 @@ from tscf.prototype.deadline import Deadline
 from tscf.prototype.problem import Mix, Outcome, Problem
 from tscf.prototype.search.rays import cheapest_rays
 from tscf.prototype.search.stages import SEARCH_GAP_SHARE, finish, search_one, search_several
-from tscf.prototype.solver.handover import Solved, is_worth_solving, solve_with_pyomo
+from tscf.prototype.solver.handover import solve_with_pyomo
 
 # DTW also starts from the few rays with the lowest true cost, among as many as this affords.
 N_EXTRA_STARTS = 3
@@ -96,18 +96,16 @@ class Strategy:
         return search_several(problem, single.best, self.gap, self.seed, self.deadline)
 
     def _prove(self, problem: Problem, outcome: Outcome, wanted_by_auto: bool) -> Outcome:
-        if self.solver == "search" or self.deadline.passed:
-            return outcome
-        if self.solver == "auto" and not (
-            wanted_by_auto
-            and not outcome.is_proved(0.9 * self.gap)
-            and is_worth_solving(problem, outcome, self.deadline)
-        ):
+        """Run the Pyomo model: always for a named solver, and for "auto" if a gap is left."""
+        needless = self.solver == "auto" and (
+            not wanted_by_auto or outcome.is_proved(0.9 * self.gap)
+        )
+        if self.solver == "search" or needless or self.deadline.passed:
             return outcome
         gap = SEARCH_GAP_SHARE * self.gap
-        solved: Solved = solve_with_pyomo(problem, outcome, self.solver, gap, self.deadline)
-        self._used, self._error = "search" if solved.error else solved.solver, solved.error
-        return solved.outcome
+        outcome, solver, error = solve_with_pyomo(problem, outcome, self.solver, gap, self.deadline)
+        self._used, self._error = "search" if error else solver, error or self._error
+        return outcome
 
     def _finish(self, problem: Problem, mix: Mix) -> Mix:
         return finish(problem, self.rounded, mix, self.gap)

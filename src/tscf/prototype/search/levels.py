@@ -110,15 +110,14 @@ def point_levels(problem: Problem, lower: Floats, upper: Floats) -> tuple[Levels
     """
     forest = restrict(problem.forest, lower, upper)
     splits = np.flatnonzero(forest.point != LEAF)
-    pairs, pair_of = np.unique(
-        np.column_stack([forest.point[splits], forest.cut[splits]]), axis=0, return_inverse=True
-    )
+    # Complex numbers sort by point and then by cut, many times faster than rows do.
+    pairs, pair_of = np.unique(forest.point[splits] + 1j * forest.cut[splits], return_inverse=True)
     points, group_of, counts = np.unique(
-        pairs[:, 0].astype(np.int64), return_inverse=True, return_counts=True
+        pairs.real.astype(np.int64), return_inverse=True, return_counts=True
     )
     first = np.concatenate([[0], np.cumsum(counts + 1)])
     below = np.arange(len(pairs)) + group_of
-    beyond = pairs[:, 1] - problem.x[points[group_of]]
+    beyond = pairs.imag - problem.x[points[group_of]]
     distance = np.zeros(first[-1])
     distance[np.where(beyond < 0, below, below + 1)] = np.abs(beyond)
     home = first[:-1] + np.bincount(group_of[beyond < 0], minlength=len(points))

@@ -137,7 +137,7 @@ def _screen(problem: Problem, sectors: Floats, halve: bool) -> Floats:
                     least, most = min(least, step), max(most, step)
                 lower[point, lane] = x[point] + least - problem.clearance[point]
                 upper[point, lane] = x[point] + most + problem.clearance[point]
-        possible = may_win(problem.forest, lower, upper, n_lanes)
+        possible = may_win(problem.forest, points, lower, upper, n_lanes)
         for lane in range(n_lanes):
             sector = sectors[start + lane]
             for half in range((1 + halve) * possible[lane]):

@@ -61,8 +61,8 @@ def trade_thresholds(problem: Problem, starts: list[Mix], seed: int, deadline: D
         channels = np.flatnonzero(best.weights.any(axis=0)) if problem.fee else channels
         starts = [best]
     pool = pool[: min(MAX_POOL, MAX_CONE_SIZE // len(root)) // len(channels)]
-    cone = _cone(problem, root, pool, channels)
-    if not len(cone.prototypes):
+    cone = _cone(problem, root, pool, channels) if len(pool) else None
+    if cone is None or not len(cone.prototypes):
         return best
     in_use = np.repeat(np.isin(np.arange(n_channels), channels), len(root) // n_channels)
     levels, points, edges = point_levels(
@@ -95,15 +95,22 @@ def _cone(problem: Problem, root: Floats, pool: Ints, channels: Ints) -> Cone:
     """Return one direction for each of these prototypes in each of these channels."""
     own = np.repeat(np.arange(problem.n_channels) == channels[:, None], len(pool), axis=0)
     prototypes = np.tile(pool, len(channels))
-    steps = (problem.ends[prototypes] - problem.x) * root
-    steps *= np.repeat(own, len(root) // problem.n_channels, axis=1)
-    lengths = np.linalg.norm(steps, axis=1, keepdims=True)
-    kept = lengths[:, 0] > 0
-    rows = np.hstack([steps, own])[kept] / lengths[kept]
+    whole = ((problem.ends[pool] - problem.x) * root).reshape(len(pool), problem.n_channels, -1)
+    steps = whole[:, channels].swapaxes(0, 1).reshape(len(own), -1)
+    lengths = np.linalg.norm(steps, axis=1)
+    kept = lengths > 0
+    units, totals = steps[kept].T / lengths[kept], own[kept].T / lengths[kept]
+    # Directions in different channels share no point, so only their own rows are filled.
+    rows = np.zeros((len(root) + len(totals), len(totals.T)))
+    np.multiply(
+        units, totals[:, None] > 0, out=rows[: len(root)].reshape(len(totals), *units.shape)
+    )
+    rows[len(root) :] = totals
+    gram = units.T @ units
+    gram *= own[kept] @ own[kept].T
     lower = np.append((problem.lower - problem.x) * root, np.zeros(problem.n_channels))
     upper = np.append((problem.upper - problem.x) * root, np.ones(problem.n_channels))
-    units = rows[:, : len(root)]
-    return Cone(prototypes[kept], np.ascontiguousarray(rows.T), units @ units.T, lower, upper)
+    return Cone(prototypes[kept], rows, gram, lower, upper)
 
 
 @kernel

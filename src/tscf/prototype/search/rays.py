@@ -94,7 +94,7 @@ def _promising(problem: Problem, rays: Ints, limit: float) -> Ints:
             reached = x[point] + weight * (end[point] - x[point])
             lower[point, lane] = min(x[point], reached - problem.clearance[point])
             upper[point, lane] = max(x[point], reached + problem.clearance[point])
-    possible = may_win(problem.forest, lower, upper, len(rays))
+    possible = may_win(problem.forest, points, lower, upper, len(rays))
     kept, count = np.empty(len(rays), np.int64), 0
     for lane in range(len(rays)):
         kept[count] = rays[lane]

@@ -1,11 +1,14 @@
 """How far a mix of a given cost can move each point, and the lower bound that follows."""
 
 import contextlib
+import itertools
+import math
 
 import numpy as np
 from scipy.optimize import nnls
 
 from tscf.arrays import Floats
+from tscf.prototype.deadline import Deadline
 from tscf.prototype.forest import ball_box, restrict
 from tscf.prototype.problem import LEAF, Problem, highest_cost, hull
 from tscf.prototype.search.branching import branch_and_bound
@@ -14,20 +17,23 @@ from tscf.prototype.search.levels import point_levels
 MAX_PROJECTION_WORK = 150_000_000
 BOUND_WORK = 1_000_000
 N_BISECTIONS = 6
+CHANNEL_SET_WORK = 3_000_000
 
 
 def reachable(problem: Problem, limit: float, shares: Floats | None = None) -> Problem:
-    """Return the problem without the values and leaves that no mix within `limit` can reach."""
+    """Return the problem without the values and leaves that no mix within `limit` can reach.
+
+    `shares`, from `cone_shares`, narrows it further.
+    """
     (near_lower, near_upper), (lower, upper) = ball_box(problem, limit), hull(problem)
-    if limit < np.inf and not problem.anchor.any():
-        shares = cone_shares(problem, limit) if shares is None else shares
+    if limit < np.inf and shares is not None and not problem.anchor.any():
         radius = np.sqrt(max(limit - problem.fee, 0.0) / problem.weight) + problem.clearance
         near_lower, near_upper = problem.x + np.array([[-1], [1]]) * shares * radius
     lower, upper = np.maximum(lower, near_lower), np.minimum(upper, near_upper)
     return problem._replace(forest=restrict(problem.forest, lower, upper), lower=lower, upper=upper)
 
 
-def cone_shares(problem: Problem, limit: float) -> Floats:
+def cone_shares(problem: Problem, limit: float, deadline: Deadline) -> Floats:
     """Return the most of its length that a mix can spend on each point, downward and upward.
 
     That is the length of the point's axis once projected onto the prototypes' cone. It is worked
@@ -39,6 +45,8 @@ def cone_shares(problem: Problem, limit: float) -> Floats:
         return shares
     steps = (problem.ends - problem.x) * np.sqrt(problem.weight)
     for point in tested[tested != LEAF]:
+        if deadline.passed:
+            break
         first = point - point % length
         cone, axis = steps[:, first : first + length].T, np.arange(length) == point % length
         for side, sign in enumerate((-1.0, 1.0)):
@@ -48,14 +56,19 @@ def cone_shares(problem: Problem, limit: float) -> Floats:
     return shares
 
 
-def free_points_bound(problem: Problem, limit: float) -> float:
+def free_points_bound(problem: Problem, limit: float, deadline: Deadline) -> float:
     """Return a bound for any number of prototypes, where `limit` is the cost of a known win.
 
     Within its reach, each point may move on its own. A cost is a bound if even that cannot win.
     """
-    shares = cone_shares(problem, limit)
+    shares = cone_shares(problem, limit, deadline)
     low, high = 0.0, np.sqrt(min(limit, highest_cost(problem)) - problem.fee)
+    fees = problem.fee and problem.fee * _fewest_channels(
+        reachable(problem, limit, shares), deadline
+    )
     for step in range(N_BISECTIONS + 1):
+        if deadline.passed:
+            break
         radius = (low + high) / 2 if step else high
         near = reachable(problem, problem.fee + radius**2, shares)
         levels = point_levels(near, near.lower, near.upper)[0]
@@ -64,4 +77,21 @@ def free_points_bound(problem: Problem, limit: float) -> float:
         if proved == radius**2 and not step:
             return limit
         low, high = max(low, np.sqrt(max(proved, 0.0))), high if proved == radius**2 else radius
-    return problem.fee + low**2
+    return min(fees + low**2, limit)
+
+
+def _fewest_channels(near: Problem, deadline: Deadline) -> int:
+    """Return how many channels must change: no fewer win, even with each best leaf."""
+    channel_of = np.arange(len(near.x)) // (len(near.x) // near.n_channels)
+    work = CHANNEL_SET_WORK // (len(near.x) + len(near.forest.point) + 2000)
+    for count in range(1, near.n_channels):
+        if (work := work - math.comb(near.n_channels, count)) < 0:
+            return count
+        for channels in itertools.combinations(range(near.n_channels), count):
+            moving = (channel_of[:, None] == channels).any(axis=1)
+            forest = restrict(near.forest, *np.where(moving, (near.lower, near.upper), near.x))
+            values = np.where(forest.point[:, None] == LEAF, forest.value, -np.inf)
+            best = forest.bias + np.maximum.reduceat(values, forest.roots).sum(axis=0)
+            if (best >= 0).all() or deadline.passed:
+                return count
+    return near.n_channels

@@ -56,7 +56,7 @@ def search_several(
                 return outcome
     best = cheaper(best, _anneal(problem, best, seed, deadline))
     if not (len(problem.shortfall) or is_warped or deadline.passed):
-        outcome = outcome.join(Outcome(best, free_points_bound(problem, best.cost)))
+        outcome = outcome.join(Outcome(best, free_points_bound(problem, best.cost, deadline)))
     return Outcome(best, outcome.bound)
 
 
@@ -127,7 +127,7 @@ def compile_kernels(is_linear: bool, n_channels: int, max_prototypes: int) -> No
             search_pairs(problem, best, 1e-3, PAIRS_WORK, forever)
         _anneal(problem, best, 0, forever)
         if not is_linear:
-            free_points_bound(problem, best.cost)
+            free_points_bound(problem, best.cost, forever)
         if n_channels > 1 and not is_linear:
             ChannelSearch(problem, best, forever).blend_prototypes()
     polish(problem, finish(problem, problem, best, 1e-3), forever)

@@ -9,7 +9,7 @@ from tscf.arrays import Floats
 from tscf.prototype.deadline import REPAIR_SECONDS, Deadline
 from tscf.prototype.problem import LEAF, Forest, Mix, Outcome, Problem, cheaper, highest_cost
 from tscf.prototype.search.convex import polish
-from tscf.prototype.search.reach import reachable
+from tscf.prototype.search.reach import cone_shares, reachable
 from tscf.prototype.search.settle import settle
 from tscf.prototype.solver.jobs import PYOMO_NAMES, Job, run_job
 
@@ -61,26 +61,25 @@ def check_size(problem: Problem) -> None:
         )
 
 
-def is_worth_solving(problem: Problem, outcome: Outcome, deadline: Deadline) -> bool:
+def _is_worth_solving(small: Problem, has_win: bool, seconds: float) -> bool:
     """Tell whether a solver has a prospect of closing the gap in the time left.
 
-    The limits are measured, for ten seconds of SCIP: see the benchmarks. Past them, it rarely
-    finds a better mix or a proof.
+    The limits are for ten seconds of SCIP, and `benchmarks/prototype.py` measures both sides.
     """
-    if deadline.remaining < MIN_SECONDS or problem.ends.size > MAX_COEFFICIENTS:
+    patience = seconds / 10
+    if seconds < MIN_SECONDS or model_size(small) > min(
+        COEFFICIENTS_IN_TEN_SECONDS * patience, MAX_COEFFICIENTS
+    ):
         return False
-    small, patience = reachable(problem, outcome.best.cost), deadline.remaining / 10
-    if model_size(small) > min(COEFFICIENTS_IN_TEN_SECONDS * patience, MAX_COEFFICIENTS):
-        return False
-    if outcome.best.cost == np.inf:  # Any answer, or a proof that none exists, is worth the wait.
+    if not has_win:  # Any answer, or a proof that none exists, is worth the wait.
         return True
     growth, n_splits = max(patience, 1.0) ** 0.5, np.count_nonzero(small.forest.point != LEAF)
     if len(np.unique(small.forest.point)) - 1 > MAX_TESTED_POINTS * growth:
         return False
     # A prototype limit has a weak relaxation, which only few weights or few splits make up for.
     return bool(
-        problem.max_prototypes == len(problem.ends)
-        or len(problem.ends) * problem.n_channels <= FEW_WEIGHTS * growth
+        small.max_prototypes == len(small.ends)
+        or len(small.ends) * small.n_channels <= FEW_WEIGHTS * growth
         or 0 < n_splits <= FEW_SPLITS * growth
     )
 
@@ -88,12 +87,17 @@ def is_worth_solving(problem: Problem, outcome: Outcome, deadline: Deadline) -> 
 def solve_with_pyomo(
     problem: Problem, outcome: Outcome, solver: str, gap: float, deadline: Deadline
 ) -> Solved:
-    """Have a solver find a cheaper mix than the outcome's, or prove that there is none."""
+    """Have a solver find a cheaper mix than the outcome's, or prove that there is none.
+
+    With "auto", the outcome comes straight back unless that has a prospect.
+    """
     best, bound = outcome
     limit = best.cost * (1 - gap)
     if limit <= problem.fee + problem.offset:  # Every mix pays that much.
         return Solved(Outcome(best, max(bound, limit)))
-    small = reachable(problem, limit)
+    small = reachable(problem, limit, cone_shares(problem, limit, deadline))
+    if solver == "auto" and not _is_worth_solving(small, limit < np.inf, deadline.remaining):
+        return Solved(outcome)
     check_size(small)
     cost_unit = (limit if limit < np.inf else 1e-2 * highest_cost(problem)) or 1.0
     job = Job(small, solver, limit, cost_unit, gap / 2, time.time() + deadline.remaining)
