@@ -232,7 +232,7 @@ if __name__ == "__main__":
     parser = arguments(__doc__, list(sections))
     parser.add_argument("--sets", nargs="+", default=DATA_SETS)
     parser.add_argument("--series", type=int, default=10)
-    parser.add_argument("--peer-series", type=int, default=10, help="for stepped models")
+    parser.add_argument("--peer-series", type=int, default=3, help="on stepped models it is slow")
     parser.add_argument("--seed", type=int, default=0)
     chosen = parser.parse_args()
     warnings.simplefilter("ignore")

@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 from made_up import assert_flips, assert_same, built_in, bumps, every_explainer, flat, forest
 from sklearn.decomposition import PCA
@@ -142,3 +143,35 @@ def test_a_vector_that_fits_both_channels_and_time_is_ambiguous():
     X, y = bumps(channels=4, length=4)
     with pytest.raises(ValueError, match=r"\(4, 1\) for channels"):
         Glacier(forest(X, y), X).explain(X[0], constraints=Constraints(max_change=[1, 2, 3, 4]))
+
+
+@built_in
+def test_pandas_constraints_and_integer_names_are_matched_by_label(Explainer):
+    turned = (X - X.mean()).transpose(0, 2, 1)
+    tables = [pd.DataFrame(series, columns=[1, 2, 3]) for series in turned]
+    explainer = Explainer(LogisticRegression().fit(flat(turned), y), tables, channels_last=True)
+    x = tables[0][[3, 2, 1]]
+    for constraints in (
+        Constraints(editable=pd.DataFrame(True, x.index, x.columns) & (x.columns != 1)),
+        Constraints(max_change=pd.Series({3: 9, 2: 9, 1: 0})),
+        Constraints(frozen_channels=[1]),
+    ):
+        moved = explainer.explain(x, constraints=constraints).change.any(axis=1)
+        assert moved[2] and not moved[0]
+
+
+def test_a_constraint_that_names_only_some_channels_is_an_error():
+    explainer = Glacier(MODELS[0], X, channel_names=["a", "b", "c"])
+    with pytest.raises(ValueError, match="lacks"):
+        explainer.explain(X[0], constraints=Constraints(max_change=pd.Series({"a": 1})))
+
+
+def test_glacier_climbs_a_forest_where_no_reference_series_is_allowed():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(600, 30))
+    model = forest(X, X[:, ::3].sum(axis=1) - X[:, 1::3].sum(axis=1) > 0, 30, None)
+    reference = X[model.predict_proba(X)[:, 1] < 0.2]
+    for result in Glacier(model, reference).explain_batch(
+        reference[:5], constraints=Constraints(direction=1)
+    ):
+        assert_flips(model, result)

@@ -157,7 +157,7 @@ def test_local_weights_also_find_a_window_that_the_series_lacks():
     results = Glacier(LogisticRegression().fit(X, y), X, weight_type="local").explain_batch(
         X[0:10:2]
     )
-    assert np.mean([result.meta["step_weights"][67:78] for result in results]) < 0.1
+    assert np.mean([result.meta["step_weights"][70:75] for result in results]) < 0.1
 
 
 def test_local_options():

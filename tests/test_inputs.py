@@ -11,6 +11,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, StandardScaler
 
 from tscf import Constraints, Glacier
+from tscf.metrics import evaluate
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -72,7 +73,11 @@ def test_columns_are_matched_by_name(Explainer):
     for x in (table.iloc[0, ::-1], table.iloc[[0], ::-1], table.assign(y=y).iloc[0], X[0]):
         assert_same(explainer.explain(x), result)
     assert_same(explainer.explain_batch(table.iloc[:2, ::-1])[0], result)
-    assert_same(Explainer(model, X).explain(X[0]), result)
+    assert_same(Explainer(model, X).explain(table.iloc[0, ::-1]), result)
+    assert_same(explainer.explain(table.iloc[0, ::-1].to_frame()), result)
+    pd.testing.assert_frame_equal(
+        evaluate(result, (table.iloc[:, ::-1], y)), evaluate(result, (X, y))
+    )
     with pytest.raises(ValueError, match=r"lacks \['t5'\]"):
         explainer.explain(table.iloc[0].rename({"t5": "five"}))
 
@@ -80,6 +85,11 @@ def test_columns_are_matched_by_name(Explainer):
 @built_in
 def test_a_dataframe_suits_a_model_fitted_without_names(Explainer):
     assert_flips(MODEL, Explainer(MODEL, pd.DataFrame(X, columns=NAMES)).explain(X[0]))
+
+
+def test_a_nested_dataframe_reads_as_three_axes():
+    nested = pd.DataFrame({"dim_0": [pd.Series(row) for row in X]})
+    assert_same(Glacier(MODEL, nested).explain(nested.iloc[0]), Glacier(MODEL, X).explain(X[0]))
 
 
 @built_in
@@ -142,6 +152,8 @@ def test_wrong_shapes_name_their_cause(Explainer):
         Explainer(MODEL, [np.zeros(20), np.zeros(20), np.zeros(17)])
     with pytest.raises(ValueError, match="60 series but 59 labels"):
         Explainer(MODEL, (X, y[1:]))
+    with pytest.raises(ValueError, match="channels_last=True"):
+        Explainer(MODEL, X[:, :, None])
     with pytest.raises(ValueError, match="non-empty"):
         Explainer(MODEL, X[:0])
 

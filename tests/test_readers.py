@@ -10,13 +10,17 @@ from sklearn import ensemble, linear_model, preprocessing, svm
 from sklearn.base import clone
 from sklearn.decomposition import PCA
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
-from sklearn.model_selection import GridSearchCV, TunedThresholdClassifierCV
+from sklearn.model_selection import (
+    FixedThresholdClassifier,
+    GridSearchCV,
+    TunedThresholdClassifierCV,
+)
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.tree import DecisionTreeClassifier
 from xgboost import XGBClassifier
 
-from tscf import PrototypeMIQP
+from tscf import Constraints, NoCounterfactualWarning, PrototypeMIQP
 
 
 def lightgbm(**options):
@@ -243,3 +247,40 @@ def test_categorical_boosters_and_functions_are_refused():
             PrototypeMIQP(model, table)
     with pytest.raises(TypeError, match=r"<lambda>.*Glacier"):
         PrototypeMIQP(lambda batch: batch[:, 0] > 1, X)
+
+
+@pytest.mark.parametrize("n_channels", [1, 2])
+def test_a_split_at_zero_that_only_the_bound_itself_crosses(n_channels):
+    X = np.array([[-1.0, 0], [0, 5], [1, 0]]).repeat(5, axis=0)
+    model = xgboost(min_child_weight=0).fit(X, np.repeat([0, 1, 1], 5))
+    data = X[[0, -1]].reshape(2, n_channels, -1)
+    result = PrototypeMIQP(model, data).explain(data[0], constraints=Constraints(max_change=1))
+    assert result.status == "optimal" and result.meta["objective"] == 1
+
+
+@pytest.mark.parametrize("solver", ["search", "scip"])
+@pytest.mark.parametrize(
+    ("inner", "threshold"),
+    [
+        (ensemble.RandomForestClassifier(10, random_state=0), 0.8),
+        (ensemble.RandomForestClassifier(5, random_state=0), 1.0),
+        (ensemble.GradientBoostingClassifier(n_estimators=20, random_state=0), 0.8),
+        (linear_model.SGDClassifier("modified_huber", random_state=0), 0.8),
+    ],
+)
+def test_proofs_follow_a_thresholds_own_rule(inner, threshold, solver):
+    X, y = bumps(30)
+    model = FixedThresholdClassifier(inner, threshold=threshold).fit(X, y)
+    for x in X[:4]:
+        result = PrototypeMIQP(model, X, solver=solver).explain(x)
+        steps = X[model.predict(X) == result.target] - x
+        changes = (np.linspace(0, 1, 200)[:, None, None] * steps).reshape(-1, 12)
+        brute = (changes**2).sum(axis=1)[model.predict(x + changes) == result.target].min()
+        assert result.status == "optimal" and result.meta["lower_bound"] <= brute
+
+
+def test_mixes_that_only_tie_are_not_called_infeasible():
+    X = np.array([[0.0, 0], [0, 0], [4, 0]])
+    with pytest.warns(NoCounterfactualWarning, match="only tie"):
+        result = PrototypeMIQP(DecisionTreeClassifier().fit(X, [0, 1, 1]), X).explain(X[2])
+    assert result.status == "not_found"

@@ -1,5 +1,6 @@
 """Turn what users hold into finite float arrays, or say why that cannot be done."""
 
+import contextlib
 from typing import Any
 
 import numpy as np
@@ -37,7 +38,8 @@ def to_floats(values: Any, name: str) -> Floats:
             raise TypeError(f"got {array.dtype}")
         array = np.array(array, dtype=np.float64, order="C")
     except (TypeError, ValueError) as error:
-        _refuse_ragged(values, name)
+        with contextlib.suppress(TypeError):
+            _refuse_ragged(values, name)
         raise ValueError(f"{name} must hold real numbers only: {error}") from None
     if array.size and not (array.min() >= -MAX_MAGNITUDE and array.max() <= MAX_MAGNITUDE):
         position = tuple(np.argwhere(~(np.abs(array) <= MAX_MAGNITUDE))[0].tolist())

@@ -81,7 +81,10 @@ class Counterfactual(ABC):
         self._seed = int(np.random.default_rng(random_state).integers(2**63))
         self._reference = read_reference(data, bool(channels_last), channel_names)
         self._classifier = Classifier(model, self._reference)
-        series = self._reference.series
+        series, layout = self._reference.series, self._reference.layout
+        # A pandas x is matched to the model's column names, if the data has none.
+        columns = self._classifier.layout.columns if layout.columns is None else layout.columns
+        self._input_layout = replace(layout, columns=columns)
         self._range = series.min(axis=(0, 2))[:, None], series.max(axis=(0, 2))[:, None]
         self._scale = channel_spread(series)
 
@@ -181,7 +184,7 @@ class Counterfactual(ABC):
         """
         if progress not in ("auto", True, False):
             raise ValueError(f"progress must be 'auto', True or False; got {progress!r}.")
-        batch = self._reference.layout.read_batch(X)
+        batch = self._input_layout.read_batch(X)
         targets = list(class_of_interest) if np.ndim(class_of_interest) else None
         if targets is not None and len(targets) != len(batch):
             raise ValueError(
@@ -214,7 +217,7 @@ class Counterfactual(ABC):
 
     def _request(self, x: Any, y_pred: Any, target: Any, constraints: Any) -> _Request:
         return _Request(
-            self._reference.layout.read_series(x),
+            self._input_layout.read_series(x),
             self._label(target, "class_of_interest"),
             _checked(constraints, self.constraints),
             self._label(y_pred, "y_pred"),

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tscf.arrays import Bools, Floats, read_only
+from tscf.arrays import Bools, Floats, is_pandas, read_only
 from tscf.layout import Axes, Series
 
 
@@ -100,7 +100,11 @@ class Constraints:
         self._keep_array("upper", "numbers above minus infinity", lambda v: v > -np.inf)
         self._keep_array("direction", "1, 0 or -1", lambda v: np.isin(v, (-1, 0, 1)))
         self._keep_array("max_change", "zero or more", lambda v: v >= 0)
-        if self.lower is not None and np.shape(self.lower) == np.shape(self.upper):  # type: ignore[arg-type]
+        if (
+            isinstance(self.lower, np.ndarray)
+            and isinstance(self.upper, np.ndarray)
+            and self.lower.shape == self.upper.shape
+        ):
             _check_order(self.lower, self.upper)
 
     def resolve(self, series: Series, data_range: tuple[Floats, Floats]) -> Limits:
@@ -151,7 +155,8 @@ class Constraints:
             raise ValueError(f"{message}{given!r}.") from None
         if not is_allowed(values).all():
             raise ValueError(f"{message}{values[~is_allowed(values)].flat[0]}.")
-        object.__setattr__(self, name, values)
+        # A pandas object keeps its labels, which say where each value belongs.
+        object.__setattr__(self, name, given.astype(float) if is_pandas(given) else values)
 
 
 def _is_window(window: Any) -> bool:
@@ -164,7 +169,7 @@ def _is_window(window: Any) -> bool:
 
 
 def _check_order(lower: Any, upper: Any) -> None:
-    if upper is not None and np.any(lower > upper):
+    if np.any(lower > upper):
         raise ValueError(
             f"lower must not exceed upper; got {lower[lower > upper][0]} and "
             f"{upper[lower > upper][0]}."
@@ -178,12 +183,11 @@ def _step_within(x: Floats, step: Floats) -> Floats:
 
 
 def _channel_number(channel: Any, axes: Axes) -> int:
-    n_channels = len(axes.channels)
-    if isinstance(channel, Integral) and not isinstance(channel, bool):
-        if -n_channels <= int(channel) < n_channels:
-            return int(channel)
-    elif isinstance(channel, str) and channel in axes.channels:
+    n_channels, is_flag = len(axes.channels), isinstance(channel, bool | np.bool_)
+    if not is_flag and np.ndim(channel) == 0 and channel in axes.channels:
         return axes.channels.index(channel)
+    if not is_flag and isinstance(channel, Integral) and -n_channels <= int(channel) < n_channels:
+        return int(channel)
     raise ValueError(
         f"frozen_channels must hold positions below {n_channels} or channel names, "
         f"{list(axes.channels)}; got {channel!r}."

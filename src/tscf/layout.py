@@ -1,5 +1,6 @@
 """Convert between the user's layout of a series and the ``(C, T)`` arrays used inside."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -8,6 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tscf.arrays import Floats, is_pandas, to_floats
+
+# More channels than this with a single step are far more likely a series in Keras's layout.
+MAX_STATIC_CHANNELS = 7
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,9 +38,22 @@ class Axes:
         """Return a copy of a ``(C, T)`` array in the user's shape."""
         return np.array(values.T if self.channels_last else values, order="C").reshape(self.shape)
 
-    def broadcast(self, values: NDArray[Any], name: str) -> NDArray[Any]:
+    def by_name(self, values: Any, name: str) -> Any:
+        """Order a pandas object's labels like the channels or times that they name."""
+        if not is_pandas(values):
+            return values
+        pairs = (self.times, self.channels) if self.channels_last else (self.channels, self.times)
+        for _ in range(values.ndim):
+            nested = values.axes[-1].nlevels == 2
+            for names in [itertools.product(*pairs)] if nested else pairs:
+                values = _select(values, names, name)
+            values = values.T
+        return values
+
+    def broadcast(self, given: Any, name: str) -> NDArray[Any]:
         """Spread a scalar, a value per channel or time, or an array like x, over ``(C, T)``."""
         n_channels, length = self.grid
+        values = np.asarray(self.by_name(given, name), dtype=float)
         if values.ndim == 1 and len(values) == n_channels == length > 1 and not self.channels_last:
             raise ValueError(
                 f"{name} has {length} values, and x has {length} channels and {length} time "
@@ -143,9 +160,11 @@ class Layout:
         if x.ndim == 1 or (len(x) == 1 and (n_channels == 1 or self.columns is not None)):
             if self.columns is not None:
                 x = _select(x, self.columns, name)
-            if n_channels > 1 or _is_default(x.axes[-1]):
+            if n_channels > 1 or x.shape[-1] != self.axes.grid[1] or _is_default(x.axes[-1]):
                 return x, self.axes
             return x, replace(self.axes, times=x.axes[-1])
+        if x.shape[1] == n_channels == 1 and self.columns is not None:
+            x = _select(x.T, self.columns, name).T
         by_time = self.axes.channels_last or x.shape[1] == n_channels == 1
         table = _select(x if by_time else x.T, self.axes.channels, name)
         axes = self.axes
@@ -196,7 +215,12 @@ def read_reference(
     if isinstance(X, list | tuple) and X and is_pandas(X[0]) and X[0].ndim == 2:
         first = X[0] if channels_last else X[0].T
         channel_names = channel_names if channel_names is not None else list(first.columns)
-        X = [_select(t, first.columns, "data") if channels_last else t for t in X]
+        X = [
+            _select(t, first.columns, "data")
+            if channels_last
+            else _select(t.T, first.columns, "data").T
+            for t in X
+        ]
     values = to_floats(X, "data")
     if values.ndim not in (2, 3) or not values.size:
         raise ValueError(
@@ -204,7 +228,15 @@ def read_reference(
             f"got shape {values.shape}."
         )
     if y is not None and len(y) != len(values):
-        raise ValueError(f"data has {len(values)} series but {len(y)} labels.")
+        raise ValueError(
+            f"data has {len(values)} series but {len(y)} labels. X must have one row a series: "
+            "reshape a long table to (n, T) or (n, C, T)."
+        )
+    if not channels_last and values.shape[2:] == (1,) and values.shape[1] > MAX_STATIC_CHANNELS:
+        raise ValueError(
+            f"data has shape {values.shape}: {values.shape[1]} channels of one step. "
+            "For (n, T, 1), set channels_last=True; for one step, give (n, 1, C) that way."
+        )
     columns = X.columns if is_pandas(X) and values.ndim == 2 else None
     channels, times = _axis_names(values.shape[1:], columns, channels_last)
     if channel_names is not None:

@@ -97,7 +97,14 @@ def _plausibility(results: list[Explanation], data: Any) -> Floats:
     scores = np.full((len(results), 2), np.nan)
     if data is None or not results:
         return scores
-    series, y, _ = read_reference(data, results[0].axes.channels_last)
+    axes = results[0].axes
+    series, y, layout = read_reference(data, axes.channels_last)
+    for axis, have, wanted in (
+        (1, layout.axes.channels, axes.channels),
+        (2, layout.axes.times, axes.times),
+    ):
+        if set(have) == set(wanted) and len(set(have)) == len(have):
+            series = series.take(pd.Index(have).get_indexer(wanted), axis=axis)
     if any(result.axes.grid != series.shape[1:] for result in results):
         raise ValueError(
             f"data has (channels, length) {series.shape[1:]}, but the explanations have "

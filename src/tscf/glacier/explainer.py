@@ -210,7 +210,9 @@ class Glacier(Counterfactual):
     def _weights_for_all(self, weight_type: str | ArrayLike) -> Floats:
         reference, axes = self._reference.series, self._reference.layout.axes
         if self.weight_type == "array":
-            given = axes.broadcast(to_floats(weight_type, "weight_type"), "weight_type")
+            given = axes.broadcast(
+                to_floats(axes.by_name(weight_type, "weight_type"), "weight_type"), "weight_type"
+            )
             if (given < 0).any():
                 raise ValueError(f"weight_type must hold no negative weight; got {given.min()}.")
             return np.array(given)

@@ -13,6 +13,8 @@ from tscf.query import Query
 
 N_NEAREST = 6
 N_WILD_GUESSES = 256
+MAX_CLIMBS = 60
+CLIMBING_PATIENCE = 6
 # How far toward a prototype to look for the first valid point.
 SHARES = (0.05, 0.12, 0.25, 0.37, 0.5, 0.62, 0.75, 0.87)
 STRETCHES = 1 + 2.0 ** np.arange(-12, 2)
@@ -47,7 +49,9 @@ def _first_valid(descent: Descent, query: Query, nearest: Floats) -> tuple[Point
         if readings.valid.any():
             return readings.point(0), goal.cheapest(readings)
     origin, point = descent.run()
-    return origin, point if point.valid else _restart(goal, query, nearest) or point
+    point = point if point.valid else _restart(goal, query, nearest) or point
+    is_graded = not goal.smooth and goal.classifier.source is not None
+    return origin, _climb(goal, query, point) if is_graded and not point.valid else point
 
 
 def _restart(goal: Goal, query: Query, nearest: Floats) -> Point | None:
@@ -62,6 +66,27 @@ def _restart(goal: Goal, query: Query, nearest: Floats) -> Point | None:
             readings = goal.read(np.concatenate([ends, *(share * ends for share in SHARES)]))
             return goal.cheapest(readings) if readings.valid.any() else None
     return None
+
+
+def _climb(goal: Goal, query: Query, point: Point) -> Point:
+    """Raise a stepped model's margin by moving random stretches, keeping each batch's best."""
+    space, rng, size = goal.space, query.rng, len(point.position)
+    count, coordinates = next(chunks(N_WILD_GUESSES // 2, size)).stop, np.arange(size)
+    n_failures = 0
+    for _ in range(MAX_CLIMBS):
+        starts = rng.integers(size, size=(count, 1))
+        lengths = (size / 2 + 1) ** rng.random((count, 1))
+        moved = np.abs(coordinates - starts) <= lengths / 2
+        shifts = rng.normal(size=(count, 1)) * 4.0 ** rng.uniform(-1, 1, (count, 1))
+        readings = goal.read(space.clip(point.position + moved * shifts))
+        if readings.valid.any():
+            return goal.cheapest(readings)
+        best = readings.point(readings.margins.argmax())
+        n_failures = 0 if best.margin > point.margin else n_failures + 1
+        point = point if n_failures else best
+        if n_failures == CLIMBING_PATIENCE:
+            break
+    return point
 
 
 def _clear_of_rounding(goal: Goal, point: Point) -> Point:

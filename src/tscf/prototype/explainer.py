@@ -11,13 +11,13 @@ from tscf.base import Counterfactual, no_prototypes
 from tscf.constraints import Constraints
 from tscf.dtw import check_table_size, dtw_distance, dtw_path
 from tscf.options import check_choice, check_count, check_limit, check_number
-from tscf.prototype.deadline import Deadline
+from tscf.prototype.deadline import REPAIR_SECONDS, Deadline
 from tscf.prototype.model import read_model
 from tscf.prototype.posing import Posing
 from tscf.prototype.problem import Mix, Problem, no_mix
 from tscf.prototype.search.reach import reachable
 from tscf.prototype.search.settle import mix_series
-from tscf.prototype.search.stages import compile_kernels
+from tscf.prototype.search.stages import compile_kernels, search_one
 from tscf.prototype.solver.handover import check_size, check_solver
 from tscf.prototype.strategy import Solution, Strategy
 from tscf.query import Query, SearchResult
@@ -26,6 +26,7 @@ from tscf.query import Query, SearchResult
 MIN_GAP = 1e-4
 # Kept from each threshold by `to_pyomo`, in units of the nearest prototype's distance.
 PYOMO_CLEARANCE = 1e-5
+DISAGREEMENT = "The model is not as it was read. After refitting it, make a new explainer."
 
 
 class PrototypeMIQP(Counterfactual):
@@ -136,7 +137,9 @@ class PrototypeMIQP(Counterfactual):
             channel_names=channel_names,
         )
         n_channels, length = self._reference.series.shape[1:]
-        self.channel_weights = _check_channel_weights(channel_weights, n_channels)
+        self.channel_weights = _check_channel_weights(
+            self._reference.layout.axes.by_name(channel_weights, "channel_weights"), n_channels
+        )
         if distance == "dtw":
             band = length if self.dtw_window is None else self.dtw_window
             check_table_size(length, length, band, "dtw_window")
@@ -214,9 +217,7 @@ class PrototypeMIQP(Counterfactual):
         if solution.path is not None:
             extras |= {"n_iterations": solution.n_iterations, "warping_path": solution.path}
         if mix.cost == np.inf:
-            meta = self._meta_without_search(query) | extras | {"lower_bound": bound}
-            status: Any = "infeasible" if bound == np.inf else "not_found"
-            return SearchResult(None, status, meta, self._why_none(bound))
+            return self._report_none(query, problem, bound, extras)
         series = mix_series(problem, mix.prototypes, mix.weights).reshape(query.x.shape)
         changed = (series != query.x).any(axis=1)
         mix = mix._replace(weights=mix.weights * changed).trimmed()
@@ -230,7 +231,7 @@ class PrototypeMIQP(Counterfactual):
         bound = float(np.clip(bound * (1 - 1e-6) - noise, min(self.lambda_0, objective), objective))
         proved = solution.path is None and objective - bound <= gap * objective + 2 * noise
         meta = _meta(objective, bound, mix, rows) | extras
-        return SearchResult(series, "optimal" if proved else "found", meta)
+        return SearchResult(series, "optimal" if proved else "found", meta, DISAGREEMENT)
 
     def _distance(self, series: Floats, x: Floats) -> float:
         root = np.sqrt(self.channel_weights)[:, None]
@@ -238,17 +239,23 @@ class PrototypeMIQP(Counterfactual):
             return dtw_distance(series * root, x * root, self.dtw_window)
         return float((((series - x) * root) ** 2).sum())
 
-    def _why_none(self, bound: float) -> str:
-        if bound < np.inf:
-            return (
-                "The search ended with neither a mix nor a proof that there is none. Raise "
-                "time_limit, try solver='scip', or loosen the constraints."
-            )
+    def _report_none(
+        self, query: Query, problem: Problem, bound: float, extras: dict[str, Any]
+    ) -> SearchResult:
+        meta = self._meta_without_search(query) | extras | {"lower_bound": bound}
         hints = ["loosen the constraints", "add reference series"]
         hints += ["raise max_prototypes"] if self.max_prototypes else []
         hints += ["raise n_candidates"] if self.n_candidates else []
         hints += ["lower margin"] if self.margin else []
-        return f"No allowed mix of the prototypes wins. You can {', '.join(hints)}, or use Glacier."
+        advice = f"You can {', '.join(hints)}, or use Glacier."
+        if bound < np.inf:
+            reason = "The search ended with no mix and no proof; a longer time_limit may help."
+            return SearchResult(None, "not_found", meta, f"{reason} {advice}")
+        # The model breaks a tie one way or the other, so one is no ground for "infeasible".
+        tied = search_one(self._posing.with_ties(problem), Deadline(REPAIR_SECONDS))
+        if tied.best.cost < np.inf and not self.margin:
+            return SearchResult(None, "not_found", meta, f"The best mixes only tie. {advice}")
+        return SearchResult(None, "infeasible", meta, f"No allowed mix wins. {advice}")
 
     def _expected_labels(self, batch: Floats) -> list[Any] | None:
         winners = self._scores.clear_winners(batch).tolist()

@@ -13,6 +13,7 @@ from tscf.prototype.problem import LEAF, Forest
 from tscf.prototype.readers import read_estimator
 from tscf.prototype.readers.parts import Parts, unsupported
 from tscf.prototype.readers.preprocessing import Preprocessing, unwrap
+from tscf.prototype.readers.thresholds import linear_cut, tree_cut
 from tscf.scores import ScoreSource
 
 # Relative to the scores' size. A linear step's slope is only measured this well.
@@ -38,6 +39,8 @@ class ScoreModel:
         A lead that the model's own arithmetic cannot lose.
     is_probability : bool
         Whether the scores are the model's probabilities.
+    wins_ties : int or None
+        The class that a decision threshold on those probabilities gives at exactly its value.
     """
 
     forest: Forest
@@ -46,6 +49,7 @@ class ScoreModel:
     float32_error: Floats
     rounding: float
     is_probability: bool
+    wins_ties: int | None = None
 
     def scores(self, batch: Floats) -> Floats:
         """Return the ``(n, classes)`` scores of a batch."""
@@ -95,8 +99,15 @@ def read_model(classifier: Classifier, reference: Floats) -> ScoreModel:
         raise unsupported(estimator, f"its scores differ from those of its parts, by {error:.2g}")
     model = replace(model.shifted(constant), rounding=max(rounding, 4 * error))
     if thresholded is not None:
-        shift = _threshold_shift(thresholded, estimator, preprocessing, probes, model)
-        model = replace(model.shifted(shift), is_probability=False)
+        leads = np.diff(model.scores(probes))[:, 0]
+        if coefficients is not None:
+            cut, wins_ties = linear_cut(classifier, leads, coefficients[1] - coefficients[0]), None
+        else:
+            inputs = preprocessing.estimator_input(probes)
+            cut, wins_ties = tree_cut(thresholded, estimator, inputs, leads, model.is_probability)
+        model = replace(
+            model.shifted(np.array([0.0, -cut])), is_probability=False, wins_ties=wins_ties
+        )
 
     for series, predicted in (
         (reference, classifier.reference_classes),
@@ -140,32 +151,3 @@ def _before_float32(threshold: Floats) -> Floats:
         return np.where(
             halfway.astype(np.float32) > threshold, np.nextafter(halfway, -np.inf), halfway
         )
-
-
-def _threshold_shift(
-    wrapper: Any, estimator: Any, preprocessing: Preprocessing, probes: Floats, model: ScoreModel
-) -> Floats:
-    """Return the constant that makes the scores tie at a threshold wrapper's cut."""
-    threshold: Any = getattr(wrapper, "best_threshold_", getattr(wrapper, "threshold", "auto"))
-    if threshold == "auto":
-        return np.zeros(2)
-    scorer = getattr(wrapper, "_curve_scorer", None)
-    positive = getattr(wrapper, "pos_label", None) if scorer is None else scorer._get_pos_label()
-    sign = -1.0 if positive == wrapper.classes_[0] else 1.0
-    if wrapper.response_method == "decision_function" or not hasattr(estimator, "predict_proba"):
-        return np.array([0.0, -sign * threshold])
-    if model.is_probability:
-        return np.array([0.0, -sign * (2 * threshold - 1)])
-    # Every other family's probability is a logistic curve in the lead; measure how steep.
-    lead = np.diff(model.scores(probes))[:, 0]
-    row = np.abs(np.abs(lead) - 1).argmin()
-    share = float(estimator.predict_proba(preprocessing.estimator_input(probes[[row]]))[0, 1])
-    with np.errstate(all="ignore"):
-        cut = (
-            lead[row]
-            * np.log(threshold / (1 - np.float64(threshold)))
-            / np.log(share / (1 - share))
-        )
-    if not np.isfinite(cut):
-        raise unsupported(wrapper, f"its threshold, {threshold}, matches no score")
-    return np.array([0.0, -sign * cut])

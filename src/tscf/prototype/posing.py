@@ -11,6 +11,8 @@ from tscf.query import Query
 
 # Stands in for a weight of zero, relative to the largest cost, so that ties go to the closest.
 TIE_BREAK = 1e-9
+# How far below a threshold a sum of leaves that equals it can come out.
+SUM_ERROR = 1e-13
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,9 @@ class Posing:
         if self.n_candidates is not None and self.n_candidates < len(ends):
             nearest = np.argsort((ends - x) ** 2 @ weight, kind="stable")[: self.n_candidates]
             ends, rows = ends[nearest], rows[nearest]
-        forest, slopes, shortfall = self._leads(x, query.target_number)
+        ties_win = self.model.wins_ties == query.target_number and not self.margin
+        required = -SUM_ERROR if ties_win else self.margin + self.model.rounding
+        forest, slopes, shortfall = self._leads(x, query.target_number, required)
         problem = Problem(
             x=x,
             ends=ends,
@@ -60,6 +64,7 @@ class Posing:
             fee=self.fee,
             n_channels=n_channels,
             max_prototypes=min(self.max_prototypes or len(ends), len(ends)),
+            ties_win=ties_win,
         )
         return problem, rows
 
@@ -70,11 +75,16 @@ class Posing:
             shortfall=problem.shortfall + self.model.float32_error @ np.abs(problem.x),
         )
 
-    def _leads(self, x: Floats, target: int) -> tuple[Forest, Floats, Floats]:
+    def with_ties(self, problem: Problem) -> Problem:
+        """Return the problem in which a tie counts as a win."""
+        bias = problem.forest.bias + 2 * self.model.rounding
+        return problem._replace(forest=problem.forest._replace(bias=bias))
+
+    def _leads(self, x: Floats, target: int, required: float) -> tuple[Forest, Floats, Floats]:
         """Turn class scores into the target's lead over each rival, less the lead required."""
         forest, coefficients = self.model.forest, self.model.coefficients
         rivals = [number for number in range(len(forest.bias)) if number != target]
-        bias = forest.bias[target] - forest.bias[rivals] - (self.margin + self.model.rounding)
+        bias = forest.bias[target] - forest.bias[rivals] - required
         value = forest.value[:, target, None] - forest.value.take(rivals, axis=1)
         if coefficients is None:
             return forest._replace(value=value, bias=bias), np.zeros((0, len(x))), np.zeros(0)

@@ -45,6 +45,7 @@ class Problem(NamedTuple):
     fee: float
     n_channels: int
     max_prototypes: int
+    ties_win: bool = False  # true where a decision threshold counts equality for the target
 
 
 class Mix(NamedTuple):

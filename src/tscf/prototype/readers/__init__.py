@@ -36,4 +36,6 @@ def read_estimator(estimator: Any) -> Parts:
     for kind in type(estimator).__mro__:
         if kind.__name__ in READERS:
             return READERS[kind.__name__](estimator)
-    raise unsupported(estimator, "it is neither a tree ensemble nor a linear model")
+    raise unsupported(
+        estimator, "it is not among the tree ensembles and linear classifiers that it knows"
+    )

@@ -124,9 +124,13 @@ def cheapest_in_box(
         np.put_along_axis(joining, ranked, True, axis=0)
         joining &= promise < -1e-5 * np.abs(pull).max()
         below, above = (change < lower) & ~at_lower, (change > upper) & ~at_upper
+        room = MAX_COLUMNS - np.count_nonzero(weights)
+        if joining.sum() > room:
+            joining &= promise < np.partition(promise[joining], room)[room]
         if not (joining.any() or below.any() or above.any()):
             break
-        idle = (weights == 0) & (slope + on_sum > 0) & joining.any()
+        idle = (weights == 0) & joining.any()
+        idle &= (slope + on_sum > 0) | (working.sum() + joining.sum() > MAX_COLUMNS)
         working, at_lower, at_upper = (
             (working & ~idle) | joining,
             at_lower | below,

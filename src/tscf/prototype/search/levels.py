@@ -62,7 +62,7 @@ def channel_levels(problem: Problem, end: Floats, budget: float, fee: float) -> 
         if point == LEAF:
             continue
         stops[n_splits], starts[n_splits] = crossing(
-            x[point], end[point], cut, problem.clearance[point]
+            x[point], end[point], cut, problem.clearance[point], lines[point // length, 2]
         )
         splits[n_splits], keys[n_splits] = node, 2.0 * (point // length) + starts[n_splits]
         n_splits += 1

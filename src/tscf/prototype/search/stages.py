@@ -17,8 +17,9 @@ from tscf.prototype.search.reach import free_points_bound
 from tscf.prototype.search.settle import settle, settle_for_float32
 
 FEW_PROTOTYPES = 5
-PAIRS_WORK = 400_000_000
-PAIRS_AS_START_WORK = 40_000_000
+# Pairs get a short try first. If that does not end, annealing gives the long one a better start.
+FIRST_PAIRS_WORK = 30_000_000
+PAIRS_WORK = 600_000_000
 # The part of the gap that a search may leave. The rest pays for moving off the cell's edge.
 SEARCH_GAP_SHARE = 0.8
 
@@ -46,18 +47,21 @@ def search_several(
         best = outcome.best
     elif not one_channel:
         best = ChannelSearch(problem, best, deadline).blend_prototypes()
+    pair_gap, pairs_prove = SEARCH_GAP_SHARE * gap, False
     if one_channel and not is_warped:
-        work = PAIRS_WORK if problem.max_prototypes == 2 else PAIRS_AS_START_WORK
-        pairs = search_pairs(problem, best, SEARCH_GAP_SHARE * gap, work, deadline)
+        pairs_prove = problem.max_prototypes == 2
+        work = FIRST_PAIRS_WORK * (3 if pairs_prove else 1)
+        pairs = search_pairs(problem, best, pair_gap, work, deadline)
         best = pairs.best
-        if problem.max_prototypes == 2:
-            outcome = outcome.join(pairs)
-            if outcome.is_proved(gap):
-                return outcome
+        if pairs_prove and pairs.is_proved(gap):
+            return outcome.join(pairs)
     best = cheaper(best, _anneal(problem, best, seed, deadline))
+    outcome = Outcome(best, outcome.bound)
     if not (len(problem.shortfall) or is_warped or deadline.passed):
         outcome = outcome.join(Outcome(best, free_points_bound(problem, best.cost, deadline)))
-    return Outcome(best, outcome.bound)
+    if pairs_prove and not (outcome.is_proved(pair_gap) or deadline.passed):
+        outcome = outcome.join(search_pairs(problem, best, pair_gap, PAIRS_WORK, deadline))
+    return outcome
 
 
 def _anneal(problem: Problem, best: Mix, seed: int, deadline: Deadline) -> Mix:

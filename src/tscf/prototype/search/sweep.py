@@ -40,12 +40,15 @@ def make_scratch(forest: Forest) -> Scratch:
 
 
 @subroutine
-def crossing(start: float, end: float, cut: float, clearance: float) -> tuple[float, float]:
+def crossing(
+    start: float, end: float, cut: float, clearance: float, cap: float
+) -> tuple[float, float]:
     """Return the last weight safely before a cut that the line crosses, and the first after it."""
     step = end - start
     margin = clearance if step > 0 else -clearance
-    # The ends are exact, so they count as safe: a prototype's zero may lie 1e-35 from a cut.
-    return max((cut - margin - start) / step, 0.0), min((cut + margin - start) / step, 1.0)
+    # The line's ends are exact, so they count as safe: a zero may lie 1e-35 from a cut.
+    last = cap if (start + cap * step > cut) != (start > cut) else 1.0
+    return max((cut - margin - start) / step, 0.0), min((cut + margin - start) / step, last)
 
 
 @subroutine
@@ -151,7 +154,9 @@ def _collect_events(
                 point, cut = forest.point[node], forest.cut[node]
                 side = int(x[point] > cut)
                 if side != int(end[point] > cut):
-                    before, after = crossing(x[point], end[point], cut, problem.clearance[point])
+                    before, after = crossing(
+                        x[point], end[point], cut, problem.clearance[point], high
+                    )
                     if after <= stop:
                         scratch.nodes[n_pending] = forest.children[node, 1 - side]
                         scratch.spans[n_pending, 0] = max(start, after)

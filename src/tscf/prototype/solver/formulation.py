@@ -78,7 +78,7 @@ def build_model(
     else:
         cuts = (problem.forest.cut - x[problem.forest.point]) / unit[problem.forest.point]
         crossed = _add_thresholds(m, problem.forest.point, cuts, length, clearance)
-        _add_trees(m, problem.forest, cuts, crossed)
+        _add_trees(m, problem.forest, cuts, crossed, 0.0 if problem.ties_win else TIE_GAP)
 
     distance = pyo.quicksum(m.square[p] - 2 * anchor[p] * m.change[p] for p in m.points)
     cost = (
@@ -158,7 +158,9 @@ def _add_thresholds(
     return crossed
 
 
-def _add_trees(m: Any, forest: Forest, cuts: Floats, crossed: dict[tuple[int, float], Any]) -> None:
+def _add_trees(
+    m: Any, forest: Forest, cuts: Floats, crossed: dict[tuple[int, float], Any], tie_gap: float
+) -> None:
     leaves = np.flatnonzero(forest.point == LEAF).tolist()
     m.leaf = pyo.Var(leaves, bounds=(0, 1))  # (20)
     m.one_leaf, m.follows_split = pyo.ConstraintList(), pyo.ConstraintList()
@@ -180,7 +182,7 @@ def _add_trees(m: Any, forest: Forest, cuts: Floats, crossed: dict[tuple[int, fl
     for values, bias in zip(forest.value[leaves].T, forest.bias):
         size = np.abs(values).max(initial=0) or abs(bias) or 1.0
         lead = _dot(values / size, m.leaf.values()) + 0 * m.alpha[0, 0]
-        m.target_wins.add(lead + bias / size >= TIE_GAP)
+        m.target_wins.add(lead + bias / size >= tie_gap)
 
 
 def _dot(coefficients: Floats, variables: Any) -> Any:

@@ -23,6 +23,8 @@ FEW_SPLITS = 50
 # Bounds from a solver are lowered by this share, for its feasibility tolerance.
 BOUND_TOLERANCE = 1e-5
 MIN_SECONDS = 0.5
+# A solver cannot see a saving below this share of the largest distance.
+NEGLIGIBLE = 1e-16
 
 
 class Solved(NamedTuple):
@@ -93,8 +95,9 @@ def solve_with_pyomo(
     """
     best, bound = outcome
     limit = best.cost * (1 - gap)
-    if limit <= problem.fee + problem.offset:  # Every mix pays that much.
-        return Solved(Outcome(best, max(bound, limit)))
+    least = problem.fee + problem.offset  # Every mix pays that much.
+    if limit - least <= NEGLIGIBLE * highest_cost(problem._replace(fee=0.0)):
+        return Solved(Outcome(best, max(bound, least)))
     small = reachable(problem, limit, cone_shares(problem, limit, deadline))
     if solver == "auto" and not _is_worth_solving(small, limit < np.inf, deadline.remaining):
         return Solved(outcome)
