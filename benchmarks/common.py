@@ -1,7 +1,6 @@
 """Data sets, the paper's forest, timing and tables, shared by the benchmarks."""
 
 import argparse
-import json
 import time
 from pathlib import Path
 
@@ -51,12 +50,6 @@ def paper_setting(name, data_dir):
         cost = {"lambda_0": 1.0, "lambda_2": 0.005}
     forest = RandomForestClassifier(200, max_depth=4, random_state=0).fit(flat(X_train), y_train)
     return forest, np.concatenate([X_train, X_test]), cost
-
-
-def read_optima(path):
-    """Return {data set: [{"row": ..., "1": ..., "2": ..., "unlimited": ...}]}."""
-    stored = json.loads(Path(path).read_text())
-    return {name: stored[name]["rows"] for name in ("ItalyPowerDemand", "NATOPS")}
 
 
 def timed(call, repeats=1):

@@ -150,14 +150,14 @@ def test_pandas_constraints_and_integer_names_are_matched_by_label(Explainer):
     turned = (X - X.mean()).transpose(0, 2, 1)
     tables = [pd.DataFrame(series, columns=[1, 2, 3]) for series in turned]
     explainer = Explainer(LogisticRegression().fit(flat(turned), y), tables, channels_last=True)
-    x = tables[0][[3, 2, 1]]
+    x = tables[0][[2, 3, 1]]
     for constraints in (
-        Constraints(editable=pd.DataFrame(True, x.index, x.columns) & (x.columns != 1)),
-        Constraints(max_change=pd.Series({3: 9, 2: 9, 1: 0})),
-        Constraints(frozen_channels=[1]),
+        Constraints(editable=pd.DataFrame(True, x.index, x.columns) & (x.columns != 2)),
+        Constraints(max_change=pd.Series({2: 0, 3: 9, 1: 9})),
+        Constraints(frozen_channels=[2]),
     ):
         moved = explainer.explain(x, constraints=constraints).change.any(axis=1)
-        assert moved[2] and not moved[0]
+        assert moved[0] and not moved[1]
 
 
 def test_a_constraint_that_names_only_some_channels_is_an_error():

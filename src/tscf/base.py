@@ -1,9 +1,7 @@
 """The contract that every explainer keeps."""
 
 import time
-import warnings
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -16,12 +14,14 @@ from tscf.arrays import Floats, channel_spread, read_only, to_floats
 from tscf.batching import chunks
 from tscf.classifier import Classifier
 from tscf.constraints import Constraints
-from tscf.explanation import Explanation, NoCounterfactualWarning
+from tscf.explanation import Explanation
 from tscf.labels import find_label
-from tscf.layout import Series, read_reference
+from tscf.layout import Series
 from tscf.options import check_count
 from tscf.parallel import map_chunks
-from tscf.query import Query, SearchResult, Status
+from tscf.query import Query, SearchResult
+from tscf.reference import read_reference
+from tscf.verdicts import Judge, warn_if_failed, warn_of_failures
 
 
 class _Request(NamedTuple):
@@ -124,7 +124,7 @@ class Counterfactual(ABC):
             If it is not `valid`, a `NoCounterfactualWarning` says why.
         """
         result = self._explain_all([self._request(x, y_pred, class_of_interest, constraints)])[0]
-        _warn_if_failed(result)
+        warn_if_failed(result)
         return result
 
     def explain_k(
@@ -147,11 +147,11 @@ class Counterfactual(ABC):
 
         def answer(narrowed: Query) -> Explanation:
             started = time.perf_counter()
-            result = self._check([query], [self._run_search(narrowed)])[0]
+            result = self._judge.check([query], [self._run_search(narrowed)])[0]
             return replace(result, seconds=time.perf_counter() - started)
 
         first, found = find_alternatives(query, k, self._scale, answer)
-        _warn_if_failed(first)
+        warn_if_failed(first)
         return found
 
     def explain_batch(
@@ -201,7 +201,7 @@ class Counterfactual(ABC):
         constraints.resolve(batch[0], self._range)  # Bad constraints are no one row's fault.
         max_chunk = next(chunks(len(batch), 2 * batch[0].values.size)).stop
         results = map_chunks(self._explain_apart, requests, max_chunk, n_jobs, progress)
-        _warn_of_failures(results)
+        warn_of_failures(results)
         return results
 
     def _expected_labels(self, batch: Floats) -> list[Any] | None:
@@ -243,7 +243,7 @@ class Counterfactual(ABC):
             began = time.perf_counter()
             found.append(self._run_search(query))
             seconds.append(time.perf_counter() - began)
-        results = self._check(queries, found, recheck_originals=expected is not None)
+        results = self._judge.check(queries, found, recheck_originals=expected is not None)
         if expected is not None and expected != [result.original_label for result in results]:
             return self._explain_all(requests, trust_expected=False)
         shared = (time.perf_counter() - started - sum(seconds)) / len(requests)
@@ -255,7 +255,7 @@ class Counterfactual(ABC):
             return self._explain_all(requests)
         except Exception as error:
             if len(requests) == 1:
-                return [self._failed(requests[0], error)]
+                return [self._judge.failed(requests[0].series, requests[0].target, error)]
         return [self._explain_apart([request])[0] for request in requests]
 
     def _queries(self, requests: Sequence[_Request], labels: list[Any]) -> list[Query]:
@@ -320,79 +320,9 @@ class Counterfactual(ABC):
             raise ValueError(f"{name} has shape {series.shape}; query.x has {query.x.shape}.")
         return replace(record, counterfactual=series.reshape(query.x.shape))
 
-    def _check(
-        self, queries: list[Query], found: list[SearchResult], recheck_originals: bool = False
-    ) -> list[Explanation]:
-        """Have the model predict what the searches returned, and write down the verdicts."""
-        count = len(queries)
-        attempts = [
-            query.x if record.counterfactual is None else record.counterfactual
-            for query, record in zip(queries, found)
-        ]
-        both = np.array(attempts + [query.x for query in queries])
-        labels = self._classifier.labels(both if recheck_originals else both[:count])
-        labels += [] if recheck_originals else [query.label for query in queries]
-        if any(record.confidence is None for record in found):
-            probabilities = self._probabilities(both)
-        results = []
-        for row, (query, record) in enumerate(zip(queries, found)):
-            confidence = record.confidence or probabilities[[count + row, row], query.target_number]
-            pair = labels[count + row], labels[row]
-            results.append(self._record(query, record, attempts[row], pair, confidence))
-        return results
-
-    def _record(
-        self,
-        query: Query,
-        found: SearchResult,
-        attempt: Floats,
-        labels: tuple[Any, Any],
-        confidence: Any,
-    ) -> Explanation:
-        allowed = bool(query.constraints.allows(attempt))
-        valid = bool(labels[1] == query.target) and allowed
-        meta = {"method": type(self).__name__, **found.meta}
-        status: Status
-        if valid:
-            status = "optimal" if found.status == "optimal" else "found"
-        else:
-            status = "infeasible" if found.status == "infeasible" else "not_found"
-            meta["reason"] = found.reason or _default_reason(found, allowed)
-        return Explanation(
-            counterfactual=query.axes.from_grid(attempt),
-            label=labels[1],
-            original=query.axes.from_grid(query.x),
-            original_label=labels[0],
-            target=query.target,
-            valid=valid,
-            status=status,
-            meta=meta,
-            original_confidence=float(confidence[0]),
-            confidence=float(confidence[1]),
-            seconds=0.0,
-            axes=query.axes,
-            editable=query.constraints.editable,
-            prototype_series=self._reference.series[np.array(meta.get("prototypes", ()), int)],
-        )
-
-    def _failed(self, request: _Request, error: Exception) -> Explanation:
-        x, axes = request.series
-        happened = f"{type(error).__name__}: {error}"
-        return Explanation(
-            counterfactual=axes.from_grid(x),
-            label=None,
-            original=axes.from_grid(x),
-            original_label=None,
-            target=request.target,
-            valid=False,
-            status="not_found",
-            meta={"method": type(self).__name__, "error": happened, "reason": happened},
-            original_confidence=np.nan,
-            confidence=np.nan,
-            seconds=np.nan,
-            axes=axes,
-            editable=np.ones(x.shape, dtype=bool),
-        )
+    @property
+    def _judge(self) -> Judge:
+        return Judge(type(self).__name__, self._reference.series, self._probabilities)
 
 
 def no_prototypes(query: Query) -> str:
@@ -404,29 +334,3 @@ def _checked(constraints: Any, default: Constraints) -> Constraints:
     if constraints is not None and not isinstance(constraints, Constraints):
         raise TypeError(f"constraints must be a tscf.Constraints or None; got {constraints!r}.")
     return default if constraints is None else constraints
-
-
-def _default_reason(found: SearchResult, allowed: bool) -> str:
-    if found.counterfactual is None:
-        return "The search returned nothing. Loosen the constraints or add reference series."
-    if not allowed:
-        return "The search's answer breaks the constraints; see query.constraints.clip."
-    return "The model does not predict the target for the search's answer; see query.is_valid."
-
-
-def _warn_if_failed(result: Explanation) -> None:
-    if not result.valid:
-        message = f"No counterfactual in class {result.target!r}. {result.meta['reason']}"
-        warnings.warn(message, NoCounterfactualWarning, stacklevel=3)
-
-
-def _warn_of_failures(results: list[Explanation]) -> None:
-    rows = [row for row, result in enumerate(results) if not result.valid]
-    if rows:
-        reasons = Counter(results[row].meta["reason"] for row in rows).most_common(3)
-        message = (
-            f"{len(rows)} of {len(results)} series have no counterfactual (rows "
-            f"{', '.join(map(str, rows[:10]))}{', ...' if len(rows) > 10 else ''}). "
-            + " ".join(f"{count} of them: {reason}" for reason, count in reasons)
-        )
-        warnings.warn(message, NoCounterfactualWarning, stacklevel=3)

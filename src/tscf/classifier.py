@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from tscf.arrays import Floats, Ints
 from tscf.batching import call_in_chunks
 from tscf.labels import matching_labels, plain
-from tscf.layout import Reference
 from tscf.networks import TorchNetwork, is_torch_module
+from tscf.reference import Reference
 from tscf.scores import ScoreSource, describe_output, find_source
 
 # How many reference series, and midpoints between them, a model's behaviour is judged on.

@@ -1,7 +1,7 @@
 """Convert between the user's layout of a series and the ``(C, T)`` arrays used inside."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -9,9 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tscf.arrays import Floats, is_pandas, to_floats
-
-# More channels than this with a single step are far more likely a series in Keras's layout.
-MAX_STATIC_CHANNELS = 7
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +43,7 @@ class Axes:
         for _ in range(values.ndim):
             nested = values.axes[-1].nlevels == 2
             for names in [itertools.product(*pairs)] if nested else pairs:
-                values = _select(values, names, name)
+                values = select_labels(values, names, name)
             values = values.T
         return values
 
@@ -148,7 +145,7 @@ class Layout:
         if not hasattr(X, "__len__"):
             X = list(X)
         if is_pandas(X) and X.ndim == 2 and self.columns is not None:
-            X = _select(X, self.columns, "X")
+            X = select_labels(X, self.columns, "X")
         if not (isinstance(X, list | tuple) and all(np.ndim(row) for row in X[:1])):
             X = to_floats(X, "X")
             if X.size and (X.ndim < 2 or (X.shape == self.axes.shape and self.axes.grid[0] > 1)):
@@ -159,14 +156,14 @@ class Layout:
         n_channels = self.axes.grid[0]
         if x.ndim == 1 or (len(x) == 1 and (n_channels == 1 or self.columns is not None)):
             if self.columns is not None:
-                x = _select(x, self.columns, name)
+                x = select_labels(x, self.columns, name)
             if n_channels > 1 or x.shape[-1] != self.axes.grid[1] or _is_default(x.axes[-1]):
                 return x, self.axes
             return x, replace(self.axes, times=x.axes[-1])
         if x.shape[1] == n_channels == 1 and self.columns is not None:
-            x = _select(x.T, self.columns, name).T
+            x = select_labels(x.T, self.columns, name).T
         by_time = self.axes.channels_last or x.shape[1] == n_channels == 1
-        table = _select(x if by_time else x.T, self.axes.channels, name)
+        table = select_labels(x if by_time else x.T, self.axes.channels, name)
         axes = self.axes
         if table.shape == axes.grid[::-1]:
             if not _is_default(table.columns) and axes.channels == tuple(range(n_channels)):
@@ -199,94 +196,7 @@ class Layout:
         )
 
 
-class Reference(NamedTuple):
-    """The reference series as ``(n, C, T)``, their true labels if given, and their layout."""
-
-    series: Floats
-    y: NDArray[Any] | None
-    layout: Layout
-
-
-def read_reference(
-    data: Any, channels_last: bool, channel_names: Sequence[Any] | None = None
-) -> Reference:
-    """Read ``X`` or ``(X, y)``."""
-    X, y = _split_labels(data)
-    if isinstance(X, list | tuple) and X and is_pandas(X[0]) and X[0].ndim == 2:
-        first = X[0] if channels_last else X[0].T
-        channel_names = channel_names if channel_names is not None else list(first.columns)
-        X = [
-            _select(t, first.columns, "data")
-            if channels_last
-            else _select(t.T, first.columns, "data").T
-            for t in X
-        ]
-    values = to_floats(X, "data")
-    if values.ndim not in (2, 3) or not values.size:
-        raise ValueError(
-            f"data must be X or (X, y), with a non-empty X of shape (n, T) or (n, C, T); "
-            f"got shape {values.shape}."
-        )
-    if y is not None and len(y) != len(values):
-        raise ValueError(
-            f"data has {len(values)} series but {len(y)} labels. X must have one row a series: "
-            "reshape a long table to (n, T) or (n, C, T)."
-        )
-    if not channels_last and values.shape[2:] == (1,) and values.shape[1] > MAX_STATIC_CHANNELS:
-        raise ValueError(
-            f"data has shape {values.shape}: {values.shape[1]} channels of one step. "
-            "For (n, T, 1), set channels_last=True; for one step, give (n, 1, C) that way."
-        )
-    columns = X.columns if is_pandas(X) and values.ndim == 2 else None
-    channels, times = _axis_names(values.shape[1:], columns, channels_last)
-    if channel_names is not None:
-        names = tuple(channel_names)
-        if isinstance(channel_names, str) or not len(set(names)) == len(names) == len(channels):
-            raise ValueError(
-                f"channel_names must hold {len(channels)} different names; got {channel_names!r}."
-            )
-        channels = names
-    layout = Layout(Axes(values.shape[1:], channels_last, channels, times), columns)
-    return Reference(layout.from_model(values), y, layout)
-
-
-def _split_labels(data: Any) -> tuple[Any, NDArray[Any] | None]:
-    if not (isinstance(data, tuple | list) and len(data) == 2):
-        return data, None
-    X, y = data
-    if y is None:
-        return X, None
-    if not is_pandas(X) and not (np.iterable(X) and np.iterable(next(iter(X), None))):
-        return data, None
-    labels = np.asarray(y)
-    if labels.ndim == 2 and isinstance(data, list):
-        return data, None
-    if labels.ndim == 2:
-        labels = labels[:, 0] if labels.shape[1] == 1 else labels.argmax(axis=1)
-    if labels.ndim != 1:
-        raise ValueError(f"y in data=(X, y) must hold one label a series; got {labels.shape}.")
-    return X, labels
-
-
-def _axis_names(
-    shape: tuple[int, ...], columns: Any, channels_last: bool
-) -> tuple[tuple[Any, ...], Any]:
-    if len(shape) == 2:
-        n_channels, length = shape[::-1] if channels_last else shape
-        return tuple(range(n_channels)), np.arange(length)
-    if columns is None or columns.nlevels != 2:
-        return (0,), np.arange(shape[0]) if columns is None else columns
-    outer, inner = (columns.unique(level) for level in (0, 1))
-    if list(columns) != [(first, second) for first in outer for second in inner]:
-        raise ValueError(
-            "data's two-level columns must list every (channel, time) pair, grouped by channel; "
-            "with channels_last=True, every (time, channel) pair, grouped by time."
-        )
-    channels, times = (inner, outer) if channels_last else (outer, inner)
-    return tuple(channels), times
-
-
-def _select(table: Any, wanted: Any, name: str) -> Any:
+def select_labels(table: Any, wanted: Any, name: str) -> Any:
     """Order the last axis of a pandas object like `wanted`, where the two share their names."""
     have, wanted = list(table.axes[-1]), list(wanted)
     if have == wanted:

@@ -11,7 +11,7 @@ from tscf.changes import stretches
 from tscf.dtw import dtw_distance
 from tscf.explanation import Explanation
 from tscf.labels import matching_labels
-from tscf.layout import read_reference
+from tscf.reference import read_reference
 
 __all__ = ["evaluate"]
 

@@ -8,7 +8,7 @@ import numpy as np
 from tscf.arrays import Ints
 from tscf.prototype import warping
 from tscf.prototype.deadline import Deadline
-from tscf.prototype.problem import Mix, Outcome, Problem
+from tscf.prototype.problem import Mix, Outcome, Problem, cheaper
 from tscf.prototype.search.rays import cheapest_rays
 from tscf.prototype.search.stages import SEARCH_GAP_SHARE, finish, search_one, search_several
 from tscf.prototype.solver.handover import solve_with_pyomo
@@ -43,11 +43,12 @@ class Strategy:
 
     def solve(self, problem: Problem) -> Solution:
         """Solve for the Euclidean cost."""
-        outcome = search_one(problem, self.deadline)
-        outcome = self._prove(problem, self._widen(problem, outcome), self.solver == "auto")
-        return Solution(
-            outcome._replace(best=self._finish(problem, outcome.best)), self._used, self._error
-        )
+        single = search_one(problem, self.deadline)
+        outcome = self._prove(problem, self._widen(problem, single), True)
+        best = self._finish(problem, outcome.best)
+        if outcome.best is not single.best:  # The move off the edge must not undo a small gain.
+            best = cheaper(best, self._finish(problem, single.best))
+        return Solution(Outcome(best, outcome.bound), self._used, self._error)
 
     def solve_warped(self, problem: Problem, window: int | None) -> Solution:
         """Solve for the DTW cost, with one prototype first and then with all that are allowed."""

@@ -25,12 +25,12 @@ MAX_POOL = 1000
 MAX_CONE_SIZE = 2_000_000
 MAX_MEMBERS = 20
 MAX_REPAIRS = 12
-N_RUNS = 4
+N_RUNS = 6
 # Thresholds stay in view up to this multiple of the best cost.
 HEADROOM = 1.3
 # Work is counted in tree nodes and prototypes visited, so a run is the same on any machine.
-WORK = 5_000_000
-MAX_MOVES = 2_000
+WORK = 6_500_000
+MAX_MOVES = 2_400
 TEMPERATURE = 0.04
 PUSH_CHANCE = 0.65
 UNPIN_AGAIN_CHANCE = 0.5
@@ -71,7 +71,8 @@ def trade_thresholds(problem: Problem, starts: list[Mix], seed: int, deadline: D
     edges = np.append(edges * np.repeat(root[points], np.diff(levels.first)), -np.inf)
     board = _Board(levels, points, edges)
     size = len(levels.forest.point) + 2 * len(cone.prototypes) + 4 * len(root) + n_slots**2
-    n_moves = min(WORK // size, MAX_MOVES, 20 * len(edges)) // N_RUNS + 1
+    work = WORK if n_channels == 1 else WORK // 2
+    n_moves = min(work // size, MAX_MOVES, 20 * len(edges)) // N_RUNS + 1
     for run in range(N_RUNS if len(points) else 0):
         if deadline.passed:
             break
@@ -79,10 +80,8 @@ def trade_thresholds(problem: Problem, starts: list[Mix], seed: int, deadline: D
         change = (mix_series(problem, start.prototypes, start.weights) - problem.x) * root
         square, fit = _anneal(cone, board, change, n_slots, n_moves, seed + run)
         if problem.fee * len(channels) + square < best.cost:
-            members, weights = (
-                fit.members[: fit.sizes[1]],
-                np.zeros((len(problem.ends), n_channels)),
-            )
+            members = fit.members[: fit.sizes[1]]
+            weights = np.zeros((len(problem.ends), n_channels))
             shares = fit.weights[: len(members)] * cone.rows[len(root) :, members]
             np.add.at(weights, cone.prototypes[members], shares.T)
             rough = Mix(np.inf, np.arange(len(weights)), weights).trimmed()

@@ -18,8 +18,10 @@ from tscf.prototype.search.settle import settle, settle_for_float32
 
 FEW_PROTOTYPES = 5
 # Pairs get a short try first. If that does not end, annealing gives the long one a better start.
-FIRST_PAIRS_WORK = 30_000_000
+FIRST_PAIRS_WORK = 90_000_000
 PAIRS_WORK = 600_000_000
+# Where many prototypes are allowed, the best pair is only a start.
+GLANCE_WORK = 4_000_000
 # The part of the gap that a search may leave. The rest pays for moving off the cell's edge.
 SEARCH_GAP_SHARE = 0.8
 
@@ -50,7 +52,7 @@ def search_several(
     pair_gap, pairs_prove = SEARCH_GAP_SHARE * gap, False
     if one_channel and not is_warped:
         pairs_prove = problem.max_prototypes == 2
-        work = FIRST_PAIRS_WORK * (3 if pairs_prove else 1)
+        work = FIRST_PAIRS_WORK if problem.max_prototypes <= FEW_PROTOTYPES else GLANCE_WORK
         pairs = search_pairs(problem, best, pair_gap, work, deadline)
         best = pairs.best
         if pairs_prove and pairs.is_proved(gap):
