@@ -31,10 +31,13 @@ def test_bad_input_and_too_large_a_table_are_refused():
     for arguments, message in (
         (([], [1]), "non-empty"),
         ((np.ones((2, 3)), np.ones((3, 3))), "same number of channels"),
-        (([1, np.nan], [1]), "NaN"),
+        ((np.array([1, np.nan]), np.ones(1)), "NaN"),
         (([1], [1], 0.1), "window must be an integer"),
         ((long, long), "Set window to at most"),
     ):
         with pytest.raises(ValueError, match=message):
             dtw_path(*arguments)
+        if arguments[0] is not long:
+            with pytest.raises(ValueError, match=message):
+                dtw_distance(*arguments)
     assert len(dtw_path(long, long, window=5)[0]) == len(long)

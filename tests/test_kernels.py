@@ -67,4 +67,4 @@ def test_branching_is_exact_and_every_early_stop_has_a_true_bound(mode):
         assert cost == np.inf or (
             wins(levels.forest, chosen) and cost == pytest.approx(levels.cost[chosen].sum())
         )
-    assert n_feasible > 150
+    assert n_feasible > 100

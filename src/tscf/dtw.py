@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tscf.arrays import Floats, Ints, to_floats
+from tscf.arrays import MAX_MAGNITUDE, Floats, Ints, to_floats
 from tscf.jit import kernel
 from tscf.options import check_count
 
@@ -17,6 +17,7 @@ __all__ = ["dtw_distance", "dtw_path"]
 # `dtw_path` keeps one byte for each pair of times that it may match.
 MAX_TABLE_CELLS = 400_000_000
 _DIAGONAL, _FIRST_ONLY, _SECOND_ONLY = 0, 1, 2
+_FLOAT = np.dtype(np.float64)
 
 
 def dtw_distance(a: Any, b: Any, window: int | None = None) -> float:
@@ -35,6 +36,9 @@ def dtw_distance(a: Any, b: Any, window: int | None = None) -> float:
     >>> dtw_distance([0, 0, 1, 2], [0, 1, 2, 4])
     4.0
     """
+    # On a short series, the general checks would take longer than the distance does.
+    if window is None and _is_plain(a) and _is_plain(b) and (distance := _if_valid(a, b)) >= 0:
+        return distance
     first, second, band = _read(a, b, window)
     return _accumulate(first, second, band, np.zeros((0, 0), dtype=np.uint8))
 
@@ -77,6 +81,28 @@ def _read(a: Any, b: Any, window: int | None) -> tuple[Floats, Floats, int]:
     longest = max(first.shape[1], second.shape[1])
     band = longest if window is None else min(check_count("window", window, 0), longest)
     return first, second, max(band, abs(first.shape[1] - second.shape[1]))
+
+
+def _is_plain(values: Any) -> bool:
+    return (
+        type(values) is np.ndarray
+        and values.dtype is _FLOAT
+        and values.flags.carray
+        and 0 < values.ndim < 3
+    )
+
+
+@kernel
+def _if_valid(a: Floats, b: Floats) -> float:
+    """Return the distance with no window, or -1 for input that `_read` would refuse."""
+    if a.size == 0 or b.size == 0 or a.size // a.shape[-1] != b.size // b.shape[-1]:
+        return -1.0
+    first, second = a.reshape(-1, a.shape[-1]), b.reshape(-1, b.shape[-1])
+    for series in (first, second):
+        for value in series.flat:
+            if not abs(value) <= MAX_MAGNITUDE:
+                return -1.0
+    return _accumulate(first, second, a.size + b.size, np.empty((0, 0), np.uint8))
 
 
 @kernel

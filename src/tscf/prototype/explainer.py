@@ -143,7 +143,6 @@ class PrototypeMIQP(Counterfactual):
         if distance == "dtw":
             band = length if self.dtw_window is None else self.dtw_window
             check_table_size(length, length, band, "dtw_window")
-            dtw_path([0.0], [0.0])  # Compiled here, outside any time limit.
         self._scores = read_model(self._classifier, self._reference.series)
         self._compile()
 
@@ -194,6 +193,9 @@ class PrototypeMIQP(Counterfactual):
     def _compile(self) -> None:
         is_linear, n_channels = self._scores.coefficients is not None, len(self._scale)
         compile_kernels(is_linear, min(n_channels, 2), min(self.max_prototypes or 2, 2))
+        if self.distance == "dtw":
+            for function in (dtw_path, dtw_distance):
+                function(np.zeros((1, 1)), np.zeros((1, 1)))
 
     @property
     def _posing(self) -> Posing:

@@ -127,7 +127,7 @@ def compile_kernels(is_linear: bool, n_channels: int, max_prototypes: int) -> No
         max_prototypes,
     )
     forever = Deadline(np.inf)
-    best = search_one(problem, forever, search_rays(problem, forever).best).best
+    best = search_one(problem, forever).best
     if max_prototypes > 1:
         if n_channels == 1:
             search_pairs(problem, best, 1e-3, PAIRS_WORK, forever)
@@ -136,4 +136,6 @@ def compile_kernels(is_linear: bool, n_channels: int, max_prototypes: int) -> No
             free_points_bound(problem, best.cost, forever)
         if n_channels > 1 and not is_linear:
             ChannelSearch(problem, best, forever).blend_prototypes()
-    polish(problem, finish(problem, problem, best, 1e-3), forever)
+    best = finish(problem, problem, best, 1e-3)
+    if n_channels > 1:
+        polish(problem, best, forever)
