@@ -143,3 +143,11 @@ def test_a_function_that_returns_nonsense_is_named():
         Glacier(lambda batch: np.zeros(3), X)
     with pytest.raises(ValueError, match="NaN"):
         Glacier(lambda batch: np.full((len(batch), 2), np.nan), X)
+
+
+def test_a_target_that_never_leads_by_much():
+    def scores(batch):
+        return np.column_stack([1e7 * batch[:, 0], np.ones(len(batch)), -1e7 * batch[:, 0]])
+
+    X = np.array([[-2.0, 0], [-1, 1], [0, 2], [1, 0], [2, 1]])
+    assert Glacier(scores, X).explain([1.3, 1], class_of_interest=1).label == 1

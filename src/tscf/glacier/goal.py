@@ -107,7 +107,7 @@ class Goal:
             lead = -others.max(axis=1)
             odds = lead if others.shape[1] == 1 else -np.logaddexp.reduce(others, axis=1)
             above_tau = odds - _logit(self.tau)
-            safety = SAFETY
+            safety = SAFETY if self.tau > 0 else 0.0  # For the label alone, any lead will do.
         else:
             lead = own - probabilities[:, self._others].max(axis=1)
             above_tau, safety = 2 * (own - self.tau) + 2e-9, 1e-9

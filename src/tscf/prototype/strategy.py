@@ -8,7 +8,7 @@ import numpy as np
 from tscf.arrays import Ints
 from tscf.prototype import warping
 from tscf.prototype.deadline import Deadline
-from tscf.prototype.problem import Mix, Outcome, Problem, cheaper
+from tscf.prototype.problem import Mix, Outcome, Problem, cheaper, no_mix
 from tscf.prototype.search.rays import cheapest_rays
 from tscf.prototype.search.stages import SEARCH_GAP_SHARE, finish, search_one, search_several
 from tscf.prototype.solver.handover import solve_with_pyomo
@@ -55,23 +55,27 @@ class Strategy:
         single = search_one(problem, self.deadline)
         euclidean = self._widen(problem, single)
         euclidean = self._prove(problem, euclidean, euclidean.best.cost == np.inf)
-        if euclidean.best.cost == np.inf:
-            bound = np.inf if euclidean.bound == np.inf else problem.fee
-            return Solution(Outcome(euclidean.best, bound), self._used, self._error)
-
-        def measure(mix: Mix) -> warping.Warped:
-            return warping.measure(problem, mix, window)
-
-        starts = [measure(self._finish(problem, euclidean.best))]
-        if problem.max_prototypes > 1 and single.best.cost < np.inf:
+        starts = self._measured(problem, [euclidean.best], window)
+        if single.best.cost < np.inf:
             alone = problem._replace(max_prototypes=1)
-            first = [measure(self._finish(alone, single.best)), *self._ray_starts(alone, window)]
-            starts.append(warping.alternate(alone, first, self._step, window, self.deadline))
-        elif problem.max_prototypes == 1:
-            starts += self._ray_starts(problem, window)
+            seeds = [single.best] if problem.max_prototypes > 1 else []
+            extra = self._measured(alone, seeds + self._low_dtw_rays(alone, window), window)
+            if seeds and extra:
+                extra = [warping.alternate(alone, extra, self._step, window, self.deadline)]
+            starts += extra
+        if not starts:
+            bound = np.inf if euclidean.bound == np.inf else problem.fee
+            return Solution(Outcome(no_mix(problem.n_channels), bound), self._used, self._error)
         result = warping.alternate(problem, starts, self._step, window, self.deadline)
         outcome = Outcome(result.mix, problem.fee)
         return Solution(outcome, self._used, self._error, result.path, result.n_iterations)
+
+    def _measured(
+        self, problem: Problem, mixes: list[Mix], window: int | None
+    ) -> list[warping.Warped]:
+        """Return those of the mixes that really win, each at its true DTW cost."""
+        finished = (self._finish(problem, mix) for mix in mixes)
+        return [warping.measure(problem, mix, window) for mix in finished if mix.cost < np.inf]
 
     def _step(self, problem: Problem, start: Mix) -> Mix:
         """Solve along one warping path."""
@@ -82,14 +86,13 @@ class Strategy:
         best = self._prove(problem, outcome, False).best
         return start if best is start else self._finish(problem, best)
 
-    def _ray_starts(self, problem: Problem, window: int | None) -> list[warping.Warped]:
+    def _low_dtw_rays(self, problem: Problem, window: int | None) -> list[Mix]:
         count = min(MAX_RAYS_MEASURED, MAX_CELLS_MEASURED // len(problem.x) ** 2)
         if problem.n_channels > 1 or not count or self.deadline.passed:
             return []
         rays = cheapest_rays(problem, count, 4 * count, 3.0)
         rays.sort(key=lambda mix: warping.measure(problem, mix, window).mix.cost)
-        settled = [self._finish(problem, mix) for mix in rays[:N_EXTRA_STARTS]]
-        return [warping.measure(problem, mix, window) for mix in settled if mix.cost < np.inf]
+        return rays[:N_EXTRA_STARTS]
 
     def _widen(self, problem: Problem, single: Outcome) -> Outcome:
         if problem.max_prototypes == 1:
