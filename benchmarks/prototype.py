@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 from common import arguments, flat, load, paper_setting, show, timed
 from printed import printed_model, solve_with_scip
-from sklearn.ensemble import RandomForestClassifier
+from sklearn.ensemble import ExtraTreesClassifier, RandomForestClassifier
 
 from tscf import PrototypeMIQP
 from tscf.dtw import dtw_distance
@@ -179,6 +179,27 @@ def batch(options):
         print(f"{alone:.1f} s of work, two {workers} workers: {alone / shared:.2f} times faster")
 
 
+def time_limit(options):
+    rng, lines = np.random.default_rng(0), []
+    for shape, n_trees in (((4000, 1, 200), 400), ((300, 100, 500), 60)):
+        X = rng.normal(size=shape)
+        model = ExtraTreesClassifier(n_trees, random_state=0, n_jobs=2)
+        model.fit(flat(X), X[:, :, ::7].sum(axis=(1, 2)) > 0).set_params(n_jobs=None)
+        x = rng.normal(size=shape[1:])
+        for settings in (
+            {},
+            {"max_prototypes": 2},
+            {"max_prototypes": None},
+            {"max_prototypes": 3, "distance": "dtw"},
+            {"solver": "scip", "n_candidates": 30},
+        ):
+            result = PrototypeMIQP(model, X, time_limit=1, **settings).explain(x)
+            lines.append(
+                {"data": shape, "settings": settings, "valid": result.valid, "s": result.seconds}
+            )
+    show("time_limit=1, on unpruned extra trees fitted to noise", lines)
+
+
 def start_up(options):
     script = (
         "import sys, time, common\n"
@@ -215,7 +236,8 @@ def dtw(options):
 
 if __name__ == "__main__":
     sections = {
-        f.__name__: f for f in (paper, proofs, printed, defaults, solver, batch, start_up, dtw)
+        f.__name__: f
+        for f in (paper, proofs, printed, defaults, solver, batch, time_limit, start_up, dtw)
     }
     parser = arguments(__doc__, list(sections))
     parser.add_argument(
