@@ -44,24 +44,26 @@ def wins(forest, chosen):
     return (leads >= 0).all()
 
 
-@pytest.mark.parametrize("mode", ["one-sided", "two-sided", "few open"])
+@pytest.mark.parametrize("mode", ["one-sided", "two-sided", "fees"])
 def test_branching_is_exact_and_every_early_stop_has_a_true_bound(mode):
     rng, n_feasible = np.random.default_rng(0), 0
     for _ in range(400):
-        levels = random_levels(rng, mode == "two-sided")
+        levels = random_levels(rng, mode != "one-sided")
         first = levels.first
-        max_open = int(rng.integers(1, len(first) - 1)) if mode == "few open" else len(first) - 1
+        if mode == "fees":  # As along a warping path: a free first level, then a fee and a valley.
+            levels.cost[:] += rng.uniform(-0.5, 2)
+            levels.cost[first[:-1]] = 0
+            levels.ideal[:] = np.maximum(levels.ideal, first[:-1] + 1)
         cells = np.array(list(itertools.product(*map(range, first[:-1], first[1:]))))
-        cells = cells[(cells != first[:-1]).sum(axis=1) <= max_open]
         cells = cells[np.argsort(levels.cost[cells].sum(axis=1))]
         least = next(
             (levels.cost[cell].sum() for cell in cells if wins(levels.forest, cell)), np.inf
         )
         n_feasible += least < np.inf
 
-        verdict = branch_and_bound(levels, 1e3, max_open, 10**9)
+        verdict = branch_and_bound(levels, 1e3, 10**9)
         assert verdict.cost == pytest.approx(least) and verdict.bound == np.inf
-        hurried = branch_and_bound(levels, 1e3, max_open, 100)
+        hurried = branch_and_bound(levels, 1e3, 100)
         assert min(hurried.bound, hurried.cost) <= least + 1e-9
         cost, chosen, _ = local_search(levels, np.zeros(len(first) - 1), 1e3, 2000, 0)
         assert cost == np.inf or (

@@ -27,7 +27,7 @@ class _Node(NamedTuple):
     high: Ints
     corner: Ints
     credit: Floats  # by level: the gain credited to moving at least this far from the corner
-    pending: Ints  # the walk's stack: node, depth, group, low, high, groups opened
+    pending: Ints  # the walk's stack: node, depth, group, low, high
     pending_cost: Floats
     trail: Ints  # by depth: the group narrowed, and its range before
     credited: Ints  # this tree's credits: group and level
@@ -47,8 +47,8 @@ class Verdict(NamedTuple):
 
 
 @kernel
-def branch_and_bound(levels: Levels, limit: float, max_open: int, max_work: int) -> Verdict:
-    """Search for the cheapest win below `limit` that moves at most `max_open` groups.
+def branch_and_bound(levels: Levels, limit: float, max_work: int) -> Verdict:
+    """Search for the cheapest win below `limit`.
 
     Work is counted in tree nodes and levels visited.
     """
@@ -58,7 +58,7 @@ def branch_and_bound(levels: Levels, limit: float, max_open: int, max_work: int)
         levels.first[1:] - 1,
         np.empty(n_groups, np.int64),
         np.zeros(n_levels),
-        np.empty((size, 6), np.int64),
+        np.empty((size, 5), np.int64),
         np.empty(size),
         np.empty((size, 3), np.int64),
         np.empty((size, 2), np.int64),
@@ -73,19 +73,16 @@ def branch_and_bound(levels: Levels, limit: float, max_open: int, max_work: int)
     at_corner = np.empty((1, n_groups))
     best, best_cost = np.zeros(n_groups, np.int64), np.inf
     depth, work, bound = 0, 0, -np.inf
-    if max_open >= n_groups:  # No limit, however many groups have moved.
-        max_open = 2 * n_groups
     while True:
-        cost, spare = 0.0, max_open
+        cost = 0.0
         for group in range(n_groups):
             corner[group] = cheapest_level(
                 levels.cost, levels.ideal[group], low[group], high[group]
             )
             at_corner[0, group] = corner[group]
             cost += levels.cost[corner[group]]
-            spare -= low[group] > levels.first[group]
         group = -1
-        if cost < limit and spare >= 0:
+        if cost < limit:
             leads = forest_scores(levels.forest, at_corner)[0]
             rival = 0
             for other in range(len(leads)):
@@ -94,12 +91,12 @@ def branch_and_bound(levels: Levels, limit: float, max_open: int, max_work: int)
                 best, best_cost, limit = corner.copy(), cost, cost
             else:
                 deficit = -leads[rival] - GAIN_TOLERANCE
-                most, visited = _credit_leaves(levels, node, rival, limit - cost, spare)
+                most, visited = _credit_leaves(levels, node, rival, limit - cost)
                 work += visited + n_levels // 4 + n_groups
-                needed = _knapsack(levels, node, deficit, limit - cost, spare)
+                needed = _knapsack(levels, node, deficit, limit - cost)
                 bound = max(bound, cost + needed)
                 if most >= deficit and most > 0 and bound < limit:
-                    group, split = _choose_branch(levels, node, spare)
+                    group, split = _choose_branch(node)
         if group >= 0:
             path[depth, 0], path[depth, 1], path[depth, 2] = group, low[group], high[group]
             path_bound[depth] = bound
@@ -129,16 +126,14 @@ def branch_and_bound(levels: Levels, limit: float, max_open: int, max_work: int)
 
 
 @subroutine
-def _credit_leaves(
-    levels: Levels, node: _Node, rival: int, slack: float, spare: int
-) -> tuple[float, int]:
+def _credit_leaves(levels: Levels, node: _Node, rival: int, slack: float) -> tuple[float, int]:
     """Fill `node.credit`. Return the sum of each tree's best gain, and the nodes visited."""
-    forest, cost, first, ideal = levels.forest, levels.cost, levels.first, levels.ideal
+    forest, cost, ideal = levels.forest, levels.cost, levels.ideal
     low, high, corner, pending, trail = node.low, node.high, node.corner, node.pending, node.trail
     credited, amounts, needs, shares = node.credited, node.amounts, node.chosen, node.profits
     most, visited = 0.0, 0
     for root in forest.roots:
-        at, depth, opened, spent = root, 0, 0, 0.0
+        at, depth, spent = root, 0, 0.0
         n_pending = n_credited = 0
         base, best_gain = np.nan, 0.0
         while True:
@@ -154,11 +149,10 @@ def _credit_leaves(
                 side = int(here >= split)
                 far_low, far_high = (start, split - 1) if side else (split, stop)
                 there = cheapest_level(cost, ideal[group], far_low, far_high)
-                opens = opened + int(start == first[group] and not side)
-                if spent + cost[there] - cost[here] < slack and opens <= spare:
+                if spent + cost[there] - cost[here] < slack:
                     entry = pending[n_pending]
                     entry[0], entry[1], entry[2] = forest.children[at, 1 - side], depth, group
-                    entry[3], entry[4], entry[5] = far_low, far_high, opens
+                    entry[3], entry[4] = far_low, far_high
                     node.pending_cost[n_pending] = spent + cost[there] - cost[here]
                     n_pending += 1
                 trail[depth, 0], trail[depth, 1], trail[depth, 2] = group, start, stop
@@ -187,7 +181,6 @@ def _credit_leaves(
                         gain -= amounts[earlier]
                 # Dear moves take the credit, so that cheap ones do not look better than they are.
                 share = max(cost[level] - cost[corner[group]], 1e-9 * slack)
-                share += slack * (spare < len(ideal) and corner[group] == first[group])
                 needs[n_needs], shares[n_needs] = group, share
                 n_needs, total_share = n_needs + 1, total_share + share
             for need in range(n_needs if gain > 0 else 0):
@@ -219,7 +212,7 @@ def _credit_leaves(
                 break
             n_pending -= 1
             entry = pending[n_pending]
-            at, group, opened, spent = entry[0], entry[2], entry[5], node.pending_cost[n_pending]
+            at, group, spent = entry[0], entry[2], node.pending_cost[n_pending]
             trail[depth, 0], trail[depth, 1], trail[depth, 2] = group, low[group], high[group]
             depth += 1
             low[group], high[group] = entry[3], entry[4]
@@ -233,7 +226,7 @@ def _between(level: int, corner: int, farthest: int) -> bool:
 
 
 @subroutine
-def _knapsack(levels: Levels, node: _Node, deficit: float, slack: float, spare: int) -> float:
+def _knapsack(levels: Levels, node: _Node, deficit: float, slack: float) -> float:
     """Return a bound on what it costs to collect `deficit` of credit, and clear the credit.
 
     `node.chosen` is left with levels that collect it, and `node.options` with their credit.
@@ -266,8 +259,6 @@ def _knapsack(levels: Levels, node: _Node, deficit: float, slack: float, spare: 
             profit = price * node.options[level] - (cost[level] - cost[corner[group]])
             if profit > profits[group]:
                 chosen[group], profits[group] = level, profit
-        if spare < n_groups:
-            _keep_best_openings(levels, node, spare)
         value, collected = price * deficit, 0.0
         for group in range(n_groups):
             value -= profits[group]
@@ -282,27 +273,7 @@ def _knapsack(levels: Levels, node: _Node, deficit: float, slack: float, spare: 
 
 
 @subroutine
-def _keep_best_openings(levels: Levels, node: _Node, spare: int) -> None:
-    """Undo the moves of all but the `spare` most profitable groups that are still at rest."""
-    profits = node.profits
-    for _ in range(spare):
-        best = -1
-        for group in range(len(profits)):
-            resting = node.low[group] == levels.first[group]
-            if resting and profits[group] > (profits[best] if best >= 0 else 0.0):
-                best = group
-        if best < 0:
-            break
-        profits[best] = -profits[best]
-    for group in range(len(profits)):
-        if profits[group] < 0:
-            profits[group] = -profits[group]
-        elif node.low[group] == levels.first[group]:
-            node.chosen[group], profits[group] = node.corner[group], 0.0
-
-
-@subroutine
-def _choose_branch(levels: Levels, node: _Node, spare: int) -> tuple[int, int]:
+def _choose_branch(node: _Node) -> tuple[int, int]:
     """Return a group, and the first level of the upper part of its range."""
     options, corner = node.options, node.corner
     best, best_level, best_rank = -1, 0, (-1, 0.0)
@@ -311,12 +282,10 @@ def _choose_branch(levels: Levels, node: _Node, spare: int) -> tuple[int, int]:
         if level == corner[group]:  # The relaxation left it alone, so it is a last resort.
             ends = node.low[group], node.high[group]
             level, rank = ends[int(options[ends[1]] >= options[ends[0]])], 0
-        elif spare < len(corner) and node.low[group] == levels.first[group]:
-            rank = 2
         if options[level] > 0 and (rank, options[level]) > best_rank:
             best, best_level, best_rank = group, level, (rank, options[level])
-    if best < 0 or best_rank[0] == 2:
-        return best, corner[best] + 1
+    if best < 0:
+        return best, 0
     step = 1 if best_level > corner[best] else -1
     level = corner[best] + step
     while options[level] < 0.5 * options[best_level]:

@@ -33,8 +33,9 @@ class ChannelSearch:
     def __init__(self, problem: Problem, best: Mix, deadline: Deadline) -> None:
         self.problem, self.best, self.deadline = narrow(problem, best.cost), best, deadline
         self._resting, self._ceiling = resting_cost(problem), highest_cost(problem)
+        self._bounds = np.zeros(1)  # on the cost along each route
 
-    def one_prototype(self, effort: float = 1.0) -> Outcome:
+    def one_prototype(self) -> Outcome:
         """Search all single prototypes. The bound is exact unless the work runs out."""
         n_channels = self.problem.n_channels
         routes = np.repeat(nearest_first(self.problem)[:, None], n_channels, axis=1)
@@ -42,10 +43,10 @@ class ChannelSearch:
         proof = self._proof(routes)
         if self._advance(proof, FIRST_PROOF_WORK):
             return Outcome(self.best, self.best.cost)
-        self._improve(routes, effort)
-        if self._advance(proof, int(effort * PROOF_WORK)):
+        self._improve(routes, 1.0)
+        if self._advance(proof, PROOF_WORK):
             return Outcome(self.best, self.best.cost)
-        return Outcome(self.best, self._bound)
+        return Outcome(self.best, min(self.best.cost, self._bounds.min()))
 
     def blend_prototypes(self) -> Mix:
         """Let each channel follow its own prototype, from the sets that promise most."""
@@ -93,38 +94,23 @@ class ChannelSearch:
             max_work -= work
             if max_work < 0 or self.deadline.passed:
                 return False
-        return self._bound >= self.best.cost
+        return True
 
     def _proof(self, routes: Ints) -> Iterator[int]:
-        """Raise `_bound` in steps, yielding the work done; stop when it meets the best cost.
+        """Raise `_bounds` in steps, yielding the work done, until none is below the best cost.
 
-        With a fee, each pass allows one more channel, and has all their fees paid in advance.
         Routes that outlast their share of work are tried again, with more.
         """
-        problem = self.problem
-        by_count = problem.fee > 0 and not problem.anchor.any()
-        counts = range(1, problem.n_channels + 1) if by_count else [problem.n_channels]
-        bounds = {count: np.full(len(routes), problem.fee * count * by_count) for count in counts}
-        self._bound, share = problem.fee, FIRST_PROOF_WORK // 16
-        while True:
-            for count, by_route in bounds.items():
-                paid = self._resting + problem.fee * count * by_count
-                for rank in np.flatnonzero(by_route < self._limit):
-                    budget = self._limit - paid
-                    if by_route[rank] >= self._limit:
-                        continue
-                    levels = self._levels(routes[rank], budget, problem.fee * (not by_count))
-                    verdict = branch_and_bound(levels, budget, count, share)
-                    weights = levels.weight[verdict.chosen]
-                    fees = problem.fee * np.count_nonzero(weights) * by_count
-                    self._offer(routes[rank], weights, verdict.cost + fees)
-                    by_route[rank] = max(by_route[rank], paid + verdict.bound)
-                    self._bound = min(self.best.cost, *(rest.min() for rest in bounds.values()))
-                    yield verdict.work + len(levels.forest.point) + len(problem.x) // 2
-            self._bound = min(self.best.cost, *(rest.min() for rest in bounds.values()))
-            if self._bound >= self._limit:
-                self._bound = self.best.cost
-                return
+        self._bounds = bounds = np.zeros(len(routes))
+        share = FIRST_PROOF_WORK // 16
+        while bounds.min() < self._limit:
+            for rank in np.flatnonzero(bounds < self._limit):
+                budget = self._limit - self._resting
+                levels = self._levels(routes[rank], budget, self.problem.fee)
+                verdict = branch_and_bound(levels, budget, share)
+                self._offer(routes[rank], levels.weight[verdict.chosen], verdict.cost)
+                bounds[rank] = max(bounds[rank], self._resting + verdict.bound)
+                yield verdict.work + len(levels.forest.point) + len(self.problem.x) // 2
             share = min(4 * share, PROOF_WORK)
 
     def _promising_routes(self) -> Ints:

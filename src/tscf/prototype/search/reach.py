@@ -72,7 +72,7 @@ def free_points_bound(problem: Problem, limit: float, deadline: Deadline) -> flo
         radius = (low + high) / 2 if step else high
         near = reachable(problem, problem.fee + radius**2, shares)
         levels = point_levels(near, near.lower, near.upper)[0]
-        verdict = branch_and_bound(levels, radius**2, len(levels.ideal), BOUND_WORK)
+        verdict = branch_and_bound(levels, radius**2, BOUND_WORK)
         proved = min(verdict.bound, verdict.cost, radius**2)
         if proved == radius**2 and not step:
             return limit
