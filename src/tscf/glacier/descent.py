@@ -13,9 +13,29 @@ FIRST_STRETCH = 128.0
 MAX_STRETCH = 1e12
 # Multiples of the stretch at which the margin, taken as linear, reaches zero.
 AROUND_ESTIMATE = np.array([0.5, 1.05, 2.0])
+# Shares of the longest stretch, for when the margin gives no estimate.
 LADDER = 4.0 ** np.arange(-4, 1)
-PATIENCE = 3
+# The descent has stalled after this many steps in a row that close less than this share.
+PATIENCE, MIN_PROGRESS = 3, 0.02
+# A margin counts as straight while the gradient foretells each rise to within this share.
 STRAIGHTNESS = 0.1
+
+
+class _Adam:
+    """The running moments of Kingma and Ba's Adam."""
+
+    def __init__(self, learning_rate: float) -> None:
+        self.momentum: Floats | float = 0.0
+        self._square: Floats | float = 0.0
+        self._learning_rate, self._count = learning_rate, 0
+
+    def step(self, gradient: Floats) -> tuple[Floats, Floats]:
+        """Return the next step uphill, and each coordinate's own learning rate."""
+        self._count += 1
+        self.momentum = BETA_1 * self.momentum + (1 - BETA_1) * gradient
+        self._square = BETA_2 * self._square + (1 - BETA_2) * gradient**2
+        rate = self._learning_rate / (np.sqrt(self._square / (1 - BETA_2**self._count)) + EPSILON)
+        return rate * self.momentum / (1 - BETA_1**self._count), rate
 
 
 class Descent:
@@ -50,44 +70,39 @@ class Descent:
         space = self.goal.space
         origin, gradient = self._differentiate(np.zeros(len(space.lower)))
         best = point = origin
-        first, second = np.zeros_like(gradient), np.zeros_like(gradient)
-        penalty, reach, n_failures, count = space.penalty, FIRST_STRETCH, 0, 0
+        adam = _Adam(self.learning_rate)
+        penalty, reach, n_failures = space.penalty, FIRST_STRETCH, 0
         while not best.valid:
             blocked = np.where(gradient > 0, space.upper, space.lower) == point.position
             pull = np.where(blocked, 0.0, gradient)
             if not pull.any():
                 break
-            pull, count = pull / np.abs(pull[pull != 0]).mean(), count + 1
-            first, second = (
-                BETA_1 * first + (1 - BETA_1) * pull,
-                BETA_2 * second + (1 - BETA_2) * pull**2,
-            )
-            rate = self.learning_rate / (np.sqrt(second / (1 - BETA_2**count)) + EPSILON)
-            step = rate * first / (1 - BETA_1**count)
+            step, rate = adam.step(pull / np.abs(pull[pull != 0]).mean())
             # Where the L1 term would hold every point back, it gives way.
             hold = rate * penalty
             hold *= min(1.0, 0.8 * (np.abs(step) / np.maximum(hold, 1e-300)).max())
-            moves = self._moves(point, gradient, step, hold, reach)
-            readings = self.goal.read(moves)
-            expected = (moves - point.position) @ gradient
-            surprise = np.abs(readings.margins - point.margin - expected)
-            straight = self._gradient.is_complete and (surprise < STRAIGHTNESS * expected).all()
-            self._lasting = gradient if straight else None
-            point = readings.point(
-                readings.valid.argmax() if readings.valid.any() else readings.margins.argmax()
-            )
-            if point.valid or point.margin > best.margin + 0.02 * min(
-                abs(best.margin), reach * self.learning_rate
-            ):
+            point = self._take(point, gradient, self._moves(point, gradient, step, hold, reach))
+            enough = MIN_PROGRESS * min(abs(best.margin), reach * self.learning_rate)
+            if point.valid or point.margin > best.margin + enough:
                 n_failures = 0
             else:
-                first, penalty, n_failures = np.zeros_like(first), penalty / 4, n_failures + 1
+                adam.momentum, penalty, n_failures = 0.0, penalty / 4, n_failures + 1
             best = point = point if point.valid or point.margin > best.margin else best
             if best.valid or n_failures == PATIENCE or self.n_iterations >= self.max_iter:
                 break
             reach = min(4 * reach, MAX_STRETCH)
             gradient = self._differentiate(point.position)[1]
         return origin, best
+
+    def _take(self, point: Point, gradient: Floats, moves: Floats) -> Point:
+        """Return the first valid move or else the best, and note if the gradient foretold them."""
+        readings = self.goal.read(moves)
+        expected = (moves - point.position) @ gradient
+        surprise = np.abs(readings.margins - point.margin - expected)
+        straight = self._gradient.is_complete and (surprise < STRAIGHTNESS * expected).all()
+        self._lasting = gradient if straight else None
+        ranking = readings.valid if readings.valid.any() else readings.margins
+        return readings.point(ranking.argmax())
 
     def _moves(
         self, point: Point, gradient: Floats, step: Floats, hold: Floats, reach: float

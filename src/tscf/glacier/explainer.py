@@ -13,10 +13,11 @@ from tscf.constraints import Constraints
 from tscf.glacier import weights
 from tscf.glacier.descent import Descent
 from tscf.glacier.goal import Goal, probe_width
-from tscf.glacier.gradients import Autograd, Gradient, Probes, Survey, has_autograd
+from tscf.glacier.gradients import Autograd, Gradient, Probes, has_autograd
 from tscf.glacier.route import N_NEAREST, reach_goal
 from tscf.glacier.segments import number_segments, segment_edges
 from tscf.glacier.spaces import Autoencoder, LatentSpace, PointSpace, Space, shared_units
+from tscf.glacier.survey import Survey
 from tscf.options import check_choice, check_count, check_limit, check_number
 from tscf.query import Query, SearchResult
 
@@ -43,8 +44,8 @@ class Glacier(Counterfactual):
     pred_margin_weight : float in (0, 1]
         ``w``. Lower values change fewer points, by more.
     learning_rate : float
-        The base length of a step, in each channel's standard deviations. Steps stretch up to 128
-        times this at first, and four times further with each iteration.
+        The base length of a step, in standard deviations; channels of like spread share one. Steps
+        stretch up to 128 times this at first, and four times further with each iteration.
     max_iter : int
         The most gradients taken in a descent and the tightening after it.
     tau : float in [0, 1)

@@ -5,17 +5,17 @@ from typing import Protocol
 import numpy as np
 from scipy.linalg.lapack import dtrtrs
 
-from tscf.arrays import Floats, channel_spread
+from tscf.arrays import Floats
 from tscf.batching import chunks
 from tscf.classifier import Classifier
-from tscf.glacier.goal import FINEST_PROBE, Goal, Point, log_scores
+from tscf.glacier.goal import FINEST_PROBE, Goal, Point
 
 N_PROTOTYPE_DIRECTIONS = 4
-MAX_SAMPLE = 200
-MAX_COMPONENTS = 64
 # A stepped model is probed this far, as a share of the change so far.
 STEPPED_PROBE_SHARE = 0.25
-RIDGE = 0.3
+# Its differences are rough, so they are fitted loosely.
+SMOOTH_RIDGE, STEPPED_RIDGE = 1e-4, 0.3
+# While all probes tie, they are lengthened by this factor.
 WIDENING = 4.0
 MAX_WIDENINGS = 4
 # Points are probed one by one if the estimate misses this share of the gradient's square, and
@@ -32,40 +32,6 @@ class Gradient(Protocol):
 
     def __call__(self, position: Floats, max_steps: int) -> tuple[Point, Floats, int]:
         """Return the reading at a position, the gradient there, and the steps that took."""
-
-
-class Survey:
-    """Directions along which a model is likely to respond, worked out once from the data."""
-
-    def __init__(
-        self, classifier: Classifier, reference: Floats, scale: Floats, smooth: bool
-    ) -> None:
-        sample = reference[:: -(-len(reference) // MAX_SAMPLE)]
-        raw = (sample - sample.mean(axis=0)).reshape(len(sample), -1)
-        unit = np.repeat(scale, reference.shape[2])
-        self._components = _principal_components(raw / unit)[0][:MAX_COMPONENTS].copy()
-        self._slopes = []
-        if smooth:
-            logs = log_scores(classifier, classifier.scores(sample), None).clip(-1e6, 1e6)
-            spread = np.repeat(channel_spread(sample), reference.shape[2])
-            # Linear fits, for a model that standardises channels and one that does not.
-            for divisor in (spread, 1.0)[: len(scale)]:
-                components, mixes = _principal_components(raw / divisor)
-                self._slopes.append(logs.T @ mixes @ components * (unit / divisor))
-
-    def directions(self, target: int, label: int) -> Floats:
-        """Return directions for moving from one class number to another, best first."""
-        return np.vstack(
-            [*(slopes[target] - slopes[label] for slopes in self._slopes), self._components]
-        )
-
-
-def _principal_components(centred: Floats) -> tuple[Floats, Floats]:
-    """Return unit components, and the mixes of rows that give them."""
-    variances, mixes = np.linalg.eigh(centred @ centred.T)
-    kept = np.flatnonzero(variances > 1e-9 * variances[-1])[::-1]
-    mixes = mixes[:, kept] / np.sqrt(variances[kept])
-    return mixes.T @ centred, mixes
 
 
 class Probes:
@@ -148,8 +114,8 @@ class Probes:
             return readings.point(0), np.zeros(len(position))
         steps = ends - starts
         gram = steps @ steps.T
-        # A stepped model's differences are rough, so they are fitted loosely.
-        gram.flat[:: len(gram) + 1] += (1e-4 if self._goal.smooth else RIDGE) * gram.max()
+        ridge = SMOOTH_RIDGE if self._goal.smooth else STEPPED_RIDGE
+        gram.flat[:: len(gram) + 1] += ridge * gram.max()
         factor = np.linalg.cholesky(gram)
         # In order, these are the slopes along the part of each direction that is new.
         news = dtrtrs(factor, rises - steps @ self._estimate, lower=1)[0]
