@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from tscf.alternatives import find_alternatives
 from tscf.arrays import Floats, channel_spread, read_only, to_floats
-from tscf.batching import chunks
+from tscf.batching import rows_per_call
 from tscf.classifier import Classifier
 from tscf.constraints import Constraints
 from tscf.explanation import Explanation
@@ -199,7 +199,7 @@ class Counterfactual(ABC):
         if not requests:
             return []
         constraints.resolve(batch[0], self._range)  # Bad constraints are no one row's fault.
-        max_chunk = next(chunks(len(batch), 2 * batch[0].values.size)).stop
+        max_chunk = rows_per_call(2 * batch[0].values.size)
         results = map_chunks(self._explain_apart, requests, max_chunk, n_jobs, progress)
         warn_of_failures(results)
         return results

@@ -13,9 +13,14 @@ MAX_CALL_BYTES = 32 * 2**20
 MAX_CALL_ROWS = 2048
 
 
+def rows_per_call(row_size: int) -> int:
+    """Return how many rows of `row_size` floats fit one model call."""
+    return max(1, min(MAX_CALL_ROWS, MAX_CALL_BYTES // (8 * row_size)))
+
+
 def chunks(n_rows: int, row_size: int) -> Iterator[slice]:
     """Cut `n_rows` rows of `row_size` floats into slices that each fit one model call."""
-    step = max(1, min(MAX_CALL_ROWS, MAX_CALL_BYTES // (8 * row_size)))
+    step = rows_per_call(row_size)
     return (slice(start, min(start + step, n_rows)) for start in range(0, n_rows, step))
 
 

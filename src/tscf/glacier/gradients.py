@@ -6,7 +6,7 @@ import numpy as np
 from scipy.linalg.lapack import dtrtrs
 
 from tscf.arrays import Floats
-from tscf.batching import chunks
+from tscf.batching import rows_per_call
 from tscf.classifier import Classifier
 from tscf.glacier.goal import FINEST_PROBE, Goal, Point
 
@@ -86,7 +86,7 @@ class Probes:
         ups, downs = space.clip(position + width), space.clip(position - width)
         if self._goal.smooth:  # One side is enough: the one with more room.
             ups, downs = np.where(ups - position >= 0.5 * (position - downs), ups, downs), position
-        size = min(self._count, next(chunks(self._count, len(position))).stop)
+        size = min(self._count, rows_per_call(len(position)))
         for start in range(0, len(self._free), size):
             axes = self._free[start : start + size]
             values = ups[axes] if self._goal.smooth else np.concatenate([ups[axes], downs[axes]])

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tscf.arrays import Floats
-from tscf.batching import chunks
+from tscf.batching import chunks, rows_per_call
 from tscf.glacier.descent import Descent
 from tscf.glacier.goal import Goal, Point
 from tscf.glacier.tightening import tighten
@@ -43,9 +43,7 @@ def _first_valid(descent: Descent, query: Query, nearest: Floats) -> tuple[Point
     goal = descent.goal
     if not goal.smooth and len(nearest):
         # Far from its edge a stepped model is flat, so a descent from x would stall at once.
-        readings = goal.read(
-            np.concatenate([0 * nearest[:1], nearest, *(share * nearest for share in SHARES)])
-        )
+        readings = goal.read(np.concatenate([0 * nearest[:1], _steps_toward(nearest)]))
         if readings.valid.any():
             return readings.point(0), goal.cheapest(readings)
     origin, point = descent.run()
@@ -63,15 +61,19 @@ def _restart(goal: Goal, query: Query, nearest: Floats) -> Point | None:
         rows = np.flatnonzero(goal.read(ends).valid)
         if len(rows):
             ends = ends[rows[np.argsort(goal.space.cost(ends[rows]), kind="stable")[:N_NEAREST]]]
-            readings = goal.read(np.concatenate([ends, *(share * ends for share in SHARES)]))
+            readings = goal.read(_steps_toward(ends))
             return goal.cheapest(readings) if readings.valid.any() else None
     return None
+
+
+def _steps_toward(ends: Floats) -> Floats:
+    return np.concatenate([ends, *(share * ends for share in SHARES)])
 
 
 def _climb(goal: Goal, query: Query, point: Point) -> Point:
     """Raise a stepped model's margin by moving random stretches, keeping each batch's best."""
     space, rng, size = goal.space, query.rng, len(point.position)
-    count, coordinates = next(chunks(N_WILD_GUESSES // 2, size)).stop, np.arange(size)
+    count, coordinates = min(N_WILD_GUESSES // 2, rows_per_call(size)), np.arange(size)
     n_failures = 0
     for _ in range(MAX_CLIMBS):
         starts = rng.integers(size, size=(count, 1))
@@ -105,8 +107,8 @@ def _far_positions(goal: Goal, query: Query, nearest: Floats) -> Iterator[Floats
             yield space.clip(factor * space.toward(query.prototypes[rows]))
     # Shifts, walks and noise, out to the corners of the box.
     n_channels, length = space.grid
+    count = min(N_WILD_GUESSES, rows_per_call(size))
     for spread in (1.0, 3.0, 10.0, 100.0):
-        count = next(chunks(N_WILD_GUESSES, size)).stop
         noise = query.rng.normal(size=(count, n_channels, length))
         noise[::3] = noise[::3, :, :1]
         noise[1::3] = noise[1::3].cumsum(axis=2) / np.sqrt(length) + noise[1::3, :, :1]

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from tscf.arrays import Floats, Ints, to_floats
 from tscf.base import Counterfactual, no_prototypes
 from tscf.constraints import Constraints
-from tscf.dtw import check_table_size, dtw_distance, dtw_path
+from tscf.dtw import check_table_size, dtw_distance
 from tscf.options import check_choice, check_count, check_limit, check_number
 from tscf.prototype.deadline import REPAIR_SECONDS, Deadline
 from tscf.prototype.model import read_model
@@ -20,6 +20,7 @@ from tscf.prototype.search.settle import mix_series
 from tscf.prototype.search.stages import compile_kernels, search_one
 from tscf.prototype.solver.handover import check_size, check_solver
 from tscf.prototype.strategy import Solution, Strategy
+from tscf.prototype.warping import compile_dtw, diagonal_path
 from tscf.query import Query, SearchResult
 
 # Gaps below this are lost in the solvers' tolerances and in the move off a cell's edge.
@@ -194,8 +195,7 @@ class PrototypeMIQP(Counterfactual):
         is_linear, n_channels = self._scores.coefficients is not None, len(self._scale)
         compile_kernels(is_linear, min(n_channels, 2), min(self.max_prototypes or 2, 2))
         if self.distance == "dtw":
-            for function in (dtw_path, dtw_distance):
-                function(np.zeros((1, 1)), np.zeros((1, 1)))
+            compile_dtw()
 
     @property
     def _posing(self) -> Posing:
@@ -254,9 +254,10 @@ class PrototypeMIQP(Counterfactual):
             reason = "The search ended with no mix and no proof; a longer time_limit may help."
             return SearchResult(None, "not_found", meta, f"{reason} {advice}")
         # The model breaks a tie one way or the other, so one is no ground for "infeasible".
-        tied = search_one(self._posing.with_ties(problem), Deadline(REPAIR_SECONDS))
-        if tied.best.cost < np.inf and not self.margin:
-            return SearchResult(None, "not_found", meta, f"The best mixes only tie. {advice}")
+        if not self.margin:
+            tied = search_one(self._posing.with_ties(problem), Deadline(REPAIR_SECONDS))
+            if tied.best.cost < np.inf:
+                return SearchResult(None, "not_found", meta, f"The best mixes only tie. {advice}")
         return SearchResult(None, "infeasible", meta, f"No allowed mix wins. {advice}")
 
     def _expected_labels(self, batch: Floats) -> list[Any] | None:
@@ -272,8 +273,7 @@ class PrototypeMIQP(Counterfactual):
         cost = 0.0 if query.label == query.target else np.inf
         meta = _meta(cost, cost, no_mix(len(query.x)), query.prototype_rows) | {"solver": "search"}
         if self.distance == "dtw":
-            diagonal = np.repeat(np.arange(query.x.shape[1]), 2).reshape(-1, 2)
-            meta |= {"n_iterations": 0, "warping_path": diagonal}
+            meta |= {"n_iterations": 0, "warping_path": diagonal_path(query.x.shape[1])}
         return meta
 
 

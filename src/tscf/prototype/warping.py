@@ -1,12 +1,13 @@
 """The DTW cost, by the paper's Algorithm 1: solve along a fixed path, find a new path, repeat."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from tscf.arrays import Ints
-from tscf.dtw import dtw_path
+from tscf.dtw import dtw_distance, dtw_path
 from tscf.prototype.deadline import Deadline
 from tscf.prototype.problem import Mix, Problem
 from tscf.prototype.search.settle import mix_series, series_cost
@@ -21,6 +22,18 @@ class Warped(NamedTuple):
     mix: Mix
     path: Ints
     n_iterations: int = 1
+
+
+@functools.cache
+def compile_dtw() -> None:
+    """Compile or load the DTW kernels, so that doing so never eats a call's time limit."""
+    for function in (dtw_path, dtw_distance):
+        function(np.zeros((1, 1)), np.zeros((1, 1)))
+
+
+def diagonal_path(length: int) -> Ints:
+    """Return the path that matches each time to itself."""
+    return np.repeat(np.arange(length), 2).reshape(-1, 2)
 
 
 def measure(problem: Problem, mix: Mix, window: int | None) -> Warped:
@@ -56,7 +69,7 @@ def alternate(
     deadline: Deadline,
 ) -> Warped:
     """Improve each start until its cost stops falling, and return the cheapest result."""
-    diagonal = np.repeat(np.arange(len(problem.x) // problem.n_channels), 2)
+    diagonal = diagonal_path(len(problem.x) // problem.n_channels)
     solved, results = {diagonal.tobytes()}, []
     for current in starts:
         while current.n_iterations < MAX_ITERATIONS and not deadline.passed:

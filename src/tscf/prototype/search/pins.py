@@ -14,6 +14,7 @@ from tscf.jit import kernel, subroutine
 from tscf.prototype.deadline import Deadline
 from tscf.prototype.forest import cell_of, narrow, none_negative
 from tscf.prototype.problem import Mix, Problem, cheaper, hull
+from tscf.prototype.search.annealing import HEADROOM
 from tscf.prototype.search.convex import polish
 from tscf.prototype.search.fitting import Cone, Fit, copy_fit, empty_fit, pin, refit, unpin
 from tscf.prototype.search.greedy import profile
@@ -26,8 +27,6 @@ MAX_CONE_SIZE = 2_000_000
 MAX_MEMBERS = 20
 MAX_REPAIRS = 12
 N_RUNS = 6
-# Thresholds stay in view up to this multiple of the best cost.
-HEADROOM = 1.3
 # Work is counted in tree nodes and prototypes visited, so a run is the same on any machine.
 WORK = 6_500_000
 MAX_MOVES = 2_400

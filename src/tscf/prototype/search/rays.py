@@ -1,4 +1,4 @@
-"""One prototype, with one weight for the whole series. Exact for a single channel."""
+"""One prototype on one channel, exactly."""
 
 import numpy as np
 
@@ -17,7 +17,6 @@ def search_rays(problem: Problem, deadline: Deadline, best: Mix | None = None) -
     """Return the cheapest win on the line to any prototype."""
     best = best or no_mix(problem.n_channels)
     order = nearest_first(problem)
-    fees = problem.fee * problem.n_channels
     narrowed, narrowed_at = problem, np.inf
     start = 0
     while start < len(order):
@@ -28,11 +27,11 @@ def search_rays(problem: Problem, deadline: Deadline, best: Mix | None = None) -
         rays = order[start : start + (LANES if best.cost < np.inf else N_SCOUTS)]
         start += len(rays)
         if narrowed is not problem:
-            rays = _promising(narrowed, rays, best.cost - fees)
-        weights, costs = sweep_rays(narrowed, rays, best.cost - fees, 1.0)
+            rays = _promising(narrowed, rays, best.cost - problem.fee)
+        weights, costs = sweep_rays(narrowed, rays, best.cost - problem.fee, 1.0)
         if len(rays) and costs.min() < np.inf:
-            best = ray_mix(problem, rays, weights, costs, int(costs.argmin()))
-    return Outcome(best, best.cost if problem.n_channels == 1 else 0.0)
+            best = _ray_mix(problem, rays, weights, costs, int(costs.argmin()))
+    return Outcome(best, best.cost)
 
 
 def cheapest_rays(problem: Problem, count: int, n_tried: int, slack: float) -> list[Mix]:
@@ -43,13 +42,12 @@ def cheapest_rays(problem: Problem, count: int, n_tried: int, slack: float) -> l
     rays = nearest_first(problem)[:n_tried]
     weights, costs = sweep_rays(problem, rays, np.inf, slack)
     ranks = np.argsort(costs, kind="stable")[:count]
-    return [ray_mix(problem, rays, weights, costs, rank) for rank in ranks if costs[rank] < np.inf]
+    return [_ray_mix(problem, rays, weights, costs, rank) for rank in ranks if costs[rank] < np.inf]
 
 
-def ray_mix(problem: Problem, rays: Ints, weights: Floats, costs: Floats, rank: int) -> Mix:
+def _ray_mix(problem: Problem, rays: Ints, weights: Floats, costs: Floats, rank: int) -> Mix:
     """Return one of `sweep_rays`'s results as a mix."""
-    cost = costs[rank] + problem.fee * problem.n_channels
-    return Mix(cost, rays[rank : rank + 1], np.full((1, problem.n_channels), weights[rank]))
+    return Mix(costs[rank] + problem.fee, rays[rank : rank + 1], np.full((1, 1), weights[rank]))
 
 
 def nearest_first(problem: Problem) -> Ints:

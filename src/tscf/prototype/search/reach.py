@@ -40,6 +40,8 @@ def cone_shares(problem: Problem, limit: float, deadline: Deadline) -> Floats:
     out for the points that the trees test within `limit`, and left at one where that takes long.
     """
     shares, length = np.ones((2, len(problem.x))), len(problem.x) // problem.n_channels
+    if problem.anchor.any():  # `reachable` has no use for them along a warping path.
+        return shares
     tested = np.unique(restrict(problem.forest, *ball_box(problem, limit)).point)
     if len(tested) * len(problem.ends) * length * min(length, 30) > MAX_PROJECTION_WORK:
         return shares
