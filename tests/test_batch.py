@@ -7,7 +7,9 @@ import pytest
 from made_up import assert_same, bumps, every_explainer, forest
 from sklearn.linear_model import LogisticRegression
 
-from tscf import Constraints, Glacier, NoCounterfactualWarning, PrototypeMIQP, batching, parallel
+from tscf import Constraints, Glacier, NoCounterfactualWarning, PrototypeMIQP
+from tscf.models import batching
+from tscf.utils import parallel
 
 X, y = bumps()
 MODEL = forest(X, y)

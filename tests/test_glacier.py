@@ -12,7 +12,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.svm import SVC, LinearSVC
 
 from tscf import Constraints, Glacier, NoCounterfactualWarning
-from tscf.glacier import segments, shaping, weights
+from tscf.explainers.glacier import proximal, segments, weights
 
 X, y = bumps(100, length=40)
 MODEL = LogisticRegression().fit(X, y)
@@ -206,7 +206,7 @@ def test_flattening_converges_to_the_proximal_step():
     def objective(result):
         return ((result - values) ** 2).sum() / 2 + 0.4 * np.abs(np.diff(result)).sum()
 
-    flattened = shaping.flatten_variation(values[None], 0.4, n_steps=500)[0]
+    flattened = proximal.flatten_variation(values[None], 0.4, n_steps=500)[0]
     plain = minimize(objective, values, method="SLSQP", options={"ftol": 1e-12, "maxiter": 999})
     assert objective(flattened) <= plain.fun + 1e-9
     np.testing.assert_allclose(flattened, plain.x, atol=0.02)

@@ -5,10 +5,10 @@ import itertools
 import numpy as np
 import pytest
 
-from tscf.prototype.problem import LEAF, Forest
-from tscf.prototype.search.branching import branch_and_bound
-from tscf.prototype.search.greedy import local_search
-from tscf.prototype.search.levels import Levels
+from tscf.explainers.prototype.search.branching import branch_and_bound
+from tscf.explainers.prototype.search.greedy import local_search
+from tscf.explainers.prototype.search.levels import Levels
+from tscf.models.trees.forest import LEAF, Forest
 
 
 def random_levels(rng, two_sided):
@@ -38,8 +38,8 @@ def random_levels(rng, two_sided):
 def wins(forest, chosen):
     leads = forest.bias.copy()
     for node in forest.roots:
-        while forest.point[node] != LEAF:
-            node = forest.children[node, int(chosen[forest.point[node]] > forest.cut[node])]
+        while forest.feature[node] != LEAF:
+            node = forest.children[node, int(chosen[forest.feature[node]] > forest.threshold[node])]
         leads += forest.value[node]
     return (leads >= 0).all()
 

@@ -68,8 +68,8 @@ def fitted(model, X, y):
 def assert_scores_match(model, X, tolerance=1e-5):
     """Compare on the data, and on and beside each cut in float64 and float32 steps."""
     copy = PrototypeMIQP(model, X)._scores
-    splits = np.flatnonzero(copy.forest.point >= 0)[:300]
-    points, cuts = copy.forest.point[splits], copy.forest.cut[splits]
+    splits = np.flatnonzero(copy.forest.feature >= 0)[:300]
+    points, cuts = copy.forest.feature[splits], copy.forest.threshold[splits]
     rounded, rows = cuts.astype("f4"), [flat(X)]
     for values in (
         *(cuts, np.nextafter(cuts, np.inf), np.nextafter(cuts, -np.inf)),

@@ -14,9 +14,9 @@ from made_up import assert_flips, bumps, flat, forest
 from sklearn.linear_model import LogisticRegression
 
 from tscf import NoCounterfactualWarning, PrototypeMIQP
-from tscf.prototype import strategy
-from tscf.prototype.problem import Outcome, no_mix
-from tscf.prototype.solver import handover, jobs
+from tscf.explainers.prototype import strategy
+from tscf.explainers.prototype.problem import Outcome, no_mix
+from tscf.explainers.prototype.solver import jobs, miqp
 
 X, y = bumps(16, 2, 5, noise=0.8)
 MODEL = forest(X, y, 3, 2)
@@ -112,7 +112,7 @@ def test_no_result_and_no_proof_is_not_found(monkeypatch):
 
 
 def test_too_large_a_model_is_refused_or_left_out(monkeypatch):
-    monkeypatch.setattr(handover, "MAX_COEFFICIENTS", 10)
+    monkeypatch.setattr(miqp, "MAX_COEFFICIENTS", 10)
     with pytest.raises(ValueError, match="n_candidates"):
         PrototypeMIQP(MODEL, X).to_pyomo(X[0])
     with pytest.raises(ValueError, match="n_candidates"):

@@ -28,7 +28,7 @@ def test_imports_run_one_way():
     graph = imports_by_module()
     assert list(graphlib.TopologicalSorter(graph).static_order())
     for module, imported in graph.items():
-        for explainer in ("tscf.glacier", "tscf.prototype"):
+        for explainer in ("tscf.explainers.glacier", "tscf.explainers.prototype"):
             if not module.startswith(explainer):
                 assert not any(name.startswith(explainer) for name in imported), module
 

@@ -9,8 +9,8 @@ from tscf.explanation import Explanation, NoCounterfactualWarning
 from tscf.query import Query, SearchResult
 
 if TYPE_CHECKING:
-    from tscf.glacier.explainer import Glacier
-    from tscf.prototype.explainer import PrototypeMIQP
+    from tscf.explainers.glacier.explainer import Glacier
+    from tscf.explainers.prototype.explainer import PrototypeMIQP
 
 __all__ = [
     "Constraints",
@@ -23,7 +23,10 @@ __all__ = [
     "SearchResult",
 ]
 
-_EXPLAINERS = {"Glacier": "tscf.glacier.explainer", "PrototypeMIQP": "tscf.prototype.explainer"}
+_EXPLAINERS = {
+    "Glacier": "tscf.explainers.glacier.explainer",
+    "PrototypeMIQP": "tscf.explainers.prototype.explainer",
+}
 
 
 def __getattr__(name: str) -> Any:

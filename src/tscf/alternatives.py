@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tscf.arrays import Bools, Floats, read_only
+from tscf.data.arrays import Bools, Floats, read_only
 from tscf.explanation import Explanation
 from tscf.query import Query
 

@@ -10,18 +10,18 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tscf.alternatives import find_alternatives
-from tscf.arrays import Floats, channel_spread, read_only, to_floats
-from tscf.batching import rows_per_call
-from tscf.classifier import Classifier
 from tscf.constraints import Constraints
+from tscf.data.arrays import Floats, channel_spread, read_only, to_floats
+from tscf.data.labels import find_label
+from tscf.data.layout import Series
+from tscf.data.reference import read_reference
 from tscf.explanation import Explanation
-from tscf.labels import find_label
-from tscf.layout import Series
-from tscf.options import check_count
-from tscf.parallel import map_chunks
+from tscf.models.batching import rows_per_call
+from tscf.models.model import Classifier
 from tscf.query import Query, SearchResult
-from tscf.reference import read_reference
-from tscf.verdicts import Judge, warn_if_failed, warn_of_failures
+from tscf.utils.options import check_count
+from tscf.utils.parallel import map_chunks
+from tscf.verification import Judge, warn_if_failed, warn_of_failures
 
 
 class _Request(NamedTuple):

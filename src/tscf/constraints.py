@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tscf.arrays import Bools, Floats, is_pandas, read_only
-from tscf.layout import Axes, Series
+from tscf.data.arrays import Bools, Floats, is_pandas, read_only
+from tscf.data.layout import Axes, Series
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from tscf.arrays import MAX_MAGNITUDE, Floats, Ints, to_floats
-from tscf.jit import kernel
-from tscf.options import check_count
+from tscf.data.arrays import MAX_MAGNITUDE, Floats, Ints, to_floats
+from tscf.utils.jit import kernel
+from tscf.utils.options import check_count
 
 __all__ = ["dtw_distance", "dtw_path"]
 

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tscf import summary
-from tscf.arrays import Bools, Floats
-from tscf.layout import Axes
+from tscf.data.arrays import Bools, Floats
+from tscf.data.layout import Axes
 from tscf.query import Status
+from tscf.reporting import words
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -87,7 +87,7 @@ class Explanation:
         return iter((self.counterfactual, self.label, self.meta))
 
     def __str__(self) -> str:
-        return summary.describe(self)
+        return words.describe(self)
 
     def __repr__(self) -> str:
         return (

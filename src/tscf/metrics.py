@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tscf.arrays import Floats
-from tscf.changes import stretches
+from tscf.data.arrays import Floats
+from tscf.data.changes import stretches
+from tscf.data.labels import matching_labels
+from tscf.data.reference import read_reference
 from tscf.dtw import dtw_distance
 from tscf.explanation import Explanation
-from tscf.labels import matching_labels
-from tscf.reference import read_reference
 
 __all__ = ["evaluate"]
 

@@ -12,11 +12,11 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from tscf import summary
-from tscf.arrays import Floats, channel_spread
-from tscf.changes import channels_by_change, stretches
+from tscf.data.arrays import Floats, channel_spread
+from tscf.data.changes import channels_by_change, stretches
 from tscf.explanation import Explanation
-from tscf.options import check_count
+from tscf.reporting import words
+from tscf.utils.options import check_count
 
 __all__ = ["plot_change_map", "plot_explanation"]
 
@@ -91,7 +91,7 @@ def plot_change_map(explanations: Iterable[Explanation], ax: Axes | None = None)
     rows = np.arange(len(size) + 1) - 0.5
     mesh = ax.pcolormesh(times.edges, rows, size, cmap="Oranges", vmin=0, rasterized=True)
     named = np.arange(len(size))[:: -(-len(size) // MAX_CHANNEL_LABELS)]
-    names = [_shortened(summary.channel_name(axes.channels[row])) for row in named]
+    names = [_shortened(words.channel_name(axes.channels[row])) for row in named]
     ax.set_yticks(named, names, fontsize="small", **PLAIN)
     ax.set_ylim(rows[-1], rows[0])
     times.label(ax, show_name=True)
@@ -215,7 +215,7 @@ def _channel_label(result: Explanation, channel: int) -> str:
     name = result.axes.channels[channel]
     if len(result.change) == 1:
         return "value" if name == 0 else _shortened(name)
-    label = _shortened(summary.channel_name(name), 20)
+    label = _shortened(words.channel_name(name), 20)
     if len(result.meta.get("weights", ())):
         weights = _weights(result)[:2, channel]
         more = ", …" if len(result.meta["weights"]) > 2 else ""
@@ -233,7 +233,7 @@ def _add_title_and_legend(panels: Any, result: Explanation, n_drawn: int) -> Non
     )
     notes += [f"{n_frozen} frozen"] if n_frozen and n_channels > 1 else []
     notes += [f"{n_hidden} lighter prototypes are not drawn"] if n_hidden > 0 else []
-    title = "\n".join(filter(None, [_shortened(summary.headline(result), 110), "; ".join(notes)]))
+    title = "\n".join(filter(None, [_shortened(words.headline(result), 110), "; ".join(notes)]))
     panels[0].set_title(title, loc="left", fontsize="medium", **PLAIN)
     entries = {
         label: handle

@@ -6,10 +6,10 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tscf.arrays import Bools, Floats, Ints
-from tscf.classifier import Classifier
 from tscf.constraints import Limits
-from tscf.layout import Axes
+from tscf.data.arrays import Bools, Floats, Ints
+from tscf.data.layout import Axes
+from tscf.models.model import Classifier
 
 Status = Literal["optimal", "found", "infeasible", "not_found"]
 

@@ -1,0 +1,1 @@
+"""Users' containers in and out: arrays, names and times, labels and gaps."""

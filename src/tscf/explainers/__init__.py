@@ -1,0 +1,1 @@
+"""The explainers, and the search steps that they share. None imports another."""

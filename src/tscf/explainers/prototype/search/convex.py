@@ -1,0 +1,168 @@
+"""The cheapest mix inside one box: a convex quadratic programme.
+
+Constraints become heavily weighted rows of a non-negative least-squares problem. Weights and rows
+join it only when they are needed, so its size does not grow with the number of prototypes.
+"""
+
+from typing import Any
+
+import numpy as np
+from scipy.optimize import nnls
+
+from tscf.data.arrays import Bools, Floats
+from tscf.explainers.prototype.forest import cell_of
+from tscf.explainers.prototype.problem import Mix, Outcome, Problem, no_mix
+from tscf.explainers.prototype.search.settle import mix_series, settle
+from tscf.utils.deadline import Deadline
+
+# A constraint is then broken by about 1e-10 of its size, and its multiplier keeps six digits.
+PENALTY = 1e5
+# Kept from each cut, relative to the values there: a few float32 steps.
+CELL_MARGIN = 4e-7
+MAX_ROUNDS = 40
+MAX_COLUMNS = 600
+NEW_COLUMNS_PER_CHANNEL = 6
+
+
+def polish(
+    problem: Problem,
+    mix: Mix,
+    deadline: Deadline,
+    cell: tuple[Floats, Floats] | None = None,
+) -> Mix:
+    """Return the cheapest mix that changes the same channels and reaches the same leaves.
+
+    Other prototypes join as far as the problem allows. The cost is infinite if no win results.
+    """
+    series = mix_series(problem, mix.prototypes, mix.weights)
+    lower, upper = cell or cell_of(problem.forest, series)
+    size = np.abs(series) + np.abs(series - problem.x)
+    margin = np.minimum(CELL_MARGIN * size + 100 * problem.clearance, (upper - lower) / 4)
+    # Where x itself sits closer to a cut than that, it may stay.
+    lower = np.where(lower < problem.x, np.minimum(lower + margin, problem.x), lower + margin)
+    upper = np.where(upper >= problem.x, np.maximum(upper - margin, problem.x), upper - margin)
+    channels = mix.weights.any(axis=0) | (problem.fee == 0)
+    allowed = np.tile(channels, (len(problem.ends), 1))
+    found = mix
+    if problem.max_prototypes > len(mix.prototypes):
+        found = cheapest_in_box(problem, (lower, upper), allowed, mix, deadline).best
+    if found is mix or len(found.prototypes) > problem.max_prototypes:
+        kept = found.heaviest(problem.max_prototypes)
+        allowed &= np.isin(np.arange(len(allowed)), kept.prototypes)[:, None]
+        found = cheapest_in_box(problem, (lower, upper), allowed, kept, deadline).best
+    return settle(problem, found)
+
+
+def cheapest_in_box(
+    problem: Problem, box: tuple[Floats, Floats], allowed: Bools, start: Mix, deadline: Deadline
+) -> Outcome:
+    """Minimise the cost, fees aside, over the `allowed` weights and with no prototype limit.
+
+    The mix is not checked: it breaks the constraints if they cannot be met. The bound is true.
+    """
+    n_channels, x = problem.n_channels, problem.x
+    root = np.sqrt(problem.weight)
+    steps = ((problem.ends - x) * root).reshape(len(problem.ends), n_channels, -1)
+    lengths = np.sqrt(np.einsum("bjt,bjt->bj", steps, steps))
+    unit = lengths.max()
+    if not unit > 0:
+        return Outcome(no_mix(n_channels), 0.0)
+    steps, allowed = steps / unit, allowed & (lengths > 0)
+    lengths = np.where(allowed, lengths / unit, 1.0)
+    anchor = (problem.anchor * root / unit).reshape(n_channels, -1)
+    lower = ((np.maximum(box[0], problem.lower) - x) * root / unit).reshape(n_channels, -1)
+    upper = ((np.minimum(box[1], problem.upper) - x) * root / unit).reshape(n_channels, -1)
+    slopes = problem.slopes * unit / root
+    norms = np.maximum(np.linalg.norm(slopes, axis=1), np.finfo(float).tiny)
+    slopes = (slopes / norms[:, None]).reshape(len(slopes), *anchor.shape)
+    needed = problem.shortfall / norms
+    gains = np.einsum("rjt,bjt->rbj", slopes, steps)
+
+    weights = np.zeros(allowed.shape)
+    weights[start.prototypes] = start.weights
+    working, change, bound = allowed & (weights > 0), np.zeros(anchor.shape), 0.0
+    at_lower, at_upper = lower > 0, upper < 0
+    for _ in range(MAX_ROUNDS):
+        prototype, channel = np.nonzero(working)
+        if len(prototype) > MAX_COLUMNS or deadline.passed:
+            break
+        columns, in_channel = steps[prototype, channel], channel == np.arange(n_channels)[:, None]
+        (low_j, low_t), (up_j, up_t) = np.nonzero(at_lower), np.nonzero(at_upper)
+        rows = np.vstack(
+            [
+                in_channel,
+                -gains[:, prototype, channel],
+                -columns.T[low_t] * in_channel[low_j],
+                columns.T[up_t] * in_channel[up_j],
+            ]
+        )
+        most = np.concatenate([np.ones(n_channels), -needed, -lower[at_lower], upper[at_upper]])
+        if len(rows) > 2 * MAX_COLUMNS:
+            break
+        values = _penalised_least_squares(columns, in_channel, anchor, rows, most)
+        weights[:] = 0.0
+        weights[prototype, channel] = values
+        change = in_channel @ (values[:, None] * columns)
+
+        # The multipliers give the Lagrangian, whose slopes price the weights left out.
+        excess = rows @ values - most
+        prices = 2 * PENALTY**2 * np.maximum(excess, 0.0)
+        on_sum, on_gain, on_lower, on_upper = np.split(
+            prices, np.cumsum([n_channels, len(needed), len(low_j)])
+        )
+        pull = 2 * (change - anchor) - np.tensordot(on_gain, slopes, 1)
+        pull[at_lower] -= on_lower
+        pull[at_upper] += on_upper
+        slope = np.where(allowed, np.einsum("bjt,jt->bj", steps, pull), 0.0)
+        square = ((change - anchor) ** 2).sum()
+        descent = np.minimum(slope.min(axis=0), 0.0).sum() - (slope * weights).sum()
+        bound = max(bound, square + prices[n_channels:] @ excess[n_channels:] + descent)
+
+        promise = np.where(allowed & ~working, (slope + on_sum) / lengths, 0.0)
+        ranked = np.argsort(promise, axis=0)[:NEW_COLUMNS_PER_CHANNEL]
+        joining = np.zeros_like(working)
+        np.put_along_axis(joining, ranked, True, axis=0)
+        joining &= promise < -1e-5 * np.abs(pull).max()
+        below, above = (change < lower) & ~at_lower, (change > upper) & ~at_upper
+        room = MAX_COLUMNS - np.count_nonzero(weights)
+        if joining.sum() > room:
+            joining &= promise < np.partition(promise[joining], room)[room]
+        if not (joining.any() or below.any() or above.any()):
+            break
+        idle = (weights == 0) & joining.any()
+        idle &= (slope + on_sum > 0) | (working.sum() + joining.sum() > MAX_COLUMNS)
+        working, at_lower, at_upper = (
+            (working & ~idle) | joining,
+            at_lower | below,
+            at_upper | above,
+        )
+    weights /= np.maximum(weights.sum(axis=0), 1.0)
+    cost = unit**2 * ((change - anchor) ** 2).sum() + problem.offset
+    mix = Mix(cost + problem.fee * weights.any(axis=0).sum(), np.arange(len(weights)), weights)
+    return Outcome(mix.trimmed(), float(unit**2 * bound + problem.offset))
+
+
+def _penalised_least_squares(
+    columns: Floats, in_channel: Bools, anchor: Floats, rows: Floats, most: Floats
+) -> Floats:
+    """Minimise ``|change - anchor|**2 + PENALTY**2 * |max(rows @ values - most, 0)|**2``."""
+    n_columns, n_rows = len(columns), len(rows)
+    if not n_columns:
+        return np.zeros(0)
+    matrix, target = (
+        np.zeros((n_rows + n_columns, n_columns + n_rows)),
+        np.zeros(n_rows + n_columns),
+    )
+    matrix[:n_rows] = PENALTY * np.hstack([rows, np.eye(n_rows)])
+    target[:n_rows] = PENALTY * most
+    for channel in np.flatnonzero(in_channel.any(axis=1)):
+        members = np.flatnonzero(in_channel[channel])
+        # The triangular factor has the same least squares in far fewer rows.
+        factor: Any = np.linalg.qr(np.vstack([columns[members], anchor[channel]]).T, mode="r")
+        factor = factor[: len(members)]
+        matrix[np.ix_(n_rows + members[: len(factor)], members)] = factor[:, :-1]
+        target[n_rows + members[: len(factor)]] = factor[:, -1]
+    try:
+        return nnls(matrix, target, maxiter=20 * len(target))[0][:n_columns]
+    except RuntimeError:  # Degenerate rows can make it cycle. Zero weights are simply no win.
+        return np.zeros(n_columns)

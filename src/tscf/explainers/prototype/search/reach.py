@@ -1,0 +1,100 @@
+"""How far a mix of a given cost can move each point, and the lower bound that follows."""
+
+import contextlib
+import itertools
+import math
+
+import numpy as np
+from scipy.optimize import nnls
+
+from tscf.data.arrays import Floats
+from tscf.explainers.prototype.forest import ball_box, restrict
+from tscf.explainers.prototype.problem import Problem, highest_cost, hull
+from tscf.explainers.prototype.search.branching import branch_and_bound
+from tscf.explainers.prototype.search.levels import point_levels
+from tscf.models.trees.forest import LEAF
+from tscf.utils.deadline import Deadline
+
+MAX_PROJECTION_WORK = 150_000_000
+BOUND_WORK = 1_000_000
+N_BISECTIONS = 6
+CHANNEL_SET_WORK = 3_000_000
+
+
+def reachable(problem: Problem, limit: float, shares: Floats | None = None) -> Problem:
+    """Return the problem without the values and leaves that no mix within `limit` can reach.
+
+    `shares`, from `cone_shares`, narrows it further.
+    """
+    (near_lower, near_upper), (lower, upper) = ball_box(problem, limit), hull(problem)
+    if limit < np.inf and shares is not None and not problem.anchor.any():
+        radius = np.sqrt(max(limit - problem.fee, 0.0) / problem.weight) + problem.clearance
+        near_lower, near_upper = problem.x + np.array([[-1], [1]]) * shares * radius
+    lower, upper = np.maximum(lower, near_lower), np.minimum(upper, near_upper)
+    return problem._replace(forest=restrict(problem.forest, lower, upper), lower=lower, upper=upper)
+
+
+def cone_shares(problem: Problem, limit: float, deadline: Deadline) -> Floats:
+    """Return the most of its length that a mix can spend on each point, downward and upward.
+
+    That is the length of the point's axis once projected onto the prototypes' cone. It is worked
+    out for the points that the trees test within `limit`, and left at one where that takes long.
+    """
+    shares, length = np.ones((2, len(problem.x))), len(problem.x) // problem.n_channels
+    if problem.anchor.any():  # `reachable` has no use for them along a warping path.
+        return shares
+    tested = np.unique(restrict(problem.forest, *ball_box(problem, limit)).feature)
+    if len(tested) * len(problem.ends) * length * min(length, 30) > MAX_PROJECTION_WORK:
+        return shares
+    steps = (problem.ends - problem.x) * np.sqrt(problem.weight)
+    for point in tested[tested != LEAF]:
+        if deadline.passed:
+            break
+        first = point - point % length
+        cone, axis = steps[:, first : first + length].T, np.arange(length) == point % length
+        for side, sign in enumerate((-1.0, 1.0)):
+            with contextlib.suppress(RuntimeError):  # Without a projection, the share stays one.
+                missed = nnls(cone, sign * axis)[1]
+                shares[side, point] = np.sqrt(max(1 - missed**2, 0.0)) + 1e-6
+    return shares
+
+
+def free_points_bound(problem: Problem, limit: float, deadline: Deadline) -> float:
+    """Return a bound for any number of prototypes, where `limit` is the cost of a known win.
+
+    Within its reach, each point may move on its own. A cost is a bound if even that cannot win.
+    """
+    shares = cone_shares(problem, limit, deadline)
+    low, high = 0.0, np.sqrt(min(limit, highest_cost(problem)) - problem.fee)
+    fees = problem.fee and problem.fee * _fewest_channels(
+        reachable(problem, limit, shares), deadline
+    )
+    for step in range(N_BISECTIONS + 1):
+        if deadline.passed:
+            break
+        radius = (low + high) / 2 if step else high
+        near = reachable(problem, problem.fee + radius**2, shares)
+        levels = point_levels(near, near.lower, near.upper)[0]
+        verdict = branch_and_bound(levels, radius**2, BOUND_WORK)
+        proved = min(verdict.bound, verdict.cost, radius**2)
+        if proved == radius**2 and not step:
+            return limit
+        low, high = max(low, np.sqrt(max(proved, 0.0))), high if proved == radius**2 else radius
+    return min(fees + low**2, limit)
+
+
+def _fewest_channels(near: Problem, deadline: Deadline) -> int:
+    """Return how many channels must change: no fewer win, even with each best leaf."""
+    channel_of = np.arange(len(near.x)) // (len(near.x) // near.n_channels)
+    work = CHANNEL_SET_WORK // (len(near.x) + len(near.forest.feature) + 2000)
+    for count in range(1, near.n_channels):
+        if (work := work - math.comb(near.n_channels, count)) < 0:
+            return count
+        for channels in itertools.combinations(range(near.n_channels), count):
+            moving = (channel_of[:, None] == channels).any(axis=1)
+            forest = restrict(near.forest, *np.where(moving, (near.lower, near.upper), near.x))
+            values = np.where(forest.feature[:, None] == LEAF, forest.value, -np.inf)
+            best = forest.bias + np.maximum.reduceat(values, forest.roots).sum(axis=0)
+            if (best >= 0).all() or deadline.passed:
+                return count
+    return near.n_channels

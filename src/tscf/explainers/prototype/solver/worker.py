@@ -1,0 +1,108 @@
+"""The process in which Pyomo and the solver run. It answers pickled jobs until its input ends."""
+
+import logging
+import os
+import pickle
+import signal
+import time
+from typing import Any
+
+import numpy as np
+import pyomo.environ as pyo
+import pyscipopt
+from pyomo.contrib.solver.common.base import Availability
+from pyomo.contrib.solver.common.factory import SolverFactory
+
+from tscf.explainers.prototype.solver.formulation import build_model
+from tscf.explainers.prototype.solver.jobs import PYOMO_NAMES, Answer, Job
+
+# Handing a model to a solver takes about this multiple of the time spent building it.
+HANDOVER_FACTOR = 3.0
+GUROBI_SIZE_ERROR = 10010
+SCIP_OPTIONS = {
+    "nlp/disable": True,  # The NLP solver in SCIP's wheel can abort the process.
+    "display/verblevel": 0,  # With its log on, Pyomo's interface can hang.
+}
+
+
+def solve(job: Job) -> Answer:
+    """Build and solve the job's model."""
+    started = time.time()
+    name = _default_solver() if job.solver == "auto" else job.solver
+    model = build_model(job.problem, job.limit, job.cost_unit)
+    model.other_leaves = pyo.ConstraintList()
+    for leaves in job.excluded:
+        model.other_leaves.add(sum(model.leaf[leaf] for leaf in leaves) <= len(leaves) - 1)
+    seconds = job.end_time - time.time() - HANDOVER_FACTOR * (time.time() - started)
+    if seconds <= 0:
+        return Answer(name)
+    solver = pyo.SolverFactory(PYOMO_NAMES.get(name, name))
+    options: dict[str, Any] = {}
+    if name.startswith("scip"):
+        options = SCIP_OPTIONS | {"limits/gap": job.gap}
+        options |= _scip_proof_settings() if job.limit < np.inf else {}
+    elif name.startswith("gurobi"):
+        options = {"MIPGap": job.gap, "TimeLimit": seconds}
+    if hasattr(solver, "set_instance"):
+        solver.set_instance(model)
+    results = solver.solve(model, timelimit=seconds, options=options, load_solutions=False)
+
+    ending = results.solver.termination_condition
+    if ending in (ending.infeasible, ending.infeasibleOrUnbounded):
+        return Answer(name, job.limit)
+    if ending not in (ending.optimal, ending.maxTimeLimit, ending.feasible):
+        return Answer(name, error=f"{name} stopped with status {ending}.")
+    bound = results.problem.lower_bound
+    bound = (
+        min(bound * job.cost_unit, job.limit) if bound is not None and np.isfinite(bound) else 0.0
+    )
+    if not len(results.solution):
+        return Answer(name, bound)
+    model.solutions.load_from(results)
+    weights = np.array([alpha.value or 0.0 for alpha in model.alpha.values()])
+    weights = weights.reshape(len(model.prototypes), -1)
+    # A binary that is zero within tolerance still lets a trace of weight through.
+    weights *= np.round([flag.value or 0 for flag in model.changed.values()])
+    if hasattr(model, "used"):
+        weights *= np.round([[flag.value or 0] for flag in model.used.values()])
+    reached = [leaf for leaf, share in getattr(model, "leaf", {}).items() if share.value > 0.5]
+    return Answer(name, bound, np.maximum(weights, 0.0), tuple(reached))
+
+
+def _scip_proof_settings() -> dict[str, Any]:
+    """Return the settings that spend SCIP's time on the proof, since the search has a solution."""
+    plain, tuned = pyscipopt.Model(), pyscipopt.Model()
+    tuned.setHeuristics(pyscipopt.SCIP_PARAMSETTING.OFF)
+    tuned.setSeparating(pyscipopt.SCIP_PARAMSETTING.FAST)
+    tuned.setPresolve(pyscipopt.SCIP_PARAMSETTING.FAST)
+    return dict(tuned.getParams().items() - plain.getParams().items())
+
+
+def _default_solver() -> str:
+    licence = SolverFactory("gurobi_persistent").available()
+    return "gurobi" if licence == Availability.FullLicense else "scip"
+
+
+def main() -> None:
+    """Serve jobs from standard input."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C means.
+    logging.disable(logging.WARNING)
+    # Solvers print to standard output, so answers go through a private copy of it.
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    jobs = os.fdopen(0, "rb")
+    while jobs.peek(1):
+        job = pickle.load(jobs)
+        try:
+            answer = solve(job)
+        except Exception as error:
+            too_large = getattr(error, "errno", None) == GUROBI_SIZE_ERROR
+            answer = Answer(
+                job.solver, error=f"{type(error).__name__}: {error}", over_licence=too_large
+            )
+        pickle.dump(answer, answers)
+        answers.flush()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""One view of any model, and batching."""

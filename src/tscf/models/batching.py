@@ -1,0 +1,30 @@
+"""Call a model on many series without holding more than a fixed amount of memory."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tscf.data.arrays import Floats
+
+MAX_CALL_BYTES = 32 * 2**20
+# Models such as ROCKET expand even a short series into thousands of features.
+MAX_CALL_ROWS = 2048
+
+
+def rows_per_call(row_size: int) -> int:
+    """Return how many rows of `row_size` floats fit one model call."""
+    return max(1, min(MAX_CALL_ROWS, MAX_CALL_BYTES // (8 * row_size)))
+
+
+def chunks(n_rows: int, row_size: int) -> Iterator[slice]:
+    """Cut `n_rows` rows of `row_size` floats into slices that each fit one model call."""
+    step = rows_per_call(row_size)
+    return (slice(start, min(start + step, n_rows)) for start in range(0, n_rows, step))
+
+
+def call_in_chunks(call: Callable[[Floats], NDArray[Any]], batch: Floats) -> NDArray[Any]:
+    """Apply `call` to each chunk of a non-empty batch and join the results."""
+    parts = [call(batch[rows]) for rows in chunks(len(batch), batch[0].size)]
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)

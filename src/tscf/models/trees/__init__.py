@@ -1,0 +1,1 @@
+"""Trees and linear forms read from a fitted model, and their compiled scorer."""

@@ -1,0 +1,1 @@
+"""Words, HTML and saved results."""

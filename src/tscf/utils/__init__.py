@@ -1,0 +1,1 @@
+"""Compilation, parallel work, deadlines and option checks."""
