@@ -1,0 +1,335 @@
+"""Do answers outlast the model, and what do they cost? Any explainer, beside its peers."""
+
+import ast
+import json
+import time
+import warnings
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import joblib
+import numpy as np
+import pandas as pd
+from common import arguments, flat, load, show
+
+import tscf
+
+TUNING_SETS = ("ECG200", "GunPoint", "Lightning2", "BasicMotions", "NATOPS")
+HELD_OUT_SETS = ("ArrowHead", "RacketSports")
+MODELS = ("forest", "XGBoost", "MiniRocket", "MLP", "CNN")
+N_SEEDS = 4
+NOISE, N_NOISE_DRAWS = 0.02, 20
+COSTS = ["L2", "points", "stretches", "units"]
+
+
+class Cell(NamedTuple):
+    """A model, its other seeds, their training data, and the questions put to the first."""
+
+    models: list[Any]
+    X: np.ndarray
+    y: np.ndarray
+    series: np.ndarray
+    targets: np.ndarray
+
+
+def standardised(name, data_dir):
+    """Return X, y, X_test, y_test, with standardised channels and numbered labels."""
+    X, y, X_test, y_test = load(name, data_dir)
+    mean, spread = X.mean(axis=(0, 2), keepdims=True), X.std(axis=(0, 2), keepdims=True)
+    X, X_test = (((part - mean) / spread).astype(np.float32).astype(float) for part in (X, X_test))
+    classes, y = np.unique(y, return_inverse=True)
+    return X, y, X_test, np.searchsorted(classes, y_test)
+
+
+def fit(kind, X, y, seed):
+    if kind == "CNN":
+        return fit_network(X, y, seed)
+    if kind == "MiniRocket":
+        from aeon.classification.convolution_based import MiniRocketClassifier
+
+        return MiniRocketClassifier(random_state=seed).fit(X, y)
+    from sklearn.ensemble import RandomForestClassifier
+    from sklearn.neural_network import MLPClassifier
+    from xgboost import XGBClassifier
+
+    unfitted = {
+        "forest": RandomForestClassifier,
+        # Without sampling, the seed would change nothing.
+        "XGBoost": partial(XGBClassifier, subsample=0.8, colsample_bytree=0.5, n_jobs=1),
+        "MLP": partial(MLPClassifier, max_iter=1000),
+    }
+    return unfitted[kind](random_state=seed).fit(flat(X), y)
+
+
+def fit_network(X, y, seed):
+    import torch
+    from torch import nn
+
+    torch.manual_seed(seed)
+    layers = []
+    for before, after, width in ((X.shape[1], 16, 7), (16, 32, 5), (32, 16, 3)):
+        layers += nn.Conv1d(before, after, width, padding="same"), nn.BatchNorm1d(after), nn.ReLU()
+    head = nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(16, y.max() + 1)
+    network = nn.Sequential(*layers, *head)
+    optimiser = torch.optim.Adam(network.parameters(), 1e-2)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, 150)
+    inputs, labels = torch.tensor(X).float(), torch.tensor(y)
+    for _ in range(schedule.T_max):
+        optimiser.zero_grad()
+        nn.functional.cross_entropy(network(inputs), labels).backward()
+        optimiser.step()
+        schedule.step()
+    return network.eval()
+
+
+def probabilities(model, X):
+    if hasattr(model, "predict_proba"):
+        return model.predict_proba(flat(X) if hasattr(model, "n_features_in_") else X)
+    import torch
+
+    with torch.no_grad():
+        return model(torch.tensor(X).float()).softmax(dim=1).numpy()
+
+
+def predict(model, X):
+    """Return the model's own labels for an (n, C, T) batch."""
+    if hasattr(model, "predict"):
+        return model.predict(flat(X) if hasattr(model, "n_features_in_") else X)
+    return probabilities(model, X).argmax(axis=1)
+
+
+def cached(options, key, compute):
+    path = options.cache / f"{key}.joblib"
+    if not path.exists():
+        options.cache.mkdir(parents=True, exist_ok=True)
+        joblib.dump(compute(), path.with_suffix(".part"))
+        path.with_suffix(".part").replace(path)
+    return joblib.load(path)
+
+
+def cell(name, kind, options):
+    """Ask, of correctly classified test series, for the class of the nearest unlike neighbour."""
+    X, y, X_test, y_test = standardised(name, options.data_dir)
+    models = cached(options, f"{name}-{kind}", lambda: [fit(kind, X, y, s) for s in range(N_SEEDS)])
+    labels, right = cached(
+        options,
+        f"{name}-{kind}-labels",
+        lambda: (predict(models[0], X), predict(models[0], X_test) == y_test),
+    )
+    rows = np.random.default_rng(options.seed).permutation(np.flatnonzero(right))[: options.series]
+    gaps = np.array([((X - x) ** 2).sum(axis=(1, 2)) for x in X_test[rows]])
+    nearest = np.where(labels != y_test[rows, None], gaps, np.inf).argmin(axis=1)
+    return Cell(models, X, y, X_test[rows], labels[nearest])
+
+
+def cpu_time(call):
+    started = time.process_time()
+    result = call()
+    return result, time.process_time() - started
+
+
+def unit(model, x):
+    """Return the time of one single-row predict."""
+    return np.median([cpu_time(lambda: predict(model, x[None]))[1] for _ in range(7)])
+
+
+def measure(cell, answer):
+    """Return a row for each series of the cell; `answer(x, target)` gives its counterfactual."""
+    model, *others = cell.models
+    runs = [cpu_time(partial(answer, x, target)) for x, target in zip(cell.series, cell.targets)]
+    found = np.array([np.reshape(result, cell.X.shape[1:]) for result, _ in runs], dtype=float)
+    noise = np.random.default_rng(0).normal(0, NOISE, (N_NOISE_DRAWS, *found.shape))
+    noisy = predict(model, np.concatenate(found + noise)).reshape(N_NOISE_DRAWS, -1)
+    changed, seconds = found != cell.series, np.array([seconds for _, seconds in runs])
+    table = pd.DataFrame(
+        {
+            "valid": predict(model, found) == cell.targets,
+            "seeds": np.mean([predict(other, found) == cell.targets for other in others], axis=0),
+            "noise": (noisy == cell.targets).mean(axis=0),
+            "L2": np.linalg.norm(flat(found - cell.series), axis=1),
+            "points": changed.mean(axis=(1, 2)),
+            "stretches": np.diff(changed, prepend=False, append=False).sum(axis=(1, 2)) / 2,
+            "channels": changed.any(axis=2).sum(axis=1),
+            "ms": 1e3 * seconds,
+            "units": seconds / unit(model, found[0]),
+        }
+    ).astype(float)
+    table.loc[table.valid == 0, ["L2", "points", "stretches", "channels"]] = np.nan
+    return table
+
+
+def build(options, model, data, **settings):
+    return getattr(tscf, options.explainer)(model, data, **dict(options.set) | settings)
+
+
+def ours(cell, options):
+    explainer = build(options, cell.models[0], (cell.X, cell.y))
+    explainer.explain(cell.series[0], class_of_interest=cell.targets[0])
+    return measure(cell, lambda x, to: explainer.explain(x, class_of_interest=to).counterfactual)
+
+
+def summary(table):
+    medians = table[["ms", "units"]].median().to_dict()
+    return table.mean().to_dict() | medians | {"median stretches": table.stretches.median()}
+
+
+def geometric_mean(ratios):
+    return np.exp(np.log(ratios).mean())
+
+
+def cells(options):
+    tables = {
+        (name, kind): ours(cell(name, kind, options), options)
+        for name in options.sets
+        for kind in options.models
+    }
+    rows = [{"data": name, "model": kind} | summary(t) for (name, kind), t in tables.items()]
+    show(f"{options.explainer}: means, but median times; a unit is one single-row predict", rows)
+    everything = pd.concat(tables, names=["data", "model"])
+    groups = [*everything.groupby("model"), ("all", everything)]
+    rows = [{"model": kind} | summary(t) | dict(geometric_mean(t[COSTS])) for kind, t in groups]
+    show(f"By model: {', '.join(COSTS)} are geometric means", rows)
+
+
+def fastpace(options):
+    """Rebuild the cells on which FastPACE's authors' code was run, and compare series by series."""
+    if options.fastpace is None:
+        print("\nfastpace: left out, since --fastpace is not given")
+        return
+    tables = {}
+    for name, theirs in json.loads(options.fastpace.read_text()).items():
+        if name == "method":
+            continue
+        series = standardised(name, options.data_dir)[2][theirs["rows"]]
+        asked = cell(name, "forest", options)._replace(series=series, targets=theirs["targets"])
+        if sum(tree.tree_.node_count for tree in asked.models[0].estimators_) != theirs["nodes"]:
+            raise SystemExit(f"The forest for {name} is not the one that FastPACE explained.")
+        tables[name] = table = ours(asked, options)
+        table[COSTS] /= np.transpose([theirs[k] for k in ("l2", "points", "stretches", "predicts")])
+        table["their seeds"] = theirs["retrained"]
+    tables["all"] = pd.concat(tables)
+    shares = ["valid", "seeds", "their seeds", "noise"]
+    rows = [
+        {"data": name, **t[shares].mean(), **geometric_mean(t[COSTS])} for name, t in tables.items()
+    ]
+    show(f"{options.explainer} over FastPACE, on a forest: geometric means of ratios", rows)
+
+
+class Probabilities:
+    """Any of the models, as tscf-eval wants it."""
+
+    def __init__(self, model, shape):
+        self.predict_proba = lambda X: probabilities(model, np.reshape(X, (-1, *shape)))
+        self.predict = lambda X: self.predict_proba(X).argmax(axis=1)
+
+
+def run_peer(peer, cell):
+    model, pairs = cell.models[0], list(zip(cell.X, cell.y))
+    if peer == "FastPACE port":
+        from cfts.cf_fastpace import fastpace_cf, train_plausibility_autoencoder
+
+        encoder, error = train_plausibility_autoencoder(cell.X.astype(np.float32), "cpu")
+        call = partial(fastpace_cf, autoencoder=encoder, ae_max_error=error, seed=0)
+        return measure(cell, lambda x, target: call(x, model, target, pairs)[0])
+    if peer == "Multi-SpaCE port":
+        from cfts.cf_multispace.multispace import multispace_cf
+
+        return measure(cell, lambda x, target: multispace_cf(x, model, target, pairs)[0])
+    from tscf_eval import counterfactuals
+
+    explainer = getattr(counterfactuals, peer)(
+        Probabilities(model, cell.X.shape[1:]), (cell.X, cell.y)
+    )
+    if peer == "NativeGuide":  # It takes no target, and goes to the nearest unlike neighbour.
+        return measure(cell, lambda x, _: explainer.explain(x)[0])
+    return measure(cell, lambda x, target: explainer.explain(x, class_of_interest=target)[0])
+
+
+def peers(options):
+    rows = []
+    for kind in options.models:
+        asked = {name: cell(name, kind, options) for name in options.sets}
+        mine = pd.concat([ours(one, options) for one in asked.values()])
+        rows.append({"model": kind, "method": options.explainer, **mine.iloc[:, :3].mean()})
+        # The ports take torch modules only.
+        for peer in [peer for peer in options.peers if kind == "CNN" or "port" not in peer]:
+            key = f"{kind}-{peer}-{options.series}-{options.seed}"
+            theirs = pd.concat(
+                cached(options, f"{name}-{key}", partial(run_peer, peer, one))
+                for name, one in asked.items()
+            )
+            ratios = geometric_mean(mine[COSTS] / theirs[COSTS])
+            rows.append({"model": kind, "method": peer, **theirs.iloc[:, :3].mean(), **ratios})
+    show(f"Peers: their shares, and {options.explainer}'s costs over theirs", rows)
+
+
+def bursts(seed, n=240, n_channels=12, length=128, width=16):
+    """Return noisy waves, of which class 1 has a burst at a random time in one channel."""
+    rng = np.random.default_rng(seed)
+    phases = rng.uniform(0, 2 * np.pi, (n, n_channels, 1))
+    X = 0.5 * np.sin(np.arange(length) / 8 + phases) + rng.normal(0, 0.1, (n, n_channels, length))
+    y, planted, channel = np.arange(n) % 2, np.zeros(X.shape, dtype=bool), rng.integers(n_channels)
+    for row in np.flatnonzero(y):
+        start = rng.integers(length - width)
+        planted[row, channel, start : start + width] = True
+        X[row][planted[row]] += 2 * np.sin(1.3 * np.arange(width)) * np.hanning(width + 2)[1:-1]
+    return X, y, planted
+
+
+def burst(options):
+    rows = []
+    X, y, planted = bursts(options.seed)
+    train, test = slice(200), slice(200, 200 + 2 * options.series)
+    width, channel = planted[1].sum(), planted[1].any(axis=1).argmax()
+    # Models of single points cannot learn a burst that moves.
+    for kind in [kind for kind in options.models if kind in ("MiniRocket", "CNN")]:
+        model = cached(
+            options, f"burst-{kind}-{options.seed}", partial(fit, kind, X[train], y[train], 0)
+        )
+        right = predict(model, X[test]) == y[test]
+        results = build(options, model, (X[train], y[train])).explain_batch(X[test][right])
+        size, had = np.abs([result.change for result in results]), y[test][right] == 1
+        shares = flat(size * planted[test][right]).sum(axis=1) / flat(size).sum(axis=1)
+        added = size[~had]
+        rows.append(
+            {
+                "model": kind,
+                "accuracy": right.mean(),
+                "valid": np.mean([result.valid for result in results]),
+                "removing: L1 on the burst": shares[had].mean(),
+                "adding: L1 in its channel": np.mean(added[:, channel].sum(1) / flat(added).sum(1)),
+                "adding: points over its length": np.median(flat(added > 0).sum(axis=1)) / width,
+            }
+        )
+    show("A burst at a random time in one of 12 channels", rows)
+
+
+def setting(text):
+    name, value = text.split("=")
+    return name, ast.literal_eval(value)
+
+
+def explainer_arguments(description, sections):
+    """Return a parser with the options of every benchmark that takes any explainer."""
+    parser = arguments(description, sections)
+    parser.add_argument("--cache", type=Path, required=True, help="a folder for fitted models")
+    parser.add_argument("--explainer", default="Splice", choices=["Splice", "Glacier"])
+    parser.add_argument("--set", nargs="+", type=setting, default=[], metavar="OPTION=VALUE")
+    parser.add_argument("--sets", nargs="+", default=TUNING_SETS, help=f"or {HELD_OUT_SETS}")
+    parser.add_argument("--models", nargs="+", default=MODELS, choices=MODELS)
+    parser.add_argument("--series", type=int, default=10)
+    parser.add_argument("--seed", type=int, default=0)
+    return parser
+
+
+if __name__ == "__main__":
+    sections = {section.__name__: section for section in (cells, fastpace, burst, peers)}
+    parser = explainer_arguments(__doc__, list(sections))
+    parser.add_argument("--fastpace", type=Path, help="FastPACE's results for each series, as JSON")
+    known = ["NativeGuide", "TSEvo", "FastPACE port", "Multi-SpaCE port"]
+    parser.add_argument("--peers", nargs="+", default=known, choices=known)
+    chosen = parser.parse_args()
+    warnings.simplefilter("ignore")
+    for section in chosen.only:
+        sections[section](chosen)
