@@ -1,5 +1,7 @@
 """PrototypeMIQP's copy of a model scores as the library does, or the model is refused by name."""
 
+import json
+
 import naive
 import numpy as np
 import pandas as pd
@@ -284,3 +286,39 @@ def test_mixes_that_only_tie_are_not_called_infeasible():
     with pytest.warns(NoCounterfactualWarning, match="only tie"):
         result = PrototypeMIQP(DecisionTreeClassifier().fit(X, [0, 1, 1]), X).explain(X[2])
     assert result.status == "not_found"
+
+
+def test_dart_factors_are_found_where_xgboost_3_4_keeps_them(monkeypatch):
+    X, y = bumps(noise=0.9)
+    model = fitted(TREES["xgboost dart"], X, y)
+    saved = json.loads(model.get_booster().save_raw("json"))
+    booster = saved["learner"]["gradient_booster"]
+    if "weight_drop" in booster:
+        stored = booster["gbtree"]["model"] | {"weight_drop": booster["weight_drop"]}
+        saved["learner"]["gradient_booster"] = {"name": "gbtree", "model": stored}
+    monkeypatch.setattr(type(model.get_booster()), "save_raw", lambda *_: json.dumps(saved))
+    assert_scores_match(model, X)
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_an_outlier_in_the_data_loosens_no_tolerance(scaled):
+    X, y = bumps(30)
+    steps = [preprocessing.StandardScaler()] * scaled
+    model = make_pipeline(*steps, linear_model.LogisticRegression()).fit(X, y)
+    data = X.copy()
+    data[7, 3] = 1e12
+    copy = PrototypeMIQP(model, data)._scores
+    missed = np.abs(np.diff(copy.scores(X))[:, 0] - model.decision_function(X))
+    assert (missed <= copy.error(X)).all() and copy.error(X).max() < 1e-9
+
+
+class LastClassTakesTies(ensemble.RandomForestClassifier):
+    def predict(self, X):
+        return (self.predict_proba(X)[:, 1] >= 0.5).astype(int)
+
+
+def test_a_rule_for_ties_is_trusted_only_if_the_model_follows_it():
+    X, y = bumps(noise=3.0)
+    for kind, follows in ((ensemble.RandomForestClassifier, True), (LastClassTakesTies, False)):
+        copy = PrototypeMIQP(kind(4, random_state=0).fit(X, y), X)._scores
+        assert copy.exact[copy.forest.feature < 0].all() == copy.exact.any() == follows

@@ -1,6 +1,8 @@
 """The one set of Numba options that all compiled code uses."""
 
+import contextlib
 import functools
+import sys
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -15,9 +17,13 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 def kernel(function: Function) -> Function:
     """Compile on first use, keep the result on disk, and let other threads run meanwhile."""
     # Numba's cache misses changes to the files that a kernel calls into, so its name covers them.
-    function.__qualname__ += f"_{_fingerprint():x}"
-    options = {"cache": True, "nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
-    return numba.njit(**options)(function)
+    function.__qualname__ += f"_{_fingerprint(function.__module__):x}"
+    compiled = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)(function)
+    # With nowhere to write, each process compiles for itself.
+    with contextlib.suppress(RuntimeError):
+        if not numba.config.DISABLE_JIT:
+            compiled.enable_caching()
+    return compiled
 
 
 def subroutine(function: Function) -> Function:
@@ -26,10 +32,10 @@ def subroutine(function: Function) -> Function:
 
 
 @functools.cache
-def _fingerprint() -> int:
-    """Return a checksum of all compiled code, and of the records that it is given."""
-    sources = {path: path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))}
-    compiled = (
-        s for path, s in sources.items() if b"tscf.utils.jit" in s or path.stem == "problem"
-    )
-    return zlib.crc32(b"".join(compiled))
+def _fingerprint(name: str) -> int:
+    """Return a checksum of a module and of the tscf modules whose code and records it imports."""
+    module = sys.modules[name]
+    origins = {str(getattr(value, "__module__", "")) for value in vars(module).values()}
+    imported = sorted(other for other in origins - {name} if other.startswith("tscf."))
+    checksums = str([_fingerprint(other) for other in imported]).encode()
+    return zlib.crc32(Path(str(module.__file__)).read_bytes() + checksums)

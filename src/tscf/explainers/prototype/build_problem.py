@@ -47,8 +47,9 @@ class Posing:
         if self.n_candidates is not None and self.n_candidates < len(ends):
             nearest = np.argsort((ends - x) ** 2 @ weight, kind="stable")[: self.n_candidates]
             ends, rows = ends[nearest], rows[nearest]
-        ties_win = self.model.wins_ties == query.target_number and not self.margin
-        required = -SUM_ERROR if ties_win else self.margin + self.model.rounding
+        ties_win = self.model.exact.any() and self.model.tie_order[0] == query.target_number
+        ties_win = bool(ties_win and not self.margin and not self.model.is_probability)
+        required = -SUM_ERROR if ties_win else self.margin + self.model.error(x[None])[0]
         forest, slopes, shortfall = self._leads(x, query.target_number, required)
         problem = Problem(
             x=x,
@@ -72,7 +73,7 @@ class Posing:
     def in_float32(self, problem: Problem) -> Problem:
         """Return the problem as the model sees it when a series is held in float32."""
         return problem._replace(
-            forest=problem.forest._replace(threshold=self.model.float32_cut),
+            forest=problem.forest._replace(threshold=self.model.float32_threshold),
             shortfall=problem.shortfall + self.model.float32_error @ np.abs(problem.x),
         )
 

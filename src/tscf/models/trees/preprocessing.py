@@ -14,6 +14,8 @@ from tscf.models.trees.readers.parsed import unsupported
 AFFINE_TOLERANCE = 1e-5
 # Probes go this many ranges beyond the data, where any clipping or curving shows.
 FAR = 100.0
+# More rows would make the median slower and no more ordinary.
+CENTRE_ROWS = 64
 _SIGN_BIT = np.int64(-(2**63))
 
 
@@ -49,7 +51,8 @@ class Preprocessing:
 
     def __init__(self, steps: list[Any], layout: Layout, reference: Floats) -> None:
         self._steps, self._layout = steps, layout
-        self._centre = reference.mean(axis=0)
+        # The median stays among ordinary values, however far an outlier lies.
+        self._centre = np.median(reference[:: len(reference) // CENTRE_ROWS + 1], axis=0)
         self._span = np.ptp(reference, axis=0) + 1e-3 * np.abs(self._centre)
         self._span[self._span == 0] = 1.0
         for count in range(1, len(steps) + 1):
@@ -89,11 +92,11 @@ class Preprocessing:
         return pulled / self._span
 
     def pull_back_splits(
-        self, features: Ints, cuts: Floats, dtype: type
+        self, features: Ints, thresholds: Floats, dtype: type
     ) -> tuple[Ints, Floats, Bools]:
-        """Return each split's point, its exact cut on that point, and whether its sides swap.
+        """Return each split's point, its exact threshold on that point, and whether its sides swap.
 
-        The cuts hold for series of `dtype`, because scalers compute in their input's precision.
+        They hold for series of `dtype`, because scalers compute in their input's precision.
         """
         if self._source is None:
             mixing = next(
@@ -104,21 +107,25 @@ class Preprocessing:
             raise unsupported(mixing, "it mixes several points into one feature of a tree")
         points, slope = self._source[features], self._slope[features]
         if not self._steps:
-            return points, cuts, slope < 0
+            return points, thresholds, slope < 0
         with np.errstate(all="ignore"):
-            guess = self._centre[points] + (cuts - self._origin[features]) / slope
-        guess[slope == 0] = np.where(self._origin[features] <= cuts, np.inf, -np.inf)[slope == 0]
+            guess = self._centre[points] + (thresholds - self._origin[features]) / slope
+        guess[slope == 0] = np.where(self._origin[features] <= thresholds, np.inf, -np.inf)[
+            slope == 0
+        ]
         near = np.abs(guess) < 1e30
         splits, split_of = np.unique(
-            np.column_stack([points, features, cuts, guess])[near], axis=0, return_inverse=True
+            np.column_stack([points, features, thresholds, guess])[near],
+            axis=0,
+            return_inverse=True,
         )
         if len(splits):
-            guess[near] = self._bisect_cuts(splits, dtype)[split_of]
+            guess[near] = self._bisect(splits, dtype)[split_of.ravel()]  # 2-D in NumPy 2.0.0
         return points, guess, slope < 0
 
-    def _bisect_cuts(self, splits: Floats, dtype: type) -> Floats:
-        """Find, through the real steps, the last float before each feature crosses its cut."""
-        (points, features), (cuts, guess) = splits[:, :2].T.astype(int), splits[:, 2:].T
+    def _bisect(self, splits: Floats, dtype: type) -> Floats:
+        """Find, through the real steps, the last float before each feature's threshold."""
+        (points, features), (thresholds, guess) = splits[:, :2].T.astype(int), splits[:, 2:].T
         # Splits on different points share a row of the probe.
         rows = np.arange(len(points)) - np.searchsorted(points, points)
         probe: Floats = np.tile(self._centre, (rows.max() + 1, 1)).astype(dtype)
@@ -127,7 +134,9 @@ class Preprocessing:
         while (low + 1 < high).any():
             middle = (low >> 1) + (high >> 1) + (low & high & 1)
             probe[rows, points] = _ranks(middle).view(np.float64)
-            before = (self.features(probe)[rows, features] <= cuts) == (self._slope[features] > 0)
+            before = (self.features(probe)[rows, features] <= thresholds) == (
+                self._slope[features] > 0
+            )
             low, high = np.where(before, middle, low), np.where(before, high, middle)
         return _ranks(low).view(np.float64)
 

@@ -31,15 +31,15 @@ class ParsedModel:
     Attributes
     ----------
     own_scores : callable
-        The library's own scores for a batch of features. One column is the second class's lead.
+        The library's own scores for a batch of features. One column is the second class's margin.
     trees, coefficients
         The additive trees, or else the ``(classes, features)`` linear weights.
     casts_to_float32 : bool
         Whether features are rounded before they meet the thresholds.
     rounding : float
-        A lead that the library's own arithmetic cannot lose.
+        A margin that the library's own arithmetic cannot lose.
     is_probability : bool
-        Whether the scores are the model's probabilities.
+        Whether the scores are the model's probabilities, which are the mean over its trees.
     """
 
     own_scores: Callable[[Any], Any]

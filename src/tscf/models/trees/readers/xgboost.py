@@ -25,7 +25,8 @@ def read_xgboost(model: Any) -> ParsedModel:
     if "best_iteration" in learner["attributes"]:
         n_used = stored["iteration_indptr"][int(learner["attributes"]["best_iteration"]) + 1]
     n_groups = max(int(learner["learner_model_param"]["num_class"]), 1)
-    factors = booster.get("weight_drop") or [1.0] * n_used
+    # dart scales each tree. XGBoost 3.4 keeps the factors one level lower than 3.2 does.
+    factors = booster.get("weight_drop") or stored.get("weight_drop") or [1.0] * n_used
     trees = []
     for tree, group, factor in zip(stored["trees"][:n_used], stored["tree_info"], factors):
         if any(tree["split_type"]):
