@@ -9,7 +9,7 @@ from sklearn.linear_model import LogisticRegression
 
 from tscf import Constraints, Glacier, NoCounterfactualWarning, PrototypeMIQP
 from tscf.models import batching
-from tscf.utils import parallel
+from tscf.utils import progress as progress_module
 
 X, y = bumps()
 MODEL = forest(X, y)
@@ -58,8 +58,8 @@ def test_a_row_that_makes_the_model_raise_loses_no_other(n_jobs):
 def test_model_calls_are_shared_between_rows(monkeypatch):
     explainer, sizes = PrototypeMIQP(MODEL, X), []
     monkeypatch.setattr(
-        explainer._classifier,
-        "_call",
+        explainer._setting.model,
+        "call",
         lambda rows: (sizes.append(len(rows)), MODEL.predict(rows))[1],
     )
     explainer.explain(X[0])
@@ -95,7 +95,7 @@ class Terminal(io.StringIO):
     ],
 )
 def test_the_bar_shows_in_a_terminal_and_not_in_a_log(monkeypatch, stream, progress, shown):
-    monkeypatch.setattr(parallel, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(progress_module, "QUIET_SECONDS", 0)
     monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
     monkeypatch.setattr(sys, "stderr", stream())
     PrototypeMIQP(MODEL, X).explain_batch(X[:5], progress=progress)

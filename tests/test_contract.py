@@ -9,7 +9,7 @@ import pytest
 from made_up import assert_flips, assert_same, built_in, bumps, every_explainer, forest, predicted
 from sklearn.dummy import DummyClassifier
 from sklearn.ensemble import RandomForestClassifier
-from sklearn.linear_model import LinearRegression, LogisticRegression
+from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import FixedThresholdClassifier
 
 from tscf import Constraints, Counterfactual, Glacier, NoCounterfactualWarning, SearchResult
@@ -185,7 +185,6 @@ def test_the_plainest_subclass_works_and_survives_having_no_prototypes():
 def test_unusable_models_are_named(Explainer):
     for model, message in (
         (RandomForestClassifier(), "not fitted"),
-        (LinearRegression().fit(X, y), "regressor"),
         (DummyClassifier().fit(X, 0 * y), "one class"),
         (forest(X[:, 1:], y), "12 features"),
     ):

@@ -163,6 +163,7 @@ def test_wrong_shapes_name_their_cause(Explainer):
 def test_values_that_are_not_finite_are_located(Explainer, bad):
     spoiled = X.copy()
     spoiled[4, 7] = bad
+    MODEL = LogisticRegression().fit(X, y)
     with pytest.raises(ValueError, match=r"data holds .* position \[4, 7\]"):
         Explainer(MODEL, spoiled)
     with pytest.raises(ValueError, match=r"x holds .* position \[7\]"):
@@ -179,7 +180,7 @@ def test_other_kinds_of_gap_are_located_too():
         np.where(gap, None, X[0]),
     ):
         with pytest.raises(ValueError, match=r"NaN at position \[3\]"):
-            Glacier(MODEL, X).explain(x)
+            Glacier(LogisticRegression().fit(X, y), X).explain(x)
 
 
 @built_in

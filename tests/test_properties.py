@@ -82,7 +82,7 @@ def obeys(case, series):
 def checked_result(case, explainer):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        result = explainer.explain(case.x, constraints=Constraints(**case.rules))
+        result = explainer.explain(case.x, constraints=Constraints(step=0, **case.rules))
     assert [w.category for w in caught] == [NoCounterfactualWarning] * (not result.valid)
     assert obeys(case, result.counterfactual)
     assert result.label == predicted(case.model, result.counterfactual)
@@ -154,4 +154,5 @@ def test_glacier_is_valid_whenever_an_allowed_reference_series_is(case, weight_t
         result.status != "infeasible"
         or not obeys(case, allowed[(allowed != case.x).any(axis=(1, 2))]).any()
     )
-    assert np.isfinite([result.meta["final_loss"], result.confidence]).all()
+    assert np.isfinite(result.meta["final_loss"])
+    assert np.isfinite(result.confidence) == result.is_graded

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from tscf.base import Counterfactual
 from tscf.constraints import Constraints
 from tscf.explanation import Explanation, NoCounterfactualWarning
+from tscf.models.trees.readers.parsed import UnsupportedModelError
 from tscf.query import Query, SearchResult
 
 if TYPE_CHECKING:
@@ -21,7 +22,9 @@ __all__ = [
     "PrototypeMIQP",
     "Query",
     "SearchResult",
+    "UnsupportedModelError",
 ]
+__version__ = "0.2.0"
 
 _EXPLAINERS = {
     "Glacier": "tscf.explainers.glacier.explainer",

@@ -17,13 +17,14 @@ CORE_SHARE = 0.7
 
 
 def find_alternatives(
-    query: Query, k: int, scale: Floats, answer: Callable[[Query], Explanation]
+    query: Query, k: int, answer: Callable[[Query], Explanation]
 ) -> tuple[Explanation, list[Explanation]]:
     """Return the plain answer, and up to `k` valid and different answers, best first.
 
     `answer` runs one search and checks it against the user's constraints. Changes are compared
-    in units of `scale`, each channel's spread.
+    in units of each channel's spread.
     """
+    scale = query.scale
     n_attempts = ATTEMPTS_PER_ANSWER * (k - 1)
     first = latest = answer(replace(query, time_share=0.5 if n_attempts else 1.0))
     if not first.valid:
@@ -34,7 +35,7 @@ def find_alternatives(
     for _ in range(n_attempts if first.change.any() else 0):
         if latest.valid:
             unused &= ~_prototypes_behind(latest, query, unused)
-            if "prototypes" not in latest.meta:
+            if latest.pieces or not latest.donors:
                 frozen |= _core(latest.change / scale)
         elif frozen.any():
             # Too much is frozen by now: start again from part of one earlier answer.
@@ -50,18 +51,35 @@ def find_alternatives(
                 query,
                 prototypes=read_only(query.prototypes[kept]),
                 prototype_rows=query.prototype_rows[kept],
+                prototype_robustness=query.prototype_robustness[kept],
+                donors=read_only(query.donors[kept]),
+                whole=query,
                 constraints=query.constraints.freeze(query.x, frozen),
                 time_share=0.5 / n_attempts,
             )
         )
         if latest.valid and all(_differ(latest, other, scale) for other in found):
-            found.append(_without_proof(latest, first))
-    return first, sorted(found, key=_cost)
+            found.append(latest)
+    return first, _ranked(found)
+
+
+def _ranked(found: list[Explanation]) -> list[Explanation]:
+    """Sort the answers, and keep only those claims that hold for the whole question."""
+    first, bound = found[0], found[0].lower_bound
+    if bound is not None:
+        bound = min(bound, *(_cost(result)[1] for result in found))
+    ranked = sorted(found, key=_cost)
+    for place, result in enumerate(ranked):
+        is_proved = result is first and place == 0 and bound == first.lower_bound
+        shown = {"lower_bound": bound} if "lower_bound" in result.meta else {}
+        status = result.status if is_proved else "found"
+        ranked[place] = replace(result, status=status, lower_bound=bound, meta=result.meta | shown)
+    return ranked
 
 
 def _prototypes_behind(result: Explanation, query: Query, unused: Bools) -> Bools:
-    if "prototypes" in result.meta:
-        return np.isin(query.prototype_rows, result.meta["prototypes"])
+    if result.donors:
+        return np.isin(query.prototype_rows, [donor.row for donor in result.donors])
     behind = np.zeros_like(unused)
     if unused.any():
         directions = (query.prototypes - query.x).reshape(len(unused), -1)
@@ -86,11 +104,7 @@ def _differ(one: Explanation, other: Explanation, scale: Floats) -> bool:
     return bool(np.linalg.norm(first - second) >= MIN_DIFFERENCE * larger)
 
 
-def _without_proof(result: Explanation, first: Explanation) -> Explanation:
-    """Drop what was proved for the narrowed question only."""
-    bound = {key: first.meta[key] for key in ("lower_bound",) if key in first.meta}
-    return replace(result, status="found", meta=result.meta | bound)
-
-
-def _cost(result: Explanation) -> float:
-    return float(result.meta.get("objective", np.linalg.norm(result.change)))
+def _cost(result: Explanation) -> tuple[bool, float]:
+    """Rank by cost, but put answers that are less firm than was asked last."""
+    cost = np.linalg.norm(result.change) if result.objective is None else result.objective
+    return result.robustness < result.required_robustness * (1 - 1e-6), float(cost)

@@ -1,39 +1,55 @@
 """The contract that every explainer keeps."""
 
+import logging
 import time
+import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, ClassVar, TypedDict
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tscf import verification
 from tscf.alternatives import find_alternatives
 from tscf.constraints import Constraints
-from tscf.data.arrays import Floats, channel_spread, read_only, to_floats
-from tscf.data.labels import find_label
-from tscf.data.layout import Series
+from tscf.data.arrays import Floats, to_floats
+from tscf.data.axes import Series
 from tscf.data.reference import read_reference
 from tscf.explanation import Explanation
 from tscf.models.batching import rows_per_call
-from tscf.models.model import Classifier
+from tscf.models.declared import masking_value
+from tscf.models.model import Classifier, Model
+from tscf.models.networks import reduce_torchscript
+from tscf.models.outputs import OUTPUTS
 from tscf.query import Query, SearchResult
-from tscf.utils.options import check_count
+from tscf.questions import Request, Setting, no_prototypes
+from tscf.result import Deferred
+from tscf.settings import FixedSettings
+from tscf.utils.deadline import Allowance
+from tscf.utils.options import check_choice, check_count, check_limit, check_number
 from tscf.utils.parallel import map_chunks
-from tscf.verification import Judge, warn_if_failed, warn_of_failures
+from tscf.utils.progress import progress as show_progress
+
+log = logging.getLogger(__name__)
 
 
-class _Request(NamedTuple):
-    """What the user asked about one series, checked but not yet put to the model."""
+class CommonOptions(TypedDict, total=False):
+    """The options that an explainer passes on to `Counterfactual`, `robustness` aside."""
 
-    series: Series
-    target: Any
-    constraints: Constraints
-    y_pred: Any = None
+    also_valid_for: Sequence[Any]
+    output: str
+    pad_value: float | str | None
+    batch_size: int | None
+    constraints: Constraints | None
+    channels_last: bool
+    random_state: int | None
+    channel_names: Sequence[Any] | None
 
 
-class Counterfactual(ABC):
+class Counterfactual(FixedSettings, ABC):
     """Base class of all explainers. A subclass writes `search` and inherits the rest.
 
     Whatever `search` returns, the model itself predicts it and the constraints are checked on
@@ -42,19 +58,36 @@ class Counterfactual(ABC):
     Parameters
     ----------
     model
-        A fitted scikit-learn, aeon, sktime, XGBoost, LightGBM or Keras classifier, a torch
-        module, or a function from a batch to scores or labels.
+        A fitted scikit-learn, aeon, sktime, XGBoost, LightGBM or Keras model, a torch module, or
+        a function from a batch to labels, scores or values.
     data : X or (X, y)
-        The reference series, ``(n, T)`` or ``(n, C, T)``, as an array, nested lists or a wide
-        DataFrame. The model receives batches laid out the same way.
+        The reference series: ``(n, T)`` or ``(n, C, T)`` arrays, a wide table, a table indexed by
+        (id, time), or a list of series. The model receives batches laid out the same way.
+    robustness : float
+        How far past the boundary an answer must lie. 0 is the boundary, and 1 is as clear as the
+        median reference series of the target class.
+    also_valid_for : sequence of models
+        Further models, such as other seeds or folds, that must all agree.
+    output : {"auto", "labels", "probabilities", "logits", "values"}
+        What the model returns. "auto" reads that from the model and y, and raises if in doubt.
+    pad_value : "auto", float or None
+        Marks steps that are no part of a series. They never change and are never copied. "auto"
+        takes a Keras `Masking` value, or one that fills all channels at one end and nowhere else.
+    batch_size : int, optional
+        The most series in one model call.
     constraints : Constraints, optional
         What may change, unless a call gives its own.
     channels_last : bool
-        Whether series are ``(T, C)``.
+        Whether arrays hold a series as ``(T, C)``.
     random_state : int or None
         Seeds each call afresh. None draws one seed for the explainer's lifetime.
     channel_names : sequence, optional
-        Names for words, pictures and `frozen_channels`, where the data has none.
+        Names for words, pictures and constraints, where the data has none.
+
+    Attributes
+    ----------
+    refuses : tuple of str
+        The fields of `Constraints` that this kind of explainer cannot hold. Giving one is an error.
 
     Examples
     --------
@@ -64,34 +97,62 @@ class Counterfactual(ABC):
     ...         return query.prototypes[gaps.argmin()]
     """
 
+    refuses: ClassVar[tuple[str, ...]] = ("linked_channels",)
+    # What one search may spend, and whether a slow model may then see only part of the data.
+    _allowance = Allowance()
+    _samples_data: ClassVar[bool] = False
+
     def __init__(
         self,
         model: Any,
         data: Any,
         *,
+        robustness: float = 0.0,
+        also_valid_for: Sequence[Any] = (),
+        output: str = "auto",
+        pad_value: float | str | None = "auto",
+        batch_size: int | None = None,
         constraints: Constraints | None = None,
         channels_last: bool = False,
         random_state: int | None = 0,
         channel_names: Sequence[Any] | None = None,
     ) -> None:
-        self.model = model
-        self.channels_last = channels_last
-        self.random_state = random_state
-        self.constraints = _checked(constraints, Constraints())
-        self._seed = int(np.random.default_rng(random_state).integers(2**63))
-        self._reference = read_reference(data, bool(channels_last), channel_names)
-        self._classifier = Classifier(model, self._reference)
-        series, layout = self._reference.series, self._reference.layout
-        # A pandas x is matched to the model's column names, if the data has none.
-        columns = self._classifier.layout.columns if layout.columns is None else layout.columns
-        self._input_layout = replace(layout, columns=columns)
-        self._range = series.min(axis=(0, 2))[:, None], series.max(axis=(0, 2))[:, None]
-        self._scale = channel_spread(series)
+        robustness = check_number("robustness", robustness)
+        output, batch_size = (
+            check_choice("output", output, OUTPUTS),
+            check_limit("batch_size", batch_size),
+        )
+        # A forest is a sequence too, of its trees.
+        others = (
+            tuple(also_valid_for) if isinstance(also_valid_for, list | tuple) else (also_valid_for,)
+        )
+        self.model, self.channels_last, self.random_state = model, channels_last, random_state
+        self.constraints = self._checked(constraints, Constraints())
+        # A subclass may have a setting of its own by one of these names.
+        vars(self).update(
+            {"robustness": robustness, "also_valid_for": others, "output": output}
+            | {"pad_value": pad_value, "batch_size": batch_size, "channel_names": channel_names}
+            | vars(self)
+        )
+        if pad_value is not None and pad_value != "auto":
+            check_number("pad_value, unless 'auto' or None,", pad_value, -np.inf, ends="()")
+        elif pad_value == "auto" and masking_value(model) is not None:
+            pad_value = masking_value(model)
+        with show_progress("Reading the model"):
+            reference = read_reference(data, bool(channels_last), channel_names, pad_value)
+            allowance = self._allowance if self._samples_data else None
+            first = Model(model, reference, output, batch_size, allowance)
+            more = [Model(other, reference, output, batch_size, first.rows) for other in others]
+        seed = int(np.random.default_rng(random_state).integers(2**63))
+        self._setting = Setting(reference, (first, *more), robustness, seed)
+        self._reference, self._seed, self._scale = reference, seed, reference.scale
+        self._classifier: Any = Classifier(first)
+        self._is_built = True
 
     @property
     def classes(self) -> list[Any]:
-        """The model's labels."""
-        return list(self._classifier.classes)
+        """The model's labels; none for a model of values."""
+        return list(self._setting.model.classes)
 
     @abstractmethod
     def search(self, query: Query) -> ArrayLike | SearchResult | None:
@@ -103,18 +164,22 @@ class Counterfactual(ABC):
         y_pred: Any = None,
         *,
         class_of_interest: Any = None,
+        output_range: tuple[Any, Any] | None = None,
         constraints: Constraints | None = None,
     ) -> Explanation:
         """Find what would have to change in `x` for the model to decide otherwise.
 
         Parameters
         ----------
-        x : array of shape (T,) or (C, T), or a pandas object
+        x : array of shape (T,) or (C, T), or a labelled container
             One series. Leading axes of length one are allowed.
         y_pred : label, optional
             What the model predicts for `x`. A contradiction is an error.
         class_of_interest : label, optional
             The class to reach. The default is the runner-up.
+        output_range : (low, high), optional
+            For a model of values, where they must lie, ends included. Each end is None, a number,
+            or one of those for each output.
         constraints : Constraints, optional
             Replaces the constructor's.
 
@@ -123,8 +188,11 @@ class Counterfactual(ABC):
         Explanation
             If it is not `valid`, a `NoCounterfactualWarning` says why.
         """
-        result = self._explain_all([self._request(x, y_pred, class_of_interest, constraints)])[0]
-        warn_if_failed(result)
+        series = self._setting.read(x)[0]
+        request = self._request(series, class_of_interest, output_range, constraints, y_pred)
+        with show_progress("Searching"):
+            result = self._finished(request, self._explain_all([request])[0])
+        verification.warn_if_failed(result)
         return result
 
     def explain_k(
@@ -134,6 +202,7 @@ class Counterfactual(ABC):
         y_pred: Any = None,
         *,
         class_of_interest: Any = None,
+        output_range: tuple[Any, Any] | None = None,
         constraints: Constraints | None = None,
     ) -> list[Explanation]:
         """Return up to `k` valid and really different counterfactuals, best first.
@@ -143,15 +212,18 @@ class Counterfactual(ABC):
         parameters are those of `explain`.
         """
         check_count("k", k)
-        query = self._query(x, y_pred, class_of_interest, constraints)
+        series = self._setting.read(x)[0]
+        request = self._request(series, class_of_interest, output_range, constraints, y_pred)
+        query = self._query(request)
 
         def answer(narrowed: Query) -> Explanation:
-            started = time.perf_counter()
-            result = self._judge.check([query], [self._run_search(narrowed)])[0]
-            return replace(result, seconds=time.perf_counter() - started)
+            started, query.budget.n_rows = time.perf_counter(), 0
+            result = self._verify([query], [self._run_search(narrowed)])[0][0]
+            return self._finished(request, replace(result, seconds=time.perf_counter() - started))
 
-        first, found = find_alternatives(query, k, self._scale, answer)
-        warn_if_failed(first)
+        with show_progress("Searching"):
+            first, found = find_alternatives(query, k, answer)
+        verification.warn_if_failed(first)
         return found
 
     def explain_batch(
@@ -159,7 +231,8 @@ class Counterfactual(ABC):
         X: Any,
         *,
         class_of_interest: Any = None,
-        constraints: Constraints | None = None,
+        output_range: tuple[Any, Any] | None = None,
+        constraints: Constraints | Sequence[Constraints | None] | None = None,
         n_jobs: int | None = None,
         progress: bool | str = "auto",
     ) -> list[Explanation]:
@@ -167,9 +240,10 @@ class Counterfactual(ABC):
 
         Parameters
         ----------
-        X : array of shape (n, T) or (n, C, T), a wide DataFrame or a list of series
+        X : many series, in any container that `data` may be
         class_of_interest : label, or one label a row, optional
-        constraints : Constraints, optional
+        output_range : (low, high), optional
+        constraints : Constraints, or one a row, optional
             Replaces the constructor's.
         n_jobs : int, optional
             The number of joblib workers. `joblib.parallel_config` chooses where they run.
@@ -184,132 +258,137 @@ class Counterfactual(ABC):
         """
         if progress not in ("auto", True, False):
             raise ValueError(f"progress must be 'auto', True or False; got {progress!r}.")
-        batch = self._input_layout.read_batch(X)
-        targets = list(class_of_interest) if np.ndim(class_of_interest) else None
-        if targets is not None and len(targets) != len(batch):
-            raise ValueError(
-                f"class_of_interest must be one label, or one for each of the {len(batch)} rows; "
-                f"got {len(targets)}."
-            )
-        constraints = _checked(constraints, self.constraints)
+        batch = self._setting.read(X, batch=True)
+        labels = _for_each_row(class_of_interest, batch, "class_of_interest")
+        rules = _for_each_row(constraints, batch, "constraints")
         requests = [
-            _Request(series, self._label(target, "class_of_interest"), constraints)
-            for series, target in zip(batch, targets or [class_of_interest] * len(batch))
+            self._request(*row[:2], output_range, row[2]) for row in zip(batch, labels, rules)
         ]
         if not requests:
             return []
-        constraints.resolve(batch[0], self._range)  # Bad constraints are no one row's fault.
-        max_chunk = rows_per_call(2 * batch[0].values.size)
-        results = map_chunks(self._explain_apart, requests, max_chunk, n_jobs, progress)
-        warn_of_failures(results)
-        return results
+        self._setting.check_early(requests)
+        max_chunk = rows_per_call(2 * max(series.values.size for series in batch))
+        results: list[Explanation] = []
+        with show_progress("Explaining", len(requests), progress) as count:
+            for part in map_chunks(
+                self._explain_apart, requests, max_chunk, n_jobs, reduce_torchscript
+            ):
+                results += part
+                count(len(part))
+        verification.warn_of_failures(results)
+        return list(map(self._finished, requests, results))
 
-    def _expected_labels(self, batch: Floats) -> list[Any] | None:
-        """Return the model's labels if they are known without calling it. They get checked."""
-        return None
+    def check(
+        self,
+        x: Any,
+        counterfactual: Any,
+        *,
+        class_of_interest: Any = None,
+        output_range: tuple[Any, Any] | None = None,
+        constraints: Constraints | None = None,
+    ) -> Explanation:
+        """Have the model judge an answer from anywhere, so that it can be shown and measured.
+
+        The default target is the class that the model predicts for `counterfactual` or, if that
+        has not changed, the runner-up. The other parameters are those of `explain`.
+        """
+        started, setting = time.perf_counter(), self._setting
+        series = setting.read(x)[0]
+        answer = setting.read_answer(counterfactual, series)
+        if class_of_interest is None and output_range is None and setting.model.classes:
+            before, after = setting.model.labels(setting.model.output([series, answer]))
+            class_of_interest = after if after != before and after in self.classes else None
+        rules = self.constraints if constraints is None else _as_constraints(constraints)
+        request = setting.request(series, class_of_interest, output_range, rules)
+        query = self._query(request)
+        found = SearchResult(np.where(np.isnan(answer.values), query.x, answer.values))
+        result = verification.verify(setting, "check", [query], [found], False)[0][0]
+        return self._finished(request, replace(result, seconds=time.perf_counter() - started))
 
     def _probabilities(self, batch: Floats) -> Floats:
-        return self._classifier.probabilities(self._classifier.scores(batch))
+        return self._setting.model.probabilities(batch)
 
     def _meta_without_search(self, query: Query) -> dict[str, Any]:
         """Return the method's keys for a series that needs no change or allows none."""
         return {}
 
-    def _request(self, x: Any, y_pred: Any, target: Any, constraints: Any) -> _Request:
-        return _Request(
-            self._input_layout.read_series(x),
-            self._label(target, "class_of_interest"),
-            _checked(constraints, self.constraints),
-            self._label(y_pred, "y_pred"),
-        )
+    def _checked(self, constraints: Any, default: Constraints) -> Constraints:
+        rules = default if constraints is None else _as_constraints(constraints)
+        if refused := [name for name in rules.given if name in self.refuses]:
+            raise ValueError(
+                f"{type(self).__name__} cannot hold the constraint {' or '.join(refused)}. "
+                "Use Splice, which holds them all."
+            )
+        return rules
 
-    def _query(self, x: Any, y_pred: Any, target: Any, constraints: Any) -> Query:
-        request = self._request(x, y_pred, target, constraints)
-        return self._queries([request], self._classifier.labels(request.series.values[None]))[0]
+    def _request(
+        self, series: Series, label: Any, output_range: Any, constraints: Any, y_pred: Any = None
+    ) -> Request:
+        rules = self._checked(constraints, self.constraints)
+        return self._setting.request(series, label, output_range, rules, y_pred)
 
-    def _label(self, wanted: Any, name: str) -> Any:
-        return None if wanted is None else find_label(wanted, self._classifier.classes, name)
+    def _query(self, request: Request, trusted: bool = True) -> Query:
+        output = self._setting.model.output([request.series])
+        return self._setting.queries([request], output, trusted)[0]
 
-    def _explain_all(
-        self, requests: Sequence[_Request], trust_expected: bool = True
-    ) -> list[Explanation]:
-        """Answer the requests, sharing the model calls before and after the searches."""
-        started = time.perf_counter()
-        originals = np.array([request.series.values for request in requests])
-        expected = self._expected_labels(originals) if trust_expected else None
-        queries = self._queries(requests, expected or self._classifier.labels(originals))
+    def _verify(
+        self, queries: Sequence[Query], found: Sequence[SearchResult], recheck: bool = False
+    ) -> tuple[list[Explanation], Any]:
+        return verification.verify(self._setting, type(self).__name__, queries, found, recheck)
+
+    def _explain_all(self, requests: Sequence[Request], trusted: bool = True) -> list[Explanation]:
+        """Answer the requests, sharing the model calls before and after the searches.
+
+        A compiled copy of the model stands in for it until the final check. Where that check
+        disagrees, the search runs again on the model alone.
+        """
+        started, model = time.perf_counter(), self._setting.model
+        originals = [request.series for request in requests]
+        expected = model.expected_output(originals) if trusted else None
+        outputs = model.output(originals) if expected is None else expected
+        queries = self._setting.queries(requests, outputs, trusted)
         found, seconds = [], []
         for query in queries:
             began = time.perf_counter()
             found.append(self._run_search(query))
             seconds.append(time.perf_counter() - began)
-        results = self._judge.check(queries, found, recheck_originals=expected is not None)
-        if expected is not None and expected != [result.original_label for result in results]:
-            return self._explain_all(requests, trust_expected=False)
+        results, real = self._verify(queries, found, expected is not None)
         shared = (time.perf_counter() - started - sum(seconds)) / len(requests)
-        return [replace(result, seconds=own + shared) for result, own in zip(results, seconds)]
+        for row, (query, result) in enumerate(zip(queries, results)):
+            is_same = expected is None or model.is_same(expected[row], real[row])
+            if trusted and not (is_same and (result.valid or not _misled(query, found[row]))):
+                log.info("The model's scores and its predict disagree; searching by predict.")
+                result = self._explain_all([requests[row]], trusted=False)[0]
+            results[row] = replace(result, seconds=result.seconds + seconds[row] + shared)
+        return results
 
-    def _explain_apart(self, requests: Sequence[_Request]) -> list[Explanation]:
+    def _explain_apart(self, requests: Sequence[Request]) -> list[Explanation]:
         """Answer the requests so that an exception costs only the row that caused it."""
         try:
             return self._explain_all(requests)
         except Exception as error:
             if len(requests) == 1:
-                return [self._judge.failed(requests[0].series, requests[0].target, error)]
+                log.debug("A row failed.", exc_info=True)
+                return [verification.failed(self._setting, type(self).__name__, requests[0], error)]
         return [self._explain_apart([request])[0] for request in requests]
 
-    def _queries(self, requests: Sequence[_Request], labels: list[Any]) -> list[Query]:
-        classifier = self._classifier
-        prototypes: dict[Any, tuple[Any, Any]] = {}
-        queries = []
-        for (series, target, constraints, y_pred), label in zip(requests, labels):
-            if y_pred is not None and y_pred != label:
-                raise ValueError(f"y_pred is {y_pred!r}, but the model predicts {label!r} for x.")
-            target = self._runner_up(series.values, label) if target is None else target
-            if target not in prototypes:
-                number = classifier.classes.index(target)
-                rows = np.flatnonzero(classifier.reference_classes == number)
-                prototypes[target] = read_only(self._reference.series[rows]), read_only(rows)
-            queries.append(
-                Query(
-                    read_only(series.values),
-                    label,
-                    target,
-                    *prototypes[target],
-                    constraints.resolve(series, self._range),
-                    np.random.default_rng(self._seed),
-                    series.axes,
-                    classifier,
-                )
-            )
-        return queries
-
-    def _runner_up(self, x: Floats, label: Any) -> Any:
-        classes = self._classifier.classes
-        others = [number for number, other in enumerate(classes) if other != label]
-        if len(others) > 1:
-            scores = self._probabilities(x[None])[0]
-            others = [number for number in others if scores[number] == scores[others].max()]
-        if len(others) > 1:
-            # The scores cannot tell, so the nearest reference series does.
-            predicted = self._classifier.reference_classes
-            rows = np.flatnonzero(np.isin(predicted, others))
-            gaps = (((self._reference.series[rows] - x) / self._scale) ** 2).sum(axis=(1, 2))
-            others = [predicted[rows[gaps.argmin()]]] if len(rows) else others
-        return classes[others[0]]
-
     def _run_search(self, query: Query) -> SearchResult:
-        if query.label == query.target:
+        first, *others = query.goal.parts
+        if first.accepts(query.output)[0] and all(part.is_met(query.x[None])[0] for part in others):
             return SearchResult(None, "optimal", self._meta_without_search(query))
         if not (query.constraints.lower < query.constraints.upper).any():
             reason = "The constraints let no point change. Loosen them."
             return SearchResult(None, "infeasible", self._meta_without_search(query), reason)
+        seconds, rows = self._allowance
+        query.budget.restart(
+            Allowance(seconds * query.time_share, rows - verification.closing_rows(query))
+        )
         try:
             found = self.search(query)
         except (ValueError, IndexError) as error:
-            if len(query.prototypes):
-                raise
             # The plainest searches take the nearest prototype without asking if there is one.
+            if len(query.prototypes) or _came_from_model(error):
+                raise
             return SearchResult(None, reason=f"{no_prototypes(query)} search raised: {error}")
         record = found if isinstance(found, SearchResult) else SearchResult(found)  # type: ignore[arg-type]
         if record.counterfactual is None:
@@ -318,19 +397,44 @@ class Counterfactual(ABC):
         series = to_floats(record.counterfactual, name)
         if np.squeeze(series).shape != np.squeeze(query.x).shape:
             raise ValueError(f"{name} has shape {series.shape}; query.x has {query.x.shape}.")
-        return replace(record, counterfactual=series.reshape(query.x.shape))
+        series = query.constraints.rounded(series.reshape(query.x.shape))
+        return replace(record, counterfactual=series)
 
-    @property
-    def _judge(self) -> Judge:
-        return Judge(type(self).__name__, self._reference.series, self._probabilities)
-
-
-def no_prototypes(query: Query) -> str:
-    """Return the reason to give when a search needs prototypes and there are none."""
-    return f"No reference series is predicted in class {query.target!r}; add some to data."
+    def _finished(self, request: Request, result: Explanation) -> Explanation:
+        if not result.valid:
+            return result
+        work = partial(verification.noise_survival, self._setting, request, result)
+        return replace(result, noise_survival=Deferred(work=work))
 
 
-def _checked(constraints: Any, default: Constraints) -> Constraints:
-    if constraints is not None and not isinstance(constraints, Constraints):
+def _as_constraints(constraints: Any) -> Constraints:
+    if not isinstance(constraints, Constraints):
         raise TypeError(f"constraints must be a tscf.Constraints or None; got {constraints!r}.")
-    return default if constraints is None else constraints
+    return constraints
+
+
+def _for_each_row(given: Any, batch: list[Series], name: str) -> list[Any]:
+    """Return one value for each series. A pandas Series of them is matched by the rows' names."""
+    if not np.ndim(given):
+        return [given] * len(batch)
+    names = [series.name for series in batch]
+    if hasattr(given, "loc") and given.index.is_unique and set(names) <= set(given.index):
+        given = given.loc[names]
+    if len(given) != len(batch):
+        raise ValueError(
+            f"{name} must be one value, or one for each of the {len(batch)} rows; got {len(given)}."
+        )
+    return list(given)
+
+
+def _misled(query: Query, found: SearchResult) -> bool:
+    """Tell whether the scores call an attempt valid, though the model has rejected it."""
+    attempt, parts = found.counterfactual, query.goal.parts
+    if attempt is None or not any(part.model.readable or part.model.source for part in parts):
+        return False
+    return bool(query.constraints.allows(attempt) and query.goal.robustness(attempt[None])[0] > 0)
+
+
+def _came_from_model(error: Exception) -> bool:
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(frame.f_globals.get("__name__", "").startswith("tscf.models") for frame in frames)

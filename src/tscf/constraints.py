@@ -1,105 +1,114 @@
-"""What a counterfactual may change, as the user states it and as a box round one series."""
+"""What a counterfactual may change, as the user states it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from numbers import Integral
+import datetime
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tscf.data.arrays import Bools, Floats, is_pandas, read_only
-from tscf.data.layout import Axes, Series
+from tscf import limits
+from tscf.data.arrays import Bools, Floats, read_only
+from tscf.data.axes import Axes
+from tscf.data.containers import as_pandas
+from tscf.data.names import is_default, is_text, is_time_like
+from tscf.data.reference import Reference
+from tscf.limits import Constraint, Limits
+from tscf.utils.options import check_limit
+
+Values = ArrayLike | Mapping[Any, ArrayLike] | None
 
 
-@dataclass(frozen=True, eq=False)
-class Limits:
-    """Constraints resolved for one series. Every array is ``(C, T)``.
-
-    Attributes
-    ----------
-    lower, upper : ndarray
-        The interval that each point must stay in. It holds the point's own value, and nothing
-        else where the point is frozen.
-    editable : ndarray of bool
-        False where a point is frozen.
-    """
-
-    lower: Floats
-    upper: Floats
-    editable: Bools
-
-    def clip(self, batch: Floats) -> Floats:
-        """Return the nearest allowed version of a series or a batch."""
-        clipped = np.maximum(batch, self.lower)
-        return np.minimum(clipped, self.upper, out=clipped)
-
-    def allows(self, batch: Floats) -> Bools:
-        """Tell, for each series, whether it obeys the constraints."""
-        return np.asarray(((batch >= self.lower) & (batch <= self.upper)).all(axis=(-2, -1)))
-
-    def freeze(self, x: Floats, frozen: Bools) -> "Limits":
-        """Return these limits with the `frozen` points fixed at `x` as well."""
-        return replace(
-            self,
-            lower=np.where(frozen, x, self.lower),
-            upper=np.where(frozen, x, self.upper),
-            editable=self.editable & ~frozen,
-        )
-
-
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Constraints:
     """What a counterfactual may change.
 
-    Each array broadcasts to ``x``, or holds one value per channel.
+    Each array broadcasts to ``x``, or holds one value per channel. A dict gives values by channel
+    name, and leaves the other channels as they would be without it.
 
     Parameters
     ----------
     frozen_channels : sequence of int or str
         Channels that may not change, by position or by name.
     window : (start, stop), optional
-        The only stretch that may change, in positions. `stop` is excluded; None is an open end.
+        The only stretch that may change, in positions, in the time labels of ``x``, or as times
+        of day. `stop` is excluded; None is an open end.
     editable : array of bool, optional
         False where a point may not change.
-    lower, upper : float or array, optional
+    lower, upper : float, array or dict, optional
         Bounds on the values. By default each channel stays in the range of the reference data
         and ``x``; an infinite bound lifts that. A point that starts outside its bounds may stay
         there, but never moves further out.
-    direction : {1, 0, -1} or array, optional
+    direction : {1, 0, -1}, array or dict, optional
         1 where a point may only rise, -1 where it may only fall.
-    max_change : float or array, optional
+    max_change : float, array or dict, optional
         The most that a point may move.
+    max_channels, max_stretches, max_points : int, optional
+        The most channels, unbroken stretches and points that change, over all channels.
+    step : float, one a channel or dict, optional
+        Changed values are multiples of this. The default is 1 for a channel of whole numbers,
+        and 0 lifts that.
+    max_rate : float, one a channel or dict, optional
+        The largest difference between neighbouring steps, unless that of ``x`` is larger there.
+    keep_total : bool or sequence of channels
+        Channels whose sum stays as it is; True for all.
+    derive : dict, optional
+        From a channel to a function of the series, which it gets as a dict of arrays by channel.
+        That channel is not searched, and moves by as much as the function does.
+    linked_channels : sequence of sequences of channels
+        Groups that change over the same steps, from the same real series, such as a one-hot code.
 
     Examples
     --------
-    >>> evening_savings = Constraints(window=(18, 24), direction=-1, lower=0)
+    >>> Constraints(window=(18, 24), direction=-1)
+    Constraints(window=(18, 24), direction=-1.0)
+    >>> power = Constraints(derive={"watts": lambda s: s["volts"] * s["amps"]}, max_stretches=4)
     """
 
     frozen_channels: Sequence[Any] = ()
-    window: tuple[int | None, int | None] | None = None
-    editable: ArrayLike | None = None
-    lower: ArrayLike | None = None
-    upper: ArrayLike | None = None
-    direction: ArrayLike | None = None
-    max_change: ArrayLike | None = None
+    window: tuple[Any, Any] | None = None
+    editable: Values = None
+    lower: Values = None
+    upper: Values = None
+    direction: Values = None
+    max_change: Values = None
+    max_channels: int | None = None
+    max_stretches: int | None = None
+    max_points: int | None = None
+    step: Values = None
+    max_rate: Values = None
+    keep_total: bool | Sequence[Any] = False
+    derive: Mapping[Any, Callable[[Any], Any]] | None = None
+    linked_channels: Sequence[Sequence[Any]] = ()
 
     def __post_init__(self) -> None:
-        channels: Any = () if self.frozen_channels is None else self.frozen_channels
-        several = np.iterable(channels) and not isinstance(channels, str)
-        object.__setattr__(self, "frozen_channels", tuple(channels) if several else (channels,))
+        self._set("frozen_channels", _as_channels(self.frozen_channels))
+        if not isinstance(self.keep_total, bool | np.bool_):
+            self._set("keep_total", _as_channels(self.keep_total))
+        groups = _as_channels(self.linked_channels)
+        is_one_group = groups and not any(_is_several(group) for group in groups)
+        self._set(
+            "linked_channels", (groups,) if is_one_group else tuple(map(_as_channels, groups))
+        )
         if self.window is not None and not _is_window(self.window):
-            raise ValueError(
-                f"window must be (start, stop), integers with 0 <= start < stop; "
-                f"got {self.window!r}."
-            )
-        if self.editable is not None and not np.size(self.editable):
-            object.__setattr__(self, "editable", None)
-        self._keep_array("editable", "a mask of True and False", lambda v: np.isin(v, (0, 1)))
-        self._keep_array("lower", "numbers below infinity", lambda v: v < np.inf)
-        self._keep_array("upper", "numbers above minus infinity", lambda v: v > -np.inf)
-        self._keep_array("direction", "1, 0 or -1", lambda v: np.isin(v, (-1, 0, 1)))
-        self._keep_array("max_change", "zero or more", lambda v: v >= 0)
+            raise _window_error(self.window)
+        if self.editable is not None and not np.size(self.editable):  # type: ignore[arg-type]
+            self._set("editable", None)
+        for name in ("max_channels", "max_stretches", "max_points"):
+            check_limit(name, getattr(self, name))
+        if self.derive is not None:
+            if not (isinstance(self.derive, Mapping) and all(map(callable, self.derive.values()))):
+                raise ValueError(f"derive must map channels to functions; got {self.derive!r}.")
+            self._set("derive", dict(self.derive))
+        self._keep_values("editable", "a mask of True and False", lambda v: np.isin(v, (0, 1)))
+        self._keep_values("lower", "numbers below infinity", lambda v: v < np.inf)
+        self._keep_values("upper", "numbers above minus infinity", lambda v: v > -np.inf)
+        self._keep_values("direction", "1, 0 or -1", lambda v: np.isin(v, (-1, 0, 1)))
+        self._keep_values("max_change", "zero or more", lambda v: v >= 0)
+        self._keep_values("step", "finite numbers, zero or more", lambda v: (v >= 0) & (v < np.inf))
+        self._keep_values("max_rate", "zero or more", lambda v: v >= 0)
         if (
             isinstance(self.lower, np.ndarray)
             and isinstance(self.upper, np.ndarray)
@@ -107,68 +116,220 @@ class Constraints:
         ):
             _check_order(self.lower, self.upper)
 
-    def resolve(self, series: Series, data_range: tuple[Floats, Floats]) -> Limits:
-        """Return the box round `series`; `data_range` is each channel's ``(C, 1)`` extremes."""
-        x, axes = series
-        lower = self._spread("lower", axes, np.minimum(data_range[0], x.min(1, keepdims=True)))
-        upper = self._spread("upper", axes, np.maximum(data_range[1], x.max(1, keepdims=True)))
+    def __repr__(self) -> str:
+        values = ((name, getattr(self, name)) for name in self.given)
+        shown = (f"{k}={v.item() if getattr(v, 'shape', 1) == () else v!r}" for k, v in values)
+        return f"Constraints({', '.join(shown)})"
+
+    @property
+    def given(self) -> list[str]:
+        """The names of the fields that are set."""
+        values = ((field.name, getattr(self, field.name)) for field in fields(self))
+        return [
+            name
+            for name, value in values
+            if value is not None
+            and (not isinstance(value, tuple | dict | bool | np.bool_) or value)
+        ]
+
+    def resolve(self, x: Floats, axes: Axes, missing: Bools, reference: Reference) -> Limits:
+        """Return the limits round `x`, whose `missing` points hold no value and never change."""
+        derived = {axes.channel_number(c, "derive"): f for c, f in (self.derive or {}).items()}
+        may_move = self._editable(axes) & ~missing
+        box = self._box(x, axes, may_move, missing, reference)
+        is_searched = ~np.isin(np.arange(len(x)), list(derived))[:, None]
+        editable = may_move & is_searched
+        is_whole = reference.is_whole & is_searched[:, 0]
+        if is_whole.any():
+            is_whole = is_whole & ((x % 1 == 0) | missing).all(axis=1)
+        asked = (
+            np.full(len(x), np.nan) if self.step is None else axes.per_channel(self.step, "step")
+        )
+        step = np.where(np.isnan(asked), is_whole, asked)[:, None]
+        inferred = np.where(np.isnan(asked), is_whole, 0.0)[:, None]
+        rules = [box, *self._further_rules(x, axes, missing, reference, step)]
+        rules += [limits.Derived(x, axes.channels, derived, ~missing)] if derived else []
+        return Limits(
+            x,
+            read_only(np.where(editable, box.lower, x) if derived else box.lower),
+            read_only(np.where(editable, box.upper, x) if derived else box.upper),
+            read_only(editable),
+            step,
+            reference.scale,
+            tuple(rules),
+            limits.Step(x, inferred) if inferred.any() else None,
+        )
+
+    def _box(
+        self, x: Floats, axes: Axes, editable: Bools, missing: Bools, reference: Reference
+    ) -> limits.Box:
+        present = np.where(missing, reference.range[0], x) if missing.any() else x
+        least = np.minimum(reference.range[0], present.min(axis=1, keepdims=True))
+        most = np.maximum(reference.range[1], present.max(axis=1, keepdims=True))
         if self.lower is not None and self.upper is not None:
-            _check_order(lower, upper)
-        lower, upper = np.minimum(lower, x), np.maximum(upper, x)
+            _check_order(self._spread("lower", axes, -np.inf), self._spread("upper", axes, np.inf))
+        lower = np.minimum(self._spread("lower", axes, least), x)
+        upper = np.maximum(self._spread("upper", axes, most), x)
         if self.max_change is not None:
-            reach = self._spread("max_change", axes)
+            reach = self._spread("max_change", axes, np.inf)
             lower = np.maximum(lower, _step_within(x, -reach))
             upper = np.minimum(upper, _step_within(x, reach))
         if self.direction is not None:
-            direction = self._spread("direction", axes)
+            direction = self._spread("direction", axes, 0)
             lower, upper = np.where(direction > 0, x, lower), np.where(direction < 0, x, upper)
-        editable = self._editable(axes)
-        lower, upper = np.where(editable, lower, x), np.where(editable, upper, x)
-        return Limits(read_only(lower), read_only(upper), read_only(editable))
+        return limits.Box(x, np.where(editable, lower, x), np.where(editable, upper, x))
 
     def _editable(self, axes: Axes) -> Bools:
         editable = np.ones(axes.grid, dtype=bool)
         if self.editable is not None:
-            editable &= self._spread("editable", axes) > 0
+            editable &= self._spread("editable", axes, 1) > 0
+        if self.max_change is not None:
+            editable &= self._spread("max_change", axes, np.inf) > 0
         for channel in self.frozen_channels:
-            editable[_channel_number(channel, axes)] = False
+            editable[axes.channel_number(channel, "frozen_channels")] = False
         if self.window is not None:
-            length = axes.grid[1]
-            start, stop = self.window[0] or 0, self.window[1] or length
-            if start >= length or stop > length:
-                raise ValueError(f"window={self.window} runs past the series' length, {length}.")
-            editable[:, :start] = editable[:, stop:] = False
+            editable &= _in_window(self.window, axes.times)
         return editable
 
-    def _spread(self, name: str, axes: Axes, default: Any = None) -> Floats:
-        values = getattr(self, name)
-        return default if values is None else axes.broadcast(values, name)
+    def _further_rules(
+        self, x: Floats, axes: Axes, missing: Bools, reference: Reference, step: Floats
+    ) -> Iterator[Constraint]:
+        """Yield the rules beyond the box. Each later one disturbs the earlier ones least."""
+        if step.any():
+            yield limits.Step(x, step)
+        if self.linked_channels:
+            yield self._linked(x, axes, reference, step)
+        for kind in (limits.MaxChannels, limits.MaxStretches, limits.MaxPoints):
+            if (most := getattr(self, kind.name)) is not None:
+                yield kind(x, most)
+        total = None
+        if self.keep_total:
+            channels = self.keep_total if isinstance(self.keep_total, tuple) else axes.channels
+            numbers = [axes.channel_number(channel, "keep_total") for channel in channels]
+            yield (total := limits.KeepTotal(x, np.isin(np.arange(len(x)), numbers)))
+        if self.max_rate is not None:
+            rate = axes.per_channel(self.max_rate, "max_rate", np.inf)[:, None]
+            beside_gap = missing[:, 1:] | missing[:, :-1]
+            yield limits.MaxRate(x, np.where(beside_gap, np.inf, np.maximum(rate, abs(np.diff(x)))))
+            if total is not None:
+                yield replace(total, n_shifts=0)
 
-    def _keep_array(self, name: str, allowed: str, is_allowed: Any) -> None:
+    def _linked(self, x: Floats, axes: Axes, reference: Reference, step: Floats) -> limits.Linked:
+        groups = tuple(
+            np.array([axes.channel_number(channel, "linked_channels") for channel in group], int)
+            for group in self.linked_channels
+        )
+        members = np.concatenate(groups)
+        if len(set(members)) < len(members):
+            raise ValueError(
+                "linked_channels names a channel twice. Join the groups that share it."
+            )
+        codes, shared = [], np.zeros(x.shape, dtype=bool)
+        for group in groups:
+            is_code = (step[group] > 0).all()
+            codes.append(reference.combinations(tuple(group)) if is_code else None)
+            for channel in () if is_code else group:
+                shared[channel] = np.isin(x[channel], reference.observed[:, channel])
+        return limits.Linked(x, groups, tuple(codes), shared)
+
+    def _spread(self, name: str, axes: Axes, default: Any) -> Floats:
+        values = getattr(self, name)
+        return default if values is None else axes.broadcast(values, name, default)
+
+    def _set(self, name: str, value: Any) -> None:
+        object.__setattr__(self, name, value)
+
+    def _keep_values(self, name: str, allowed: str, is_allowed: Any) -> None:
+        def checked(given: Any) -> Any:
+            message = f"{name} must hold {allowed}, with no NaN; got "
+            try:
+                values = np.array(given, dtype=float)
+            except (TypeError, ValueError):
+                raise ValueError(f"{message}{given!r}.") from None
+            if not is_allowed(values).all():
+                raise ValueError(f"{message}{values[~is_allowed(values)].flat[0]}.")
+            return values
+
         given = getattr(self, name)
-        if given is None:
-            return
-        message = f"{name} must hold {allowed}, with no NaN; got "
-        try:
-            values = np.array(given, dtype=float)
-        except (TypeError, ValueError):
-            raise ValueError(f"{message}{given!r}.") from None
-        if not is_allowed(values).all():
-            raise ValueError(f"{message}{values[~is_allowed(values)].flat[0]}.")
-        # A pandas object keeps its labels, which say where each value belongs.
-        object.__setattr__(self, name, given.astype(float) if is_pandas(given) else values)
+        if isinstance(given, Mapping):
+            self._set(name, {channel: checked(value) for channel, value in given.items()})
+        elif given is not None:
+            # A labelled object keeps its labels, which say where each value belongs.
+            table = as_pandas(given)
+            values = checked(given if table is None else table)
+            self._set(name, values if table is None else table.astype(float))
+
+
+def _is_several(channels: Any) -> bool:
+    return np.iterable(channels) and not isinstance(channels, str)
+
+
+def _as_channels(channels: Any) -> tuple[Any, ...]:
+    return () if channels is None else tuple(channels) if _is_several(channels) else (channels,)
 
 
 def _is_window(window: Any) -> bool:
     if not isinstance(window, tuple | list | np.ndarray) or len(window) != 2:
         return False
-    start, stop = window
     if not all(end is None or isinstance(end, Integral) for end in window):
-        return False
-    return bool(0 <= (start or 0) < (np.inf if stop is None else stop))
+        return all(np.ndim(end) == 0 for end in window)
+    return bool(0 <= (window[0] or 0) < (np.inf if window[1] is None else window[1]))
+
+
+def _window_error(window: Any) -> ValueError:
+    return ValueError(
+        "window must be (start, stop): integers with 0 <= start < stop, or time labels of x; "
+        f"got {window!r}."
+    )
+
+
+def _in_window(window: Any, times: Any) -> Bools:
+    """Mark the steps in a window. Integers are positions wherever they can be."""
+    start, stop = window
+    steps = np.arange(len(times))
+    if all(end is None or isinstance(end, Integral) for end in window):
+        if (start or 0) < len(times) and (stop or 0) <= len(times):
+            return (steps >= (start or 0)) & (steps < (stop or len(times)))
+        first, last = np.asarray(times)[[0, -1]]
+        ends = [end for end in window if end is not None]
+        if is_default(times) or not (isinstance(first, Real) and first <= min(ends) <= last):
+            raise ValueError(f"window={window} runs past the series' length, {len(times)}.")
+    if is_default(times):
+        raise _window_error(window)
+    try:
+        inside = _between_labels(start, stop, times)
+    except (KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"window={window} does not fit x's times, {times[0]!r}: {error}") from None
+    if not inside.any():
+        raise ValueError(f"window={window} holds none of x's times, {times[0]} to {times[-1]}.")
+    return inside
+
+
+def _between_labels(start: Any, stop: Any, times: Any) -> Bools:
+    if is_text(times):  # Names have no order but their own.
+        values = np.arange(len(times))
+        start, stop = (None if end is None else times.get_loc(end) for end in (start, stop))
+    elif is_time_like(times) and times.dtype.kind != "m" and _is_time_of_day(start or stop):
+        values = (times if times.dtype.kind == "M" else times.to_timestamp()).time
+        start, stop = (
+            end and datetime.time.fromisoformat(str(end).zfill(5)) for end in (start, stop)
+        )
+        if start and stop and stop < start:  # It runs over midnight.
+            return (values >= start) | (values < stop)
+    else:
+        values = times
+    inside = np.ones(len(times), dtype=bool)
+    if start is not None:
+        inside &= np.asarray(values >= start)
+    return inside if stop is None else inside & np.asarray(values < stop)
+
+
+def _is_time_of_day(end: Any) -> bool:
+    return isinstance(end, datetime.time) or (isinstance(end, str) and ":" in end[:3])
 
 
 def _check_order(lower: Any, upper: Any) -> None:
+    lower, upper = np.broadcast_arrays(lower, upper)
     if np.any(lower > upper):
         raise ValueError(
             f"lower must not exceed upper; got {lower[lower > upper][0]} and "
@@ -180,15 +341,3 @@ def _step_within(x: Floats, step: Floats) -> Floats:
     """Return ``x + step``, rounded so that subtracting `x` again never exceeds the step."""
     moved = x + step
     return np.where(np.abs(moved - x) > np.abs(step), np.nextafter(moved, x), moved)
-
-
-def _channel_number(channel: Any, axes: Axes) -> int:
-    n_channels, is_flag = len(axes.channels), isinstance(channel, bool | np.bool_)
-    if not is_flag and np.ndim(channel) == 0 and channel in axes.channels:
-        return axes.channels.index(channel)
-    if not is_flag and isinstance(channel, Integral) and -n_channels <= int(channel) < n_channels:
-        return int(channel)
-    raise ValueError(
-        f"frozen_channels must hold positions below {n_channels} or channel names, "
-        f"{list(axes.channels)}; got {channel!r}."
-    )

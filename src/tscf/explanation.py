@@ -1,15 +1,13 @@
-"""The record that `explain` returns."""
+"""What `explain` returns: a result that can say, draw and hand back itself."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tscf.data.arrays import Bools, Floats
-from tscf.data.layout import Axes
-from tscf.query import Status
 from tscf.reporting import words
+from tscf.result import Result
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -20,7 +18,7 @@ class NoCounterfactualWarning(UserWarning):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Explanation:
+class Explanation(Result):
     """A counterfactual, checked by the model. It unpacks as ``counterfactual, label, meta``.
 
     Attributes
@@ -28,54 +26,48 @@ class Explanation:
     counterfactual : ndarray in the shape of x
         The answer or, if not `valid`, the best attempt.
     label
-        What the model predicts for it; None if the model raised.
+        What the model predicts for it: a label, or its values. None if the model raised.
     original, original_label, target
-        The question that was asked.
+        The question that was asked. The target is a label, or the `output_range`.
+    name
+        The row's label in the user's table, if it had one.
     valid : bool
-        Whether ``label == target`` and the constraints hold.
+        Whether every model meets the target, and the constraints hold.
     status : {"optimal", "found", "infeasible", "not_found"}
         "optimal" and "infeasible" are proved.
+    robustness : float
+        How far past the boundary it lies: 0 is on it, and 1 is the median reference series.
     meta : dict
         "method" and the method's own keys. A failure adds "reason".
     original_confidence, confidence : float
         The target's probability before and after; a softmax for a model that has only scores.
+        NaN for a range, or from labels alone.
     seconds : float
         The time taken, with an equal share of the model calls made for a whole batch.
+    model_rows : int
+        How many series were scored for it.
     """
 
-    counterfactual: Floats
-    label: Any
-    original: Floats
-    original_label: Any
-    target: Any
-    valid: bool
-    status: Status
-    meta: dict[str, Any]
-    original_confidence: float
-    confidence: float
-    seconds: float
-    # For words and pictures: the names, the (C, T) mask, and meta["prototypes"] as (k, C, T).
-    axes: Axes
-    editable: Bools
-    prototype_series: Floats = field(default_factory=lambda: np.zeros((0, 0, 0)))
-
-    @property
-    def change(self) -> Floats:
-        """The counterfactual less the original, as ``(C, T)``."""
-        return self.axes.to_grid(self.counterfactual - self.original)
+    def to_input(self) -> Any:
+        """Return the counterfactual in the container that x came in, ready for the model."""
+        if self.source is None:
+            return self.counterfactual.copy()
+        return self.source.fill(self.axes.to_grid(self.counterfactual), self.counterfactual)
 
     def to_frame(self) -> "pd.DataFrame":
         """Return a table of channel, time, original, counterfactual and change, a row a point."""
         import pandas as pd
 
-        points = pd.MultiIndex.from_product(
-            [self.axes.channels, self.axes.times], names=["channel", "time"]
-        )
-        return points.to_frame(index=False).assign(
+        channels = pd.Index(self.axes.channels, tupleize_cols=False)
+        points = pd.MultiIndex.from_product([channels, self.axes.times], names=["channel", "time"])
+        table = points.to_frame(index=False).assign(
             original=self.axes.to_grid(self.original).ravel(),
             counterfactual=self.axes.to_grid(self.counterfactual).ravel(),
             change=self.change.ravel(),
         )
+        if self.axes.positions is None:
+            return table
+        return table[np.ravel(self.axes.positions >= 0)].reset_index(drop=True)
 
     def plot(self, ax: Any = None, *, max_channels: int = 6) -> Any:
         """Draw the series and the counterfactual; see `tscf.plotting.plot_explanation`."""

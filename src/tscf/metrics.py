@@ -98,7 +98,8 @@ def _plausibility(results: list[Explanation], data: Any) -> Floats:
     if data is None or not results:
         return scores
     axes = results[0].axes
-    series, y, layout = read_reference(data, axes.channels_last)
+    layout = read_reference(data, axes.channels_last)
+    series, y = layout.series, layout.y
     for axis, have, wanted in (
         (1, layout.axes.channels, axes.channels),
         (2, layout.axes.times, axes.times),

@@ -14,8 +14,8 @@ from matplotlib.figure import Figure
 
 from tscf.data.arrays import Floats, channel_spread
 from tscf.data.changes import channels_by_change, stretches
-from tscf.explanation import Explanation
 from tscf.reporting import words
+from tscf.result import Result
 from tscf.utils.options import check_count
 
 __all__ = ["plot_change_map", "plot_explanation"]
@@ -28,7 +28,7 @@ MAX_NAME_LENGTH = 40
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 
-def plot_explanation(result: Explanation, ax: Any = None, *, max_channels: int = 6) -> Any:
+def plot_explanation(result: Result, ax: Any = None, *, max_channels: int = 6) -> Any:
     """Draw the series and its counterfactual, in the channels that changed most.
 
     Changed stretches are shaded and frozen ones hatched. Prototypes are thin lines, and a strip
@@ -36,7 +36,7 @@ def plot_explanation(result: Explanation, ax: Any = None, *, max_channels: int =
 
     Parameters
     ----------
-    result : Explanation
+    result : Result
     ax : Axes or sequence of Axes, optional
         Where to draw. A sequence takes one channel each; a single Axes stacks the channels.
     max_channels : int
@@ -69,7 +69,7 @@ def plot_explanation(result: Explanation, ax: Any = None, *, max_channels: int =
     return ax
 
 
-def plot_change_map(explanations: Iterable[Explanation], ax: Axes | None = None) -> Axes:
+def plot_change_map(explanations: Iterable[Result], ax: Axes | None = None) -> Axes:
     """Draw where the model needs change: the mean size of the valid changes, by channel and time.
 
     Sizes are in each channel's standard deviations, so that channels can be compared.
@@ -100,7 +100,7 @@ def plot_change_map(explanations: Iterable[Explanation], ax: Axes | None = None)
     return ax
 
 
-def to_html(result: Explanation) -> str:
+def to_html(result: Result) -> str:
     """Return the words and the picture for a notebook."""
     figure, picture = Figure(layout="constrained"), io.BytesIO()
     plot_explanation(result, _panels(figure, len(_channels_to_draw(result, 6))))
@@ -148,7 +148,7 @@ class _TimeAxis:
             ax.set_xlabel(_shortened(self._index.name or "time"), **PLAIN)
 
 
-def _channels_to_draw(result: Explanation, most: int) -> list[int]:
+def _channels_to_draw(result: Result, most: int) -> list[int]:
     return channels_by_change(result.change)[:most].tolist() or [0]
 
 
@@ -158,7 +158,7 @@ def _panels(figure: Figure, count: int) -> Any:
 
 
 def _draw_channel(
-    ax: Axes, result: Explanation, channel: int, times: _TimeAxis, band: tuple[int, int] | None
+    ax: Axes, result: Result, channel: int, times: _TimeAxis, band: tuple[int, int] | None
 ) -> None:
     """Draw one channel over the whole Axes, or scaled into band ``(number, of how many)``."""
     original = result.axes.to_grid(result.original)[channel]
@@ -207,11 +207,11 @@ def _draw_channel(
         shade(weights[channel] < weights.mean(), 0.05, facecolor=WEIGHTS, label="low step weight")
 
 
-def _weights(result: Explanation) -> Floats:
+def _weights(result: Result) -> Floats:
     return np.reshape(result.meta["weights"], (-1, len(result.axes.channels)))
 
 
-def _channel_label(result: Explanation, channel: int) -> str:
+def _channel_label(result: Result, channel: int) -> str:
     name = result.axes.channels[channel]
     if len(result.change) == 1:
         return "value" if name == 0 else _shortened(name)
@@ -223,7 +223,7 @@ def _channel_label(result: Explanation, channel: int) -> str:
     return label
 
 
-def _add_title_and_legend(panels: Any, result: Explanation, n_drawn: int) -> None:
+def _add_title_and_legend(panels: Any, result: Result, n_drawn: int) -> None:
     n_changed, n_channels = len(channels_by_change(result.change)), len(result.change)
     notes = [f"{n_changed} of {n_channels} channels change"] if n_channels > 1 else []
     notes += [f"the {n_drawn} that change most are shown"] if n_changed > n_drawn else []

@@ -1,17 +1,23 @@
 """What `Counterfactual.search` receives and what it may return."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tscf.constraints import Limits
-from tscf.data.arrays import Bools, Floats, Ints
-from tscf.data.layout import Axes
+from tscf.data.arrays import Bools, Floats, Ints, read_only
+from tscf.data.axes import Axes, Series
+from tscf.limits import Limits
 from tscf.models.model import Classifier
+from tscf.result import Piece, Status
+from tscf.targets import BARELY, Target
+from tscf.utils.deadline import Budget
 
-Status = Literal["optimal", "found", "infeasible", "not_found"]
+# The noise that an answer should survive, as a share of each channel's spread.
+NOISE = 0.02
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,17 +27,24 @@ class Query:
     Attributes
     ----------
     x : ndarray of shape (C, T)
-        The series to explain.
+        The series to explain. Its gaps are interpolated and frozen; the model gets them as gaps.
     label, target
-        What the model predicts for `x`, and the label to reach.
+        What the model predicts for `x`, and the label or the range to reach.
     prototypes : ndarray of shape (B, C, T)
-        The reference series that the model predicts in the target class. There may be none.
-    prototype_rows : ndarray of shape (B,)
-        Their row numbers in the data.
+        The reference series that the model predicts in the target. There may be none. Where one
+        has no value, or `x` has none, it holds that of `x`.
+    prototype_rows, prototype_robustness : ndarray of shape (B,)
+        Their row numbers in the data, and how clearly each meets the target.
+    donors : ndarray of shape (B, C, longest)
+        The same series as they are, with NaN at gaps, at padding and past their end.
     constraints : Limits
         `lower`, `upper` and `editable`, with `clip(batch)` and `allows(batch)`.
+    required : float
+        The robustness asked for.
     rng : numpy.random.Generator
         Seeded afresh for each call.
+    budget : Budget
+        The time and the model rows left.
     """
 
     x: Floats
@@ -39,37 +52,112 @@ class Query:
     target: Any
     prototypes: Floats
     prototype_rows: Ints
+    prototype_robustness: Floats
+    donors: Floats
     constraints: Limits
+    required: float
     rng: np.random.Generator
-    axes: Axes = field(repr=False)
-    classifier: Classifier = field(repr=False)
-    # The part of a call's time that this search may use; `explain_k` runs several.
+    budget: Budget = field(repr=False)
+    goal: Target = field(repr=False)
+    series: Series = field(repr=False)
+    missing: Bools = field(repr=False)
+    output: Any = field(repr=False)
+    # Returns some reference series, by their row numbers, on x's steps and without gaps.
+    reference: Callable[[Ints], Floats] = field(repr=False)
+    # The part of a call's time that this search may use, and the question that it narrows.
     time_share: float = 1.0
+    whole: "Query | None" = field(default=None, repr=False)
+
+    @property
+    def axes(self) -> Axes:
+        """The user's shape of `x`, and its names."""
+        return self.series.axes
+
+    @property
+    def scale(self) -> Floats:
+        """Each channel's ``(C, 1)`` spread in the reference data."""
+        return self.constraints.scale
+
+    @property
+    def gaps(self) -> Bools:
+        """The points at which the model gets NaN."""
+        return np.isnan(self.series.values)
+
+    @property
+    def classifier(self) -> Any:
+        return Classifier(self.goal.parts[0].model)
 
     @property
     def target_number(self) -> int:
-        """The target's position among the model's classes."""
-        return self.classifier.classes.index(self.target)
+        return self.goal.parts[0].number  # type: ignore[attr-defined]
 
     def is_valid(self, batch: ArrayLike) -> Bools:
-        """Tell for each series whether the model predicts the target and the constraints hold."""
+        """Tell for each series whether it is allowed, and meets the target as firmly as asked."""
         series = self._as_batch(batch)
-        if not len(series):
-            return np.zeros(0, dtype=bool)
-        hits = self.classifier.predict(series) == self.target_number
-        return hits & self.constraints.allows(series)
+        valid = self.constraints.allows(series)
+        if valid.any():
+            allowed = series if valid.all() else series[valid]
+            met = self.measure(allowed) >= self.required if self.required else None
+            valid[valid] = self.goal.is_met(allowed) if met is None else met
+        return valid
 
     def margin(self, batch: ArrayLike) -> Floats:
-        """Return the target's score less the best other class's; 1 or -1 from labels alone."""
+        """Return the target's score less the best other class's, and less what robustness asks.
+
+        It is the least over all models. From labels alone it is 1 or -1.
+        """
         series = self._as_batch(batch)
         if not len(series):
             return np.zeros(0)
-        scores = self.classifier.scores(series)
-        others = np.delete(scores, self.target_number, axis=1)
-        return scores[:, self.target_number] - others.max(axis=1)
+        if self.required and not self.goal.is_graded:
+            return np.where(self.measure(series) >= self.required, 1.0, -1.0)
+        return self.goal.margin(series, self.required)
+
+    def measure(self, batch: ArrayLike, levels: tuple[float, ...] = ()) -> Floats:
+        """Return the robustness of each series: positive where it meets the target.
+
+        Labels alone have no margin. There a series has robustness r if it still meets the target
+        with its change divided by 1 + r, also under noise. The `levels` of r that are tried cost
+        three rows each, and the default is the one required.
+        """
+        series = np.asarray(batch, dtype=float).reshape(-1, *self.x.shape)
+        if not len(series):
+            return np.zeros(0)
+        if self.goal.is_graded:
+            return self.goal.robustness(series)
+        reached = np.full(len(series), np.inf)
+        for part in self.goal.parts:
+            values = part.robustness(series)
+            if not part.is_graded:
+                values = np.where(values > 0, BARELY, -1.0)
+                for level in filter(None, levels or (self.required,)):
+                    rows = np.flatnonzero(values > 0)
+                    values[rows[self._holds_scaled_back(part, series[rows], level)]] = level
+            reached = np.minimum(reached, values)
+        return reached
+
+    def gradient(self, series: Floats) -> tuple[float, Floats] | None:
+        """Return `measure` at one series and its exact ``(C, T)`` gradient, if there is one."""
+        return self.goal.gradient(series)
+
+    def noise(self, count: int) -> Floats:
+        """Return the same `count` draws of noise at each call, with none where `x` has no value."""
+        draws = np.random.default_rng(0).standard_normal((count, *self.x.shape), np.float32)
+        return draws * (NOISE * self.scale * ~self.missing)
+
+    @cached_property
+    def _jitters(self) -> Floats:
+        return read_only(self.noise(1) * np.array([0.0, 2.0, -2.0])[:, None, None])
+
+    def _holds_scaled_back(self, part: Target, series: Floats, level: float) -> Bools:
+        if not len(series):
+            return np.zeros(0, dtype=bool)
+        trials = (self.x + (series - self.x) / (1 + level))[:, None] + self._jitters
+        met = part.is_met(trials.reshape(-1, *self.x.shape))
+        return np.asarray(met.reshape(len(series), -1).all(axis=1))
 
     def _as_batch(self, batch: ArrayLike) -> Floats:
-        return np.asarray(batch, dtype=float).reshape(-1, *self.x.shape)
+        return self.constraints.rounded(np.asarray(batch, dtype=float).reshape(-1, *self.x.shape))
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,12 +171,26 @@ class SearchResult:
     status : {"found", "optimal", "infeasible", "not_found"}
         "optimal" and "infeasible" claim a proof. The model's own check overrides any of them.
     meta : dict
-        Added to the explanation's `meta`. Its "prototypes", row numbers in the data, are named
-        and drawn, and its "objective" ranks the answers of `explain_k`.
+        Added to the explanation's `meta`. Its "prototypes", "objective" and "lower_bound" stand
+        for the fields of those names, and no other key has any effect.
     reason : str
         Why the search failed, and what to change.
     confidence : (float, float), optional
         The target's probability before and after, if the search knows it. Saves a model call.
+    objective, lower_bound : float, optional
+        The cost, which ranks the answers of `explain_k`, and a cost that none goes below.
+    gap : float
+        "optimal" is dropped unless the bound is within this share of the cost.
+    prototypes : sequence of int, optional
+        The rows of the data that the answer follows. They are named and drawn.
+    weights : ndarray of shape (prototypes, C), optional
+        How far each channel moves toward each of those.
+    pieces : sequence of Piece
+        The stretches that follow real series.
+    step_weights : ndarray of shape (C, T), optional
+        What a change costs at each point. The cheap stretches are marked in the picture.
+    notes : sequence of str
+        Sentences to add to the words.
     """
 
     counterfactual: Floats | None
@@ -96,3 +198,16 @@ class SearchResult:
     meta: dict[str, Any] = field(default_factory=dict)
     reason: str = ""
     confidence: tuple[float, float] | None = None
+    objective: float | None = None
+    lower_bound: float | None = None
+    gap: float = 1e-3
+    prototypes: Any = None
+    weights: Floats | None = None
+    pieces: tuple[Piece, ...] = ()
+    step_weights: Floats | None = None
+    notes: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        for name in ("prototypes", "objective", "lower_bound"):
+            if getattr(self, name) is None and name in self.meta:
+                object.__setattr__(self, name, self.meta[name])

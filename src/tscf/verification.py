@@ -1,107 +1,239 @@
-"""Turn what a search returned into an `Explanation`, going by the model's word alone."""
+"""Turn what a search returned into an `Explanation`, going by the models' own word alone."""
 
 import warnings
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from tscf.data.arrays import Floats
-from tscf.data.layout import Series
+from tscf.data.arrays import Floats, as_float32
+from tscf.data.axes import Series
 from tscf.explanation import Explanation, NoCounterfactualWarning
-from tscf.query import Query, SearchResult, Status
+from tscf.models.model import Model
+from tscf.query import Query, SearchResult
+from tscf.questions import Request, Setting
+from tscf.result import Donor, Status
+
+# From labels alone, the robustness reached is the highest of these, or the one required, to hold.
+LEVELS = (0.25, 1.0)
+N_NOISY_COPIES = 20
 
 
-@dataclass(frozen=True)
-class Judge:
-    """Checks the searches of one explainer."""
+class _Verdict(NamedTuple):
+    """What the models say about one attempt. Pairs are for the original and the attempt."""
 
-    method: str
-    reference: Floats
-    probabilities: Callable[[Floats], Floats]
+    labels: tuple[Any, Any]
+    met: NDArray[np.bool_]  # a row for each model, and a second column for float32
+    robustness: float
+    confidence: Any
 
-    def check(
-        self, queries: list[Query], found: list[SearchResult], recheck_originals: bool = False
-    ) -> list[Explanation]:
-        """Have the model predict all the attempts in one call, and the originals if asked."""
-        count, classifier = len(queries), queries[0].classifier
-        attempts = [
-            query.x if record.counterfactual is None else record.counterfactual
-            for query, record in zip(queries, found)
-        ]
-        both = np.array(attempts + [query.x for query in queries])
-        labels = classifier.labels(both if recheck_originals else both[:count])
-        labels += [] if recheck_originals else [query.label for query in queries]
-        if any(record.confidence is None for record in found):
-            probabilities = self.probabilities(both)
-        results = []
-        for row, (query, record) in enumerate(zip(queries, found)):
-            confidence = record.confidence or probabilities[[count + row, row], query.target_number]
-            pair = labels[count + row], labels[row]
-            results.append(self._record(query, record, attempts[row], pair, confidence))
-        return results
 
-    def failed(self, series: Series, target: Any, error: Exception) -> Explanation:
-        """Return the record of a series on which the model or the search raised."""
-        x, axes = series
-        happened = f"{type(error).__name__}: {error}"
-        return Explanation(
-            counterfactual=axes.from_grid(x),
-            label=None,
-            original=axes.from_grid(x),
-            original_label=None,
-            target=target,
-            valid=False,
-            status="not_found",
-            meta={"method": self.method, "error": happened, "reason": happened},
-            original_confidence=np.nan,
-            confidence=np.nan,
-            seconds=np.nan,
-            axes=axes,
-            editable=np.ones(x.shape, dtype=bool),
+def closing_rows(query: Query) -> int:
+    """Return the most rows that `verify` scores for one answer."""
+    return sum(5 + 3 * (1 + len(LEVELS)) * (not part.is_graded) for part in query.goal.parts)
+
+
+def verify(
+    setting: Setting,
+    method: str,
+    queries: Sequence[Query],
+    found: Sequence[SearchResult],
+    recheck: bool,
+) -> tuple[list[Explanation], NDArray[Any]]:
+    """Have each model predict all the attempts in one call, and the originals if `recheck`.
+
+    Return the results, and the first model's output for the originals.
+    """
+    count, model = len(queries), setting.model
+    attempts = [
+        q.x if r.counterfactual is None else r.counterfactual for q, r in zip(queries, found)
+    ]
+    originals = [query.series for query in queries]
+    asked = [
+        query.series._replace(values=np.where(query.gaps, np.nan, attempt))
+        for query, attempt in zip(queries, attempts)
+    ]
+    # `to_input` hands float32 back as float32, so that must be checked too.
+    narrow = [row for row, s in enumerate(asked) if s.source is not None and s.source.has_float32]
+    asked += [asked[row]._replace(values=as_float32(asked[row].values)) for row in narrow]
+    outputs = [model.output(asked + originals * recheck)]
+    outputs += [other.output(asked) for other in setting.models[1:]]
+    before = outputs[0][len(asked) :] if recheck else np.concatenate([q.output for q in queries])
+    scores = _scores(
+        model, queries, originals + asked[:count], np.concatenate([before, outputs[0][:count]])
+    )
+    results = []
+    for row, (query, record, attempt) in enumerate(zip(queries, found, attempts)):
+        part, rows = (
+            query.goal.parts[0],
+            [row] + [count + narrow.index(row) for _ in range(row in narrow)],
         )
-
-    def _record(
-        self,
-        query: Query,
-        found: SearchResult,
-        attempt: Floats,
-        labels: tuple[Any, Any],
-        confidence: Any,
-    ) -> Explanation:
-        allowed = bool(query.constraints.allows(attempt))
-        valid = bool(labels[1] == query.target) and allowed
-        meta = {"method": self.method, **found.meta}
-        status: Status
-        if valid:
-            status = "optimal" if found.status == "optimal" else "found"
+        met = np.array([each.accepts(out[rows]) for each, out in zip(query.goal.parts, outputs)])
+        query.budget.n_rows += (
+            met.size + recheck + 2 * (scores is not None and model.kind == "labels")
+        )
+        pair = np.array([query.x, attempt])
+        own = part.model.scores(pair) if scores is None and part.model.source else None
+        own = own if scores is None else scores[[row, count + row]]
+        if own is None or len(met) > 1 or part.model.readable is not None:
+            robustness = query.measure(attempt, tuple(sorted({*LEVELS, query.required})))[0]
         else:
-            status = "infeasible" if found.status == "infeasible" else "not_found"
-            meta["reason"] = found.reason or _default_reason(found, allowed)
-        return Explanation(
-            counterfactual=query.axes.from_grid(attempt),
-            label=labels[1],
-            original=query.axes.from_grid(query.x),
-            original_label=labels[0],
-            target=query.target,
-            valid=valid,
-            status=status,
-            meta=meta,
-            original_confidence=float(confidence[0]),
-            confidence=float(confidence[1]),
-            seconds=0.0,
-            axes=query.axes,
-            editable=query.constraints.editable,
-            prototype_series=self.reference[np.array(meta.get("prototypes", ()), int)],
+            robustness = part.margin_of(own[1:])[0] / part.unit
+        verdict = _Verdict(
+            (part.shown(before[[row]])[0], part.shown(outputs[0][[row]])[0]),
+            met,
+            float(max(robustness, 0.0) if met[:, 0].all() else min(robustness, 0.0)),
+            (np.nan, np.nan) if own is None else record.confidence or part.confidence_of(own),
         )
+        results.append(_result(setting, method, query, record, attempt, verdict))
+    return results, before
+
+
+def _scores(
+    model: Model, queries: Sequence[Query], series: list[Series], output: NDArray[Any]
+) -> Floats | None:
+    """Return the model's own scores for all series, unless it has none or its copy has them."""
+    views = [query.goal.parts[0].model for query in queries]
+    if model.kind != "labels" and not model.is_multi_label:
+        return views[0].scores_of(output) if views[0].is_graded else None
+    is_copied = all(view.readable is not None and view.readable.is_probability for view in views)
+    return model.own_scores(series) if model.is_graded and not is_copied else None
+
+
+def failed(setting: Setting, method: str, request: Request, error: Exception) -> Explanation:
+    """Return the record of a series on which the model or the search raised."""
+    series, happened = request.series, f"{type(error).__name__}: {error}"
+    is_range = request.output_range is not None
+    return Explanation(
+        counterfactual=series.axes.from_grid(series.values),
+        label=None,
+        original=series.axes.from_grid(series.values),
+        original_label=None,
+        target=request.output_range if is_range else request.label,
+        valid=False,
+        status="not_found",
+        meta={"method": method, "error": happened, "reason": happened},
+        original_confidence=np.nan,
+        confidence=np.nan,
+        seconds=np.nan,
+        axes=series.axes,
+        editable=np.ones(series.values.shape, dtype=bool),
+        missing=setting.missing(series),
+        scale=setting.reference.scale,
+        method=method,
+        name=series.name,
+        classes=() if is_range else tuple(setting.model.classes),
+        reason=happened,
+        error=happened,
+        source=series.source,
+    )
+
+
+def noise_survival(setting: Setting, request: Request, result: Explanation) -> float:
+    """Return the share of noisy copies of an answer that still meet its target."""
+    request = request._replace(label=None if result.is_range else result.target, y_pred=None)
+    query = setting.queries([request], setting.model.reference_output[:1])[0]
+    answer = np.where(query.missing, query.x, result.axes.to_grid(result.counterfactual))
+    return float(query.goal.is_met(answer + query.noise(N_NOISY_COPIES)).mean())
+
+
+def _result(
+    setting: Setting,
+    method: str,
+    query: Query,
+    found: SearchResult,
+    attempt: Floats,
+    verdict: _Verdict,
+) -> Explanation:
+    labels, met, robustness, confidence = verdict
+    series, part, changed = query.series, query.goal.parts[0], bool((attempt != query.x).any())
+    broken = query.constraints.broken_by(attempt)
+    valid = bool(met[:, 0].all()) and not broken
+    meta, reason = {"method": method, **found.meta}, ""
+    status: Status
+    if valid:
+        is_proved = found.status == "optimal" and _bound_holds(found)
+        is_firm = robustness >= query.required * (1 - 1e-6) or not (
+            changed and query.goal.is_graded
+        )
+        status = "optimal" if is_proved and is_firm else "found"
+    else:
+        status = "infeasible" if found.status == "infeasible" else "not_found"
+        meta["reason"] = reason = _reason(found, broken, met[:, 0])
+    rows = found.prototypes if found.prototypes is not None else [p.row for p in found.pieces]
+    source = series.source
+    if source is not None and met.shape[1] > 1:
+        source = source._replace(keeps_float32=bool(met[:, 1].all()) or not valid)
+    return Explanation(
+        counterfactual=series.axes.from_grid(np.where(query.gaps, np.nan, attempt)),
+        label=labels[1],
+        original=series.axes.from_grid(series.values),
+        original_label=labels[0],
+        target=query.target,
+        valid=valid,
+        status=status,
+        meta=meta,
+        original_confidence=float(confidence[0]),
+        confidence=float(confidence[1]),
+        seconds=0.0,
+        axes=series.axes,
+        editable=query.constraints.editable | (attempt != query.x),
+        missing=query.missing,
+        scale=query.scale,
+        method=method,
+        name=series.name,
+        robustness=robustness,
+        required_robustness=query.required,
+        is_graded=query.goal.is_graded,
+        classes=tuple(part.model.classes),
+        n_models=len(met),
+        model_rows=query.budget.n_rows,
+        reason=reason,
+        objective=None if found.objective is None else float(found.objective),
+        lower_bound=None if found.lower_bound is None else float(found.lower_bound),
+        donors=tuple(_donor(setting, int(row)) for row in dict.fromkeys(np.ravel(rows).tolist())),
+        weights=found.weights,
+        pieces=tuple(found.pieces),
+        step_weights=found.step_weights,
+        notes=tuple(found.notes),
+        source=source,
+    )
+
+
+def _bound_holds(found: SearchResult) -> bool:
+    if found.objective is None or found.lower_bound is None:
+        return True
+    return bool(0 <= found.objective - found.lower_bound <= found.gap * abs(found.objective))
+
+
+def _donor(setting: Setting, row: int) -> Donor:
+    reference = setting.reference
+    times = reference.axes.times if reference.times is None else reference.times[row]
+    name = None if reference.names is None else reference.names[row]
+    return Donor(row, name, reference.observed[row, :, : len(times)].copy(), times)
+
+
+def _reason(found: SearchResult, broken: list[str], met: NDArray[np.bool_]) -> str:
+    if broken:
+        return f"The answer breaks the constraints: {', '.join(broken)}."
+    if found.reason:
+        return found.reason
+    if found.counterfactual is None:
+        return "The search returned nothing. Loosen the constraints or add reference series."
+    if met[0]:
+        return (
+            f"Model {int(met.argmin()) - 1} of also_valid_for does not predict the target for it."
+        )
+    return "The model does not predict the target for the answer."
 
 
 def warn_if_failed(result: Explanation) -> None:
     """Warn the caller of `explain` that there is no counterfactual, and why."""
     if not result.valid:
-        message = f"No counterfactual in class {result.target!r}. {result.meta['reason']}"
+        where = "the range" if result.is_range else "class"
+        message = f"No counterfactual in {where} {result.target!r}. {result.reason}"
         warnings.warn(message, NoCounterfactualWarning, stacklevel=3)
 
 
@@ -109,18 +241,10 @@ def warn_of_failures(results: list[Explanation]) -> None:
     """Give the caller of `explain_batch` one warning for all rows that failed."""
     rows = [row for row, result in enumerate(results) if not result.valid]
     if rows:
-        reasons = Counter(results[row].meta["reason"] for row in rows).most_common(3)
+        reasons = Counter(results[row].reason for row in rows).most_common(3)
         message = (
             f"{len(rows)} of {len(results)} series have no counterfactual (rows "
             f"{', '.join(map(str, rows[:10]))}{', ...' if len(rows) > 10 else ''}). "
             + " ".join(f"{count} of them: {reason}" for reason, count in reasons)
         )
         warnings.warn(message, NoCounterfactualWarning, stacklevel=3)
-
-
-def _default_reason(found: SearchResult, allowed: bool) -> str:
-    if found.counterfactual is None:
-        return "The search returned nothing. Loosen the constraints or add reference series."
-    if not allowed:
-        return "The search's answer breaks the constraints; see query.constraints.clip."
-    return "The model does not predict the target for the search's answer; see query.is_valid."

@@ -1,6 +1,5 @@
-"""Turn what users hold into finite float arrays, or say why that cannot be done."""
+"""Turn what users hold into float arrays, or say why that cannot be done."""
 
-import contextlib
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,8 @@ Bools = NDArray[np.bool_]
 
 # Squared distances between larger values overflow.
 MAX_MAGNITUDE = 1e100
+# A value this many central ranges from the rest is a fill value, and no part of a channel's spread.
+OUTLIER_RANGES = 1e3
 
 
 def is_pandas(values: Any) -> bool:
@@ -19,36 +20,33 @@ def is_pandas(values: Any) -> bool:
     return hasattr(values, "iloc")
 
 
-def to_floats(values: Any, name: str) -> Floats:
-    """Return a finite, C-ordered float64 copy of `values`, which errors call `name`."""
-    if is_pandas(values):
-        values = values.to_numpy(dtype=object, na_value=np.nan) if _has_gaps(values) else values
-    elif hasattr(values, "detach"):
-        values = values.detach().cpu().double()
-    elif hasattr(values, "toarray"):
-        values = values.toarray()
-    elif np.ma.isMaskedArray(values):
-        values = values.astype(float).filled(np.nan)
+def to_floats(values: Any, name: str, *, gaps: bool = False) -> Floats:
+    """Return a C-ordered float64 copy of `values`, which errors call `name`.
+
+    With `gaps`, missing and masked values become NaN. Otherwise they are an error.
+    """
     try:
-        array = np.asarray(values)
-        if array.dtype == object:
-            values = array.tolist()
-            array = np.asarray(values)
+        array = _to_numpy(values)
         if array.dtype.kind in "cmM":
             raise TypeError(f"got {array.dtype}")
         array = np.array(array, dtype=np.float64, order="C")
     except (TypeError, ValueError) as error:
-        with contextlib.suppress(TypeError):
-            _refuse_ragged(values, name)
         raise ValueError(f"{name} must hold real numbers only: {error}") from None
     if array.size and not (array.min() >= -MAX_MAGNITUDE and array.max() <= MAX_MAGNITUDE):
-        position = tuple(np.argwhere(~(np.abs(array) <= MAX_MAGNITUDE))[0].tolist())
-        found = "NaN" if np.isnan(array[position]) else array[position]
-        raise ValueError(
-            f"{name} holds {found} at position {list(position)}. Every value must be finite and "
-            f"below {MAX_MAGNITUDE:g}; fill or drop it first."
-        )
+        bad = np.abs(array) > MAX_MAGNITUDE if gaps else ~(np.abs(array) <= MAX_MAGNITUDE)
+        if bad.any():
+            raise not_finite(array, bad, name)
     return array
+
+
+def not_finite(array: Floats, bad: Bools, name: str) -> ValueError:
+    """Return the error that locates the first `bad` value."""
+    position = tuple(np.argwhere(bad)[0].tolist())
+    found = "NaN" if np.isnan(array[position]) else array[position]
+    return ValueError(
+        f"{name} holds {found} at position {list(position)}. Every value must be finite and "
+        f"below {MAX_MAGNITUDE:g}; fill or drop it first."
+    )
 
 
 def read_only(array: NDArray[Any]) -> NDArray[Any]:
@@ -58,23 +56,46 @@ def read_only(array: NDArray[Any]) -> NDArray[Any]:
     return view
 
 
+def as_float32(values: Floats) -> Floats:
+    """Return the values as they come back from being stored in float32."""
+    largest = np.finfo(np.float32).max
+    return np.clip(values, -largest, largest).astype(np.float32).astype(float)
+
+
 def channel_spread(series: Floats) -> Floats:
-    """Return each channel's ``(C, 1)`` standard deviation, or its size where it is constant."""
-    spread, size = series.std(axis=(0, 2)), np.abs(series[0, :, 0])
-    return np.where(spread > 1e-13 * size, spread, np.where(size > 0, size, 1.0))[:, None]
+    """Return each channel's ``(C, 1)`` standard deviation, or its size where it is constant.
+
+    Gaps and fill values such as 1e12 are left out.
+    """
+    spreads = np.ones((series.shape[1], 1))
+    for channel, values in enumerate(series.swapaxes(0, 1)):
+        gaps = np.isnan(values)
+        values = values[~gaps] if gaps.any() else values.ravel()
+        if not len(values):
+            continue
+        ranked = np.sort(values[:: len(values) // 2003 + 1])
+        low, high = ranked[len(ranked) // 20], ranked[-1 - len(ranked) // 20]
+        if np.ptp(values) > OUTLIER_RANGES * (high - low) > 0:
+            values = values[np.abs(values - low) <= OUTLIER_RANGES * (high - low)]
+        spread, size = values.std(), abs(values[0])
+        spreads[channel] = spread if spread > 1e-13 * size else size or 1.0
+    return spreads
 
 
-def _has_gaps(table: Any) -> bool:
-    return bool(table.isna().to_numpy().any())
-
-
-def _refuse_ragged(values: Any, name: str) -> None:
-    level = [values]
-    while level and all(hasattr(item, "__len__") and not isinstance(item, str) for item in level):
-        lengths = sorted({len(item) for item in level}, reverse=True)
-        if len(lengths) > 1:
-            raise ValueError(
-                f"{name} holds series of unequal length, {lengths[0]} and {lengths[-1]}. "
-                "Pad, cut or resample them to one length."
-            )
-        level = [part for item in level for part in (item.values if is_pandas(item) else item)]
+def _to_numpy(values: Any) -> NDArray[Any]:
+    if is_pandas(values):
+        array = values.to_numpy()
+        if array.dtype != object:
+            return array
+        values = values.to_numpy(dtype=object, na_value=np.nan)
+    if hasattr(values, "detach"):
+        return values.detach().cpu().double().numpy()
+    if hasattr(values, "toarray"):
+        return values.toarray()
+    if np.ma.isMaskedArray(values):
+        return values.astype(float).filled(np.nan)
+    if isinstance(values, np.ndarray) and values.dtype == object:
+        values = values.tolist()
+    if isinstance(values, list | tuple) and values and np.ndim(values[0]):
+        return np.array([_to_numpy(part) for part in values])  # `asarray` would drop their masks.
+    return np.asarray(values)

@@ -6,8 +6,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tscf.data.arrays import Floats
-
 MAX_CALL_BYTES = 32 * 2**20
 # Models such as ROCKET expand even a short series into thousands of features.
 MAX_CALL_ROWS = 2048
@@ -18,13 +16,16 @@ def rows_per_call(row_size: int) -> int:
     return max(1, min(MAX_CALL_ROWS, MAX_CALL_BYTES // (8 * row_size)))
 
 
-def chunks(n_rows: int, row_size: int) -> Iterator[slice]:
+def chunks(n_rows: int, row_size: int, most: int | None = None) -> Iterator[slice]:
     """Cut `n_rows` rows of `row_size` floats into slices that each fit one model call."""
-    step = rows_per_call(row_size)
+    step = min(rows_per_call(row_size), most or MAX_CALL_ROWS)
     return (slice(start, min(start + step, n_rows)) for start in range(0, n_rows, step))
 
 
-def call_in_chunks(call: Callable[[Floats], NDArray[Any]], batch: Floats) -> NDArray[Any]:
-    """Apply `call` to each chunk of a non-empty batch and join the results."""
-    parts = [call(batch[rows]) for rows in chunks(len(batch), batch[0].size)]
+def call_in_chunks(
+    call: Callable[[Any], NDArray[Any]], batch: Any, most: int | None = None
+) -> NDArray[Any]:
+    """Apply `call` to each chunk of a non-empty array or list of series, and join the results."""
+    size = getattr(batch[0], "values", batch[0]).size
+    parts = [call(batch[rows]) for rows in chunks(len(batch), size, most)]
     return parts[0] if len(parts) == 1 else np.concatenate(parts)

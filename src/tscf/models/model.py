@@ -1,194 +1,274 @@
-"""One view of any model: class numbers and scores for ``(n, C, T)`` batches."""
+"""One view of any model: its predictions, its scores, and its gradients or trees if it has them."""
 
-from collections.abc import Callable
-from typing import Any
+import copy
+import logging
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tscf.data.arrays import Floats, Ints
-from tscf.data.labels import matching_labels, plain
+from tscf.data.arrays import Bools, Floats, Ints
+from tscf.data.axes import Series
+from tscf.data.layout import Batch
 from tscf.data.reference import Reference
-from tscf.models.batching import call_in_chunks
-from tscf.models.networks import TorchNetwork, is_torch_module
-from tscf.models.scores import ScoreSource, describe_output, find_source
+from tscf.models.checks import check_alone, check_orientation
+from tscf.models.declared import is_booster
+from tscf.models.predictor import Predictor
+from tscf.models.scores import ScoreSource, describe_scores, find_source, label_probabilities
+from tscf.models.trees.readers.parsed import UnsupportedModelError, unsupported
+from tscf.utils.deadline import Allowance, Budget
 
-# How many reference series, and midpoints between them, a model's behaviour is judged on.
-N_PROBES = 32
+if TYPE_CHECKING:
+    from tscf.models.trees.reading import ScoreModel
+
+# Votes are fractions of an ensemble. A probability below this comes from a curve that saturates.
+SMALLEST_VOTE = 1e-3
+
+log = logging.getLogger(__name__)
 
 
-class Classifier:
-    """A fitted model, with what it predicts for the reference data.
+class Model(Predictor):
+    """A predictor with graded scores.
 
     Attributes
     ----------
-    classes : list
-        The model's own labels. A class number is a position in this list.
-    reference_classes : ndarray of shape (n,)
-        The class number predicted for each reference series.
+    readable : ScoreModel or None
+        The model's trees or linear form, checked against it. If None, `unreadable` is the error.
     source : ScoreSource or None
-        Where graded scores come from; None if the model gives labels only.
-    layout : Layout
-        How the model takes a batch.
-    probes : ndarray of shape (m, C, T)
-        Some reference series, and midpoints between them, to try the model on.
+        Where the model's own graded class scores come from. None for values, or labels alone.
+    saturates : bool
+        Whether those are probabilities that flatten toward 0 and 1, so that log-odds tell more.
+    reference_scores : ndarray of shape (m, K)
+        `scores` for each of `rows`.
+    follows_predict : bool
+        Whether the scores are known to mislead, so that each use must ask for labels as well.
     """
 
-    def __init__(self, model: Any, reference: Reference) -> None:
-        self.model = model
-        self._call = _entry_point(model)
-        self.layout = reference.layout.accepted_by(model, self._call, reference.series, "model")
-        self.probes = _probes(reference.series)
+    def __init__(
+        self,
+        model: Any,
+        reference: Reference,
+        output: str = "auto",
+        batch_size: int | None = None,
+        rows: Ints | Allowance | None = None,
+    ) -> None:
+        self._reference, self._budget = reference, Budget()
+        self._series: Series | None = None
+        self._gaps: Bools | None = None
+        super().__init__(model, reference, output, batch_size, rows)
+        self.readable: ScoreModel | None = None
+        self.unreadable = unsupported(model, "it is no tree or linear estimator")
+        if hasattr(model, "fit") or is_booster(model):
+            self._read()
         self.source: ScoreSource | None = None
-        output = call_in_chunks(self._output, reference.series)
-        known = [] if reference.y is None else np.unique(reference.y).tolist()
-        self._gives_labels = hasattr(model, "classes_") or _are_labels(output, known)
-        if self._gives_labels:
-            self.classes = _label_classes(model, output, known)
-        else:
-            self.classes = self._read_scores(output, known)
-        if len(self.classes) < 2:
-            raise ValueError(
-                f"model knows only one class, {self.classes}, so there is no other to aim for. "
-                "If it has more, give labels that include them, as data=(X, y)."
-            )
-        self._numbers = {label: number for number, label in enumerate(self.classes)}
-        self.reference_classes = self._class_numbers(output)
-        if self._gives_labels:
-            self.source = find_source(
-                model,
-                lambda: self.layout.for_model(self.probes),
-                self.predict(self.probes),
-                len(self.classes),
-            )
+        self._probe_scores: Floats | None = None
+        self.is_multi_label = self.kind == "values" and hasattr(model, "classes_")
+        self._find_source()
+        self._score_reference()
+        self.follows_predict = self.source is not None and not self.source.decides
+        if self.readable is None:
+            check_alone(self, reference)
+        check_orientation(self, reference)
 
     @property
-    def network(self) -> TorchNetwork | None:
-        """The model as a torch network, if it is one."""
-        return self._call if isinstance(self._call, TorchNetwork) else None
+    def is_graded(self) -> bool:
+        """Whether the model tells how clear its decision is, and not only what it is."""
+        return self.kind == "values" or self.source is not None
 
-    def predict(self, batch: Floats) -> Ints:
-        """Return the class number that the model itself predicts; -1 for a label not seen yet."""
-        return self._class_numbers(call_in_chunks(self._output, batch))
+    @property
+    def may_be_a_quantity(self) -> bool:
+        """Whether one output was taken for a logit by default, though it was never negative."""
+        is_guess = self.kind == "logits" and self.may_be_values and self._reference.y is None
+        return is_guess and self.reference_output.shape[1] == 1 and self.reference_output.min() > 0
 
-    def labels(self, batch: Floats) -> list[Any]:
-        """Return the labels that the model itself predicts."""
-        output = call_in_chunks(self._output, batch)
-        if self._gives_labels:
-            return [plain(label) for label in output.ravel().tolist()]
-        return [self.classes[number] for number in self._class_numbers(output)]
+    @cached_property
+    def uncompiled(self) -> "Model":
+        """The model without its compiled copy."""
+        view = copy.copy(self)
+        if self.readable is not None:
+            view.readable = None
+            view._score_reference()
+        return view
+
+    @cached_property
+    def of_values(self) -> "Model":
+        """The model with its output read as plain values, for a target that is a range."""
+        if self.kind == "values":
+            return self
+        view = copy.copy(self.uncompiled)
+        view.kind, view.classes, view.source, view.follows_predict = "values", [], None, False
+        view._score_reference()
+        return view
+
+    def __copy__(self) -> "Model":
+        view = object.__new__(Model)
+        vars(view).update(vars(self), uncompiled=None, of_values=None)
+        del view.uncompiled, view.of_values  # Those of another view do not apply to this one.
+        return view
+
+    def expected_output(self, series: Sequence[Series]) -> NDArray[Any] | None:
+        """Return the output that the compiled copy foretells, if it does so beyond doubt."""
+        batch = None if self.readable is None else np.array([row.values for row in series])
+        if self.readable is None or batch is None or np.isnan(batch).any():
+            return None
+        if self.kind != "labels":
+            return self.readable.scores(batch) if self.kind == "values" else None
+        numbers = self.readable.clear_winners(batch)
+        return None if -1 in numbers else np.array(self.classes, object)[numbers, None]
+
+    def is_same(self, expected: NDArray[Any], real: NDArray[Any]) -> bool:
+        """Tell whether an `expected_output` came true."""
+        if self.kind != "values" or self.readable is None:
+            return expected.tolist() == real.tolist()
+        return bool(np.allclose(expected, real, 1e-6, 1e-6 * np.abs(self.reference_scores).max()))
+
+    def at(self, series: Series, budget: Budget, trusted: bool = True) -> "Model":
+        """Return the model for variants of one series: with its gaps and times, counting rows.
+
+        Unless `trusted`, the model's own `predict` is asked at every step.
+        """
+        gaps = np.isnan(series.values)
+        readable = self.readable if trusted else None
+        if readable is not None and gaps.any():
+            readable = None
+        view = copy.copy(self.uncompiled if readable is None else self)
+        view._series, view._budget, view._gaps = series, budget, gaps if gaps.any() else None
+        view.readable, view.follows_predict = readable, self.follows_predict or not trusted
+        return view
+
+    def output(self, batch: Batch, call: Callable[[Any], Any] | None = None) -> NDArray[Any]:
+        """Return what the model itself gives, once the gaps and times of its series are back."""
+        if self._series is not None:
+            batch = self._with_gaps(np.asarray(batch))
+            if self.layout.has_times:
+                batch = [Series(values, self._series.axes) for values in batch]
+        with self._budget.spending(len(batch)):
+            return super().output(batch, call)
 
     def scores(self, batch: Floats) -> Floats:
-        """Return ``(n, K)`` scores; for a model that has none, 1 for its label and 0 elsewhere."""
-        source = self.source
-        if source is None:
-            return (self.predict(batch)[:, None] == np.arange(len(self.classes))).astype(float)
-        return source.columns(call_in_chunks(lambda part: self._output(part, source.call), batch))
+        """Return ``(n, K)`` class scores or values, from the compiled copy if there is one."""
+        if self.readable is None:
+            return self.own_scores(batch)
+        with self._budget.spending(len(batch)):
+            return self.readable.scores(batch)
 
-    def probabilities(self, scores: Floats, temperature: float | None = None) -> Floats:
-        """Return `scores` as the model's own probabilities, or else through a softmax."""
+    def own_scores(self, batch: Batch) -> Floats:
+        """Return the model's own scores; from labels alone, 1 for the label and 0 elsewhere."""
+        if self.is_multi_label and hasattr(self.model, "predict_proba"):
+            return self.output(batch, partial(label_probabilities, self.model)).astype(float)
+        return self.scores_of(self.output(batch, self.source.call if self.source else None))
+
+    def scores_of(self, output: NDArray[Any]) -> Floats:
+        """Return the output of the score source, or else of the model, as ``(n, K)`` scores."""
+        if self.source is not None:
+            return self.source.columns(output)
+        if self.kind == "values":
+            return output.astype(float)
+        return (self.class_numbers(output)[:, None] == np.arange(len(self.classes))).astype(float)
+
+    def probabilities(self, batch: Batch, temperature: float | None = None) -> Floats:
+        """Return the model's own probabilities, or else a softmax of its scores."""
+        if self.readable is not None and self.readable.is_probability:
+            return self.scores(np.asarray(batch)).clip(0.0, 1.0)
+        scores = self.own_scores(batch)
         return scores if self.source is None else self.source.probabilities(scores, temperature)
 
-    def _output(self, batch: Floats, call: Callable[[Any], Any] | None = None) -> NDArray[Any]:
-        """Return what `call`, or else the model, gives for each series, as ``(n, outputs)``."""
-        output = (call or self._call)(self.layout.for_model(batch))
-        output = np.asarray(output.detach().cpu() if hasattr(output, "detach") else output)
-        if len(batch) > 1 and output.shape[:1] != (len(batch),):
-            raise ValueError(
-                f"model must return a label or scores for each of the {len(batch)} series in a "
-                f"batch; it returned shape {output.shape}."
-            )
-        return output.reshape(len(batch), -1)
+    def gradient(self, series: Floats, function: Callable[[Floats], Floats]) -> Any:
+        """Return a `function` of ``(n, K)`` raw outputs at a series, and its ``(C, T)`` gradient.
 
-    def _class_numbers(self, output: NDArray[Any]) -> Ints:
-        if self._gives_labels:
-            return np.array([self._numbers.get(label, -1) for label in output.ravel().tolist()])
-        assert self.source is not None
-        scores = self.source.columns(output)
-        if np.isnan(scores).any():
-            raise ValueError("model returned NaN in place of a score.")
-        if self.source.is_probability and output.shape[1] == 1 and scores.min() < 0:
-            raise ValueError(
-                "model's one output looked like a probability on the reference data, but has now "
-                "left [0, 1]. Have it return two columns, or add reference series of both classes."
-            )
-        return scores.argmax(axis=1)
+        That is exact for a torch module or a linear form. For other models this returns None.
+        """
+        if self.readable is not None and self.readable.coefficients is not None:
+            scores = self.scores(series[None])
+            gradient = _slopes(function, scores) @ self.readable.coefficients
+            return function(scores)[0], gradient.reshape(series.shape)
+        if self.network is None or self.layout.container != "array" or self.kind == "labels":
+            return None
+        rows = self.layout.as_array(self._with_gaps(series[None]))
+        with self._budget.spending(1):
+            try:
+                found = self.network.gradient(rows, self.pick, partial(_slopes, function))
+            except RuntimeError as error:
+                log.warning("Autograd failed, so gradients come from finite differences: %s", error)
+                return None
+        if found is None:
+            return None
+        return function(found[0])[0], np.nan_to_num(self.layout.from_model(found[1])[0])
 
-    def _read_scores(self, output: NDArray[Any], known: list[Any]) -> list[Any]:
-        if output.shape[1] == 1 and hasattr(self.model, "fit") and not callable(self.model):
-            raise _regressor_error(self.model)
-        self.source = describe_output(self._call, output)
-        n_classes = max(2, output.shape[1])
-        # Columns carry no names, so they take y's, in scikit-learn's sorted order.
-        return known if len(known) == n_classes else list(range(n_classes))
+    def _with_gaps(self, batch: Floats) -> Floats:
+        return batch if self._gaps is None else np.where(self._gaps, np.nan, batch)
 
+    def _read(self) -> None:
+        from tscf.models.trees.reading import read_model
 
-def _entry_point(model: Any) -> Callable[[Any], Any]:
-    if isinstance(model, type):
-        raise TypeError(f"model must be a fitted instance; got the class {model.__name__}.")
-    if hasattr(model, "predict_on_batch"):  # Keras: `predict` without its set-up and log.
-        return model.predict_on_batch
-    if is_torch_module(model):
-        return TorchNetwork(model)
-    if hasattr(model, "predict"):
-        _check_estimator(model)
-        return model.predict
-    if callable(model):
-        return model
-    raise TypeError(
-        "model must be a fitted classifier, a torch module or a function from a batch to scores "
-        f"or labels; got {type(model).__name__}."
-    )
+        try:
+            self.readable = read_model(self, self._reference.take(self.rows))
+        except UnsupportedModelError as error:
+            log.debug("%s", error)
+            self.unreadable = error.with_traceback(None)
 
+    def _find_source(self) -> None:
+        if self.kind == "labels":
+            self.source, self._probe_scores = find_source(self) or (None, None)
+        elif self.kind != "values":
+            output = self.reference_output
+            source = describe_scores(self.call, output, self.kind == "probabilities")
+            on_probes = self.output(self.probes) if self.probe_output is None else self.probe_output
+            if not np.isin(np.concatenate([output, on_probes]), (0, 1)).all():
+                self.source, self._probe_scores = source, source.columns(on_probes)
 
-def _check_estimator(model: Any) -> None:
-    from sklearn.base import BaseEstimator, is_regressor
-    from sklearn.exceptions import NotFittedError
-    from sklearn.utils.validation import check_is_fitted
+    def _score_reference(self) -> None:
+        reference, source = self._reference, self.source
+        if self.readable is not None:
+            has_gaps = reference.observed is not reference.given
+            batch = reference.take(self.rows)
+            self.reference_scores = self.scores(np.nan_to_num(batch) if has_gaps else batch)
+        elif self.is_multi_label or (self.kind == "labels" and source is not None):
+            self.reference_scores = self.own_scores(reference.rows(self.rows))
+        else:
+            self.reference_scores = self.scores_of(self.reference_output)
+        has_own_shares = self.readable is None and source is not None and source.is_probability
+        self.saturates = has_own_shares and not self._gives_votes()
 
-    if getattr(model, "is_fitted", True) is False:
-        raise NotFittedError(f"This {type(model).__name__} is not fitted yet. Call fit first.")
-    if isinstance(model, BaseEstimator) and not hasattr(model, "is_fitted"):
-        if is_regressor(model):
-            raise _regressor_error(model)
-        if hasattr(model, "fit") and not hasattr(model, "classes_"):
-            check_is_fitted(model)
-
-
-def _regressor_error(model: Any) -> ValueError:
-    return ValueError(
-        f"model must be a classifier, but {type(model).__name__} is a regressor. To explain a "
-        "threshold on its output, pass a function such as lambda X: model.predict(X) > 0."
-    )
+    def _gives_votes(self) -> bool:
+        """Tell whether probabilities move in steps and stay clear of zero, as a forest's do."""
+        on_probes = np.concatenate([self.reference_scores, np.asarray(self._probe_scores)])
+        if on_probes[on_probes > 0].min() < SMALLEST_VOTE:
+            return False
+        mixes = self.probes[-4:]
+        nudged = self.own_scores(np.concatenate([mixes, mixes + 1e-5 * (self.probes[:1] - mixes)]))
+        return bool((nudged[: len(mixes)] == nudged[len(mixes) :]).all(axis=1).mean() >= 0.5)
 
 
-def _are_labels(output: NDArray[Any], known: list[Any]) -> bool:
-    if output.shape[1] > 1:
-        return False
-    if output.dtype.kind != "f":
-        return True
-    values = set(np.unique(output).tolist())
-    # Floats of 0 and 1 may be saturated probabilities, and read the same either way.
-    if values <= {0.0, 1.0}:
-        return len(known) > 2
-    return values <= set(known) or all(value.is_integer() for value in values)
+def _slopes(function: Callable[[Floats], Floats], outputs: Floats) -> Floats:
+    """Differentiate a function of a model's few outputs, numerically and in float64."""
+    flat = outputs[0].astype(float)
+    is_share = (flat > 0) & (flat < 1)
+    steps = 1e-6 * np.where(is_share, np.minimum(flat, 1 - flat), np.abs(flat) + np.ptp(flat))
+    steps = np.maximum(steps, 1e-30 if is_share.all() else 1e-12)
+    values = function(np.vstack([flat, flat + np.diag(steps)]))
+    return (values[1:] - values[0]) / steps
 
 
-def _label_classes(model: Any, output: NDArray[Any], known: list[Any]) -> list[Any]:
-    if output.shape[1] > 1:
-        raise ValueError(f"model must predict one label a series; it predicts {output.shape[1]}.")
-    if hasattr(model, "classes_"):
-        return [plain(label) for label in model.classes_]
-    seen = np.unique(output).tolist()
-    if output.dtype == bool:
-        return [False, True]
-    # y adds the classes that the model never predicts here, if it names classes the same way.
-    if all(matching_labels(label, known) for label in seen):
-        return seen + [label for label in known if not matching_labels(label, seen)]
-    return seen
+class Classifier:
+    """The older view of a model, until the explainers read it through the query."""
 
+    def __init__(self, model: Model) -> None:
+        self._model = model
 
-def _probes(series: Floats) -> Floats:
-    rng = np.random.default_rng(0)
-    sample = series[rng.permutation(len(series))[:N_PROBES]]
-    return np.concatenate([sample, (sample + np.roll(sample, 1, axis=0)) / 2])
+    def __getattr__(self, name: str) -> Any:
+        if name == "_model":
+            raise AttributeError(name)
+        return getattr(self._model, name)
+
+    def scores(self, batch: Floats) -> Floats:
+        return self._model.own_scores(batch)
+
+    def labels(self, batch: Floats) -> list[Any]:
+        return self._model.labels(self._model.output(batch))
+
+    def probabilities(self, scores: Floats, temperature: float | None = None) -> Floats:
+        source = self._model.source
+        return scores if source is None else source.probabilities(scores, temperature)

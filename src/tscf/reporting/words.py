@@ -8,14 +8,14 @@ from tscf.data.arrays import Floats
 from tscf.data.changes import channels_by_change, stretches
 
 if TYPE_CHECKING:
-    from tscf.explanation import Explanation
+    from tscf.result import Result
 
 MAX_CHANNELS = 6
 MAX_STRETCHES = 4
 MAX_PROTOTYPES = 5
 
 
-def describe(result: "Explanation") -> str:
+def describe(result: "Result") -> str:
     """Return what changed, where and by how much, the scores, and what is proved."""
     lines = [headline(result)]
     if not result.valid:
@@ -35,7 +35,7 @@ def describe(result: "Explanation") -> str:
     return "\n".join(lines)
 
 
-def headline(result: "Explanation") -> str:
+def headline(result: "Result") -> str:
     """Return the outcome in one line."""
     move = f"from {result.original_label!r} to {result.target!r}"
     if result.valid and not result.change.any():
@@ -56,7 +56,7 @@ def channel_name(channel: Any) -> str:
     return f"channel {channel}" if isinstance(channel, int) else str(channel)
 
 
-def _changes(result: "Explanation") -> list[str]:
+def _changes(result: "Result") -> list[str]:
     change = result.change
     moved = channels_by_change(change)
     channels = f" in {len(moved)} of {len(change)} channels" if len(change) > 1 else ""
@@ -90,7 +90,7 @@ def _stretches(change: Floats, times: Any) -> str:
     return "; ".join(parts)
 
 
-def _prototypes(result: "Explanation") -> list[str]:
+def _prototypes(result: "Result") -> list[str]:
     rows = list(result.meta.get("prototypes", ()))
     if not rows:
         return []
@@ -103,7 +103,7 @@ def _prototypes(result: "Explanation") -> list[str]:
     return [f"It moves toward reference series {', '.join(parts)}{more}."]
 
 
-def _proof(result: "Explanation") -> list[str]:
+def _proof(result: "Result") -> list[str]:
     if not result.valid:
         return []
     verdict = "Proved closest" if result.status == "optimal" else "Not proved closest"

@@ -1,8 +1,8 @@
-"""Work through a batch in chunks, here or on joblib's workers, behind a progress bar."""
+"""Work through a batch in chunks, here or on joblib's workers."""
 
 import functools
+import io
 import pickle
-import sys
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +16,6 @@ Result = TypeVar("Result")
 # Long enough to share model calls between rows, short enough to keep the bar moving.
 SECONDS_PER_CHUNK = 0.5
 CHUNKS_PER_WORKER = 16
-QUIET_SECONDS = 2.0
 
 
 def map_chunks(
@@ -24,23 +23,29 @@ def map_chunks(
     items: Sequence[Item],
     max_chunk: int,
     n_jobs: int | None,
-    progress: bool | str,
-) -> list[Result]:
-    """Return `work`'s results for all `items`, in order."""
+    reduce: Callable[[Any], Any],
+) -> Iterator[list[Result]]:
+    """Yield `work`'s results for all `items`, in order.
+
+    `reduce` pickles what cannot pickle itself, and returns NotImplemented for all else.
+    """
     import joblib
 
     n_workers = joblib.effective_n_jobs(n_jobs)
-    if n_workers > 1 and len(items) > 1:
-        size = min(max_chunk, -(-len(items) // (n_workers * CHUNKS_PER_WORKER)))
-        parts = _on_workers(work, items, size, n_jobs)
-    else:
-        parts = _in_turn(work, items, max_chunk)
-    results: list[Result] = []
-    with _progress_bar(len(items), progress) as bar:
-        for part in parts:
-            results += part
-            bar.update(len(part))
-    return results
+    if n_workers == 1 or len(items) == 1:
+        return _in_turn(work, items, max_chunk)
+    from sklearn.utils.parallel import Parallel, delayed  # These carry scikit-learn's config.
+
+    size = min(max_chunk, -(-len(items) // (n_workers * CHUNKS_PER_WORKER)))
+    # joblib ships a repeated array once: as a memory map to processes, and by scatter to Dask.
+    packed, key = np.frombuffer(_pack(work, reduce), dtype=np.uint8), uuid.uuid4().hex
+    streams = joblib.parallel.get_active_backend()[0].supports_return_generator
+    return Parallel(
+        n_jobs, return_as="generator" if streams else "list", batch_size=1, max_nbytes="64K"
+    )(
+        delayed(_run_packed)(key, packed, _pack(items[start : start + size], reduce))
+        for start in range(0, len(items), size)
+    )
 
 
 def _in_turn(
@@ -55,44 +60,27 @@ def _in_turn(
         size = max(1, min(int(fitting), 8 * size, max_chunk))
 
 
-def _on_workers(
-    work: Callable[[Sequence[Item]], list[Result]],
-    items: Sequence[Item],
-    size: int,
-    n_jobs: int | None,
-) -> Iterator[list[Result]]:
+def _pack(value: Any, reduce: Callable[[Any], Any]) -> bytes:
     import cloudpickle
-    import joblib
 
-    # joblib ships a repeated array once: as a memory map to processes, and by scatter to Dask.
-    packed = np.frombuffer(cloudpickle.dumps(work), dtype=np.uint8)
-    key = uuid.uuid4().hex
-    return joblib.Parallel(n_jobs=n_jobs, return_as="generator", batch_size=1, max_nbytes="64K")(
-        joblib.delayed(_run_packed)(key, packed, items[start : start + size])
-        for start in range(0, len(items), size)
-    )
+    class Pickler(cloudpickle.Pickler):
+        def reducer_override(self, part: Any) -> Any:
+            reduced = reduce(part)
+            return super().reducer_override(part) if reduced is NotImplemented else reduced
+
+    packed = io.BytesIO()
+    Pickler(packed).dump(value)
+    return packed.getvalue()
 
 
-def _run_packed(key: str, packed: Any, items: Sequence[Any]) -> list[Any]:
+def _run_packed(key: str, packed: Any, items: bytes) -> list[Any]:
     slot = _slot(key)
     if not slot:
         slot.append(pickle.loads(packed))
-    return slot[0](items)
+    return slot[0](pickle.loads(items))
 
 
 @functools.lru_cache(maxsize=1)
 def _slot(key: str) -> list[Any]:
     """Return the place where a worker keeps the explainer of the current call."""
     return []
-
-
-def _progress_bar(total: int, progress: bool | str) -> Any:
-    if "ipykernel" in sys.modules and "ipywidgets" in sys.modules:
-        from tqdm.notebook import tqdm
-    else:
-        from tqdm import tqdm
-
-    watched = "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
-    if progress == "auto":
-        return tqdm(total=total, unit="series", delay=QUIET_SECONDS, disable=not watched)
-    return tqdm(total=total, unit="series", disable=not progress)

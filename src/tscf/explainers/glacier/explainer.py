@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from tscf.base import Counterfactual
 from tscf.constraints import Constraints
-from tscf.data.arrays import Floats, to_floats
+from tscf.data.arrays import Floats
 from tscf.explainers.glacier import weights
 from tscf.explainers.glacier.descent import Descent
 from tscf.explainers.glacier.goal import Goal, probe_width
@@ -141,9 +141,7 @@ class Glacier(Counterfactual):
         classifier, reference = self._classifier, self._reference
         self._units = shared_units(self._scale)
         self._coder = (
-            None
-            if autoencoder is None
-            else Autoencoder(autoencoder, reference.layout, classifier.probes)
+            None if autoencoder is None else Autoencoder(autoencoder, reference, classifier.probes)
         )
         self._uses_autograd = autoencoder is None and has_autograd(classifier)
         self._probe_width = probe_width(classifier, self._units)
@@ -209,12 +207,10 @@ class Glacier(Counterfactual):
         return query.prototypes[np.argsort(distances, kind="stable")[:N_NEAREST]]
 
     def _weights_for_all(self, weight_type: str | ArrayLike) -> Floats:
-        reference, axes = self._reference.series, self._reference.layout.axes
+        reference, axes = self._reference.series, self._reference.axes
         if self.weight_type == "array":
-            given = axes.broadcast(
-                to_floats(axes.by_name(weight_type, "weight_type"), "weight_type"), "weight_type"
-            )
-            if (given < 0).any():
+            given = axes.broadcast(weight_type, "weight_type", 1.0)
+            if not (given >= 0).all():
                 raise ValueError(f"weight_type must hold no negative weight; got {given.min()}.")
             return np.array(given)
         if self.weight_type == "global":

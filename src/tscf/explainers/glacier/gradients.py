@@ -169,7 +169,7 @@ class Autograd:
         goal, classifier = self._goal, self._goal.classifier
         assert classifier.network and classifier.source
         rows = classifier.layout.as_array(goal.space.series(position[None]))
-        output, gradient = classifier.network.gradient(rows, self._output_slopes)
+        output, gradient = classifier.network.gradient(rows, classifier.pick, self._output_slopes)
         goal.n_rows += 1
         margins, probabilities = goal.margins(classifier.source.columns(output))
         gradient = np.nan_to_num(classifier.layout.from_model(gradient)[0] * self._scale).ravel()
@@ -196,6 +196,7 @@ def has_autograd(classifier: Classifier) -> bool:
     rows = classifier.layout.as_array(classifier.probes[-2:])
     try:
         noise = np.random.default_rng(0).normal
-        return bool(classifier.network.gradient(rows, lambda out: noise(size=out.shape))[1].any())
+        found = classifier.network.gradient(rows, classifier.pick, lambda o: noise(size=o.shape))
+        return bool(found and found[1].any())
     except RuntimeError:  # It detaches its input, or has a step with no derivative.
         return False

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from tscf.data.arrays import Floats, Ints
-from tscf.data.layout import Layout
 from tscf.explainers.glacier.proximal import sparse_direction
 from tscf.models.batching import call_in_chunks
-from tscf.models.networks import TorchNetwork, is_torch_module
+from tscf.models.declared import is_torch_module
+from tscf.models.layouts import find_layout
+from tscf.models.networks import TorchNetwork
 from tscf.query import Query
 
 # The weight of roughness in the cost, relative to that of the L1 term.
@@ -130,7 +131,7 @@ class PointSpace(Space):
 class Autoencoder:
     """A user's autoencoder, as functions between ``(n, C, T)`` batches and flat codes."""
 
-    def __init__(self, model: Any, layout: Layout, sample: Floats) -> None:
+    def __init__(self, model: Any, reference: Any, sample: Floats) -> None:
         pairs = [("transform", "inverse_transform"), ("encode", "decode")]
         names = next((pair for pair in pairs if all(hasattr(model, name) for name in pair)), None)
         if names is None:
@@ -142,7 +143,7 @@ class Autoencoder:
             TorchNetwork(model, name) if is_torch_module(model) else getattr(model, name)
             for name in names
         )
-        self._layout = layout.accepted_by(model, self._encode, sample, "autoencoder")
+        self._layout = find_layout(model, self._encode, reference, "autoencoder")
         self._code_shape = np.shape(self._encode(self._layout.for_model(sample[:1])))[1:]
         spread = self.encode(sample).std(axis=0)
         self.spread = np.where(spread > 1e-6 * spread.max(), spread, spread.max() or 1.0)

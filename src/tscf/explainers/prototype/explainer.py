@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tscf.base import Counterfactual, no_prototypes
+from tscf.base import Counterfactual
 from tscf.constraints import Constraints
-from tscf.data.arrays import Floats, Ints, to_floats
+from tscf.data.arrays import Floats, Ints
 from tscf.dtw import check_table_size, dtw_distance
 from tscf.explainers.prototype.build_problem import Posing
 from tscf.explainers.prototype.problem import Mix, Problem, no_mix
@@ -18,8 +18,8 @@ from tscf.explainers.prototype.search.stages import compile_kernels, search_one
 from tscf.explainers.prototype.solver.miqp import check_size, check_solver
 from tscf.explainers.prototype.strategy import Solution, Strategy
 from tscf.explainers.prototype.warping import compile_dtw, diagonal_path
-from tscf.models.trees.reading import read_model
 from tscf.query import Query, SearchResult
+from tscf.questions import no_prototypes
 from tscf.utils.deadline import REPAIR_SECONDS, Deadline
 from tscf.utils.options import check_choice, check_count, check_limit, check_number
 
@@ -137,14 +137,14 @@ class PrototypeMIQP(Counterfactual):
             random_state=random_state,
             channel_names=channel_names,
         )
-        n_channels, length = self._reference.series.shape[1:]
-        self.channel_weights = _check_channel_weights(
-            self._reference.layout.axes.by_name(channel_weights, "channel_weights"), n_channels
-        )
+        length = self._reference.series.shape[2]
+        self.channel_weights = _check_channel_weights(channel_weights, self._reference.axes)
         if distance == "dtw":
             band = length if self.dtw_window is None else self.dtw_window
             check_table_size(length, length, band, "dtw_window")
-        self._scores = read_model(self._classifier, self._reference.series)
+        if (readable := self._setting.model.readable) is None:
+            raise self._setting.model.unreadable
+        self._scores = readable
         self._compile()
 
     def search(self, query: Query) -> SearchResult:
@@ -181,7 +181,9 @@ class PrototypeMIQP(Counterfactual):
         """
         from tscf.explainers.prototype.solver.formulation import build_model
 
-        query = self._query(x, None, class_of_interest, constraints)
+        query = self._query(
+            self._request(self._setting.read(x)[0], class_of_interest, None, constraints)
+        )
         if not len(query.prototypes):
             raise ValueError(no_prototypes(query))
         problem, rows = self._posing.pose(query)
@@ -287,9 +289,10 @@ def _meta(objective: float, bound: float, mix: Mix, rows: Ints) -> dict[str, Any
     }
 
 
-def _check_channel_weights(given: ArrayLike | None, n_channels: int) -> Floats:
-    weights = np.ones(n_channels) if given is None else to_floats(given, "channel_weights").ravel()
-    if len(weights) != n_channels or (weights < 0).any() or not weights.any():
+def _check_channel_weights(given: ArrayLike | None, axes: Any) -> Floats:
+    n_channels = len(axes.channels)
+    weights = axes.per_channel(1.0 if given is None else given, "channel_weights", 1.0)
+    if len(weights) != n_channels or not (weights >= 0).all() or not weights.any():
         raise ValueError(
             f"channel_weights must hold {n_channels} number(s), one for each channel, none "
             f"negative and not all zero; got {given!r}."

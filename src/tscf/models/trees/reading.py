@@ -7,7 +7,7 @@ import numpy as np
 
 from tscf.data.arrays import Bools, Floats, Ints
 from tscf.models.batching import call_in_chunks
-from tscf.models.model import Classifier
+from tscf.models.predictor import Predictor
 from tscf.models.scores import ScoreSource
 from tscf.models.trees.forest import LEAF, Forest, forest_scores
 from tscf.models.trees.preprocessing import Preprocessing, unwrap
@@ -84,7 +84,7 @@ class ScoreModel:
         return scores if self.coefficients is None else scores + flat @ self.coefficients.T
 
 
-def read_model(classifier: Classifier, reference: Floats) -> ScoreModel:
+def read_model(classifier: Predictor, reference: Floats) -> ScoreModel:
     """Read the classifier's model, and refuse it unless what was read behaves as it does."""
     estimator, steps, thresholded = unwrap(classifier.model)
     parts = read_estimator(estimator)

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from tscf.data.arrays import Floats
-from tscf.models.model import Classifier
+from tscf.models.predictor import Predictor
 from tscf.models.trees.readers.parsed import unsupported
 
 
-def linear_boundary(classifier: Classifier, margins: Floats, slope: Floats) -> float:
+def linear_boundary(classifier: Predictor, margins: Floats, slope: Floats) -> float:
     """Bisect along a linear model's slope, whatever curve turns its margin into a probability."""
     start, span = classifier.probes[0], 1e3 * (np.abs(margins).max() + 1)
     step = (slope / (slope @ slope or 1.0)).reshape(start.shape)

@@ -1,0 +1,51 @@
+"""Gaps, padding and unequal lengths: the places at which a series has no value."""
+
+import numpy as np
+
+from tscf.data.arrays import Bools, Floats
+from tscf.data.axes import Axes
+
+
+def find_padding(series: Floats) -> float | None:
+    """Return a value that fills all channels at one end, to different lengths, and nothing else."""
+    for ordered in (series, series[:, :, ::-1]):
+        values, counts = np.unique(ordered[:, 0, -1], return_counts=True)
+        if counts.max() < 2:
+            continue
+        found = ordered == values[counts.argmax()]
+        lengths = found[:, 0].sum(axis=1)
+        at_end = np.arange(series.shape[2])[::-1] < lengths[:, None, None]
+        # One step, or a whole series, is as likely to be a real reading.
+        if lengths.min() < lengths.max() > 1 and (found == at_end).all():
+            return float(values[counts.argmax()]) if lengths.max() < series.shape[2] else None
+    return None
+
+
+def missing_points(series: Floats, axes: Axes, pad_value: float | None) -> Bools:
+    """Mark the gaps, the padding and the lags without a column, in a series or a batch."""
+    missing = np.isnan(series)
+    if pad_value is not None:
+        missing |= (series == pad_value).all(axis=-2, keepdims=True)
+    if axes.positions is not None:
+        missing |= axes.positions < 0
+    return missing
+
+
+def fill_gaps(series: Floats, fallback: Floats) -> Floats:
+    """Return a series or batch with each NaN interpolated; an empty channel takes `fallback`."""
+    gaps = np.isnan(series)
+    if not gaps.any():
+        return series
+    filled, steps = series.copy(), np.arange(series.shape[-1])
+    for row in map(tuple, np.argwhere(gaps.any(axis=-1))):
+        known = ~gaps[row]
+        filled[row] = (
+            np.interp(steps, steps[known], series[row][known]) if known.any() else fallback[row[-1]]
+        )
+    return filled
+
+
+def resample(series: Floats, lengths: np.ndarray, length: int) -> Floats:
+    """Stretch the first `lengths` steps of each ``(C, T)`` series to `length`, by nearest step."""
+    steps = np.rint(np.linspace(0, 1, length) * (lengths[:, None] - 1)).astype(int)
+    return np.take_along_axis(series, steps[:, None], axis=2)

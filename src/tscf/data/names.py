@@ -1,0 +1,109 @@
+"""Match the labels on what a user gives to the data's: by name, or not at all."""
+
+import re
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from tscf.data.arrays import Ints
+
+# "temp_3", "temp lag3" and "temp_t-3" are step 3 of a channel. "08:15" is not.
+LAG_COLUMN = re.compile(r"([^\W\d].*?)(?:[_ .]?lag[_ ]?|[_ .]t[-+]?|[_ .-])?(?<![\d:])(\d+)")
+
+
+def is_default(labels: Any) -> bool:
+    """Tell whether labels are 0, 1, 2 and so on, which name nothing."""
+    labels = np.asarray(labels, dtype=object) if isinstance(labels, tuple) else labels
+    return len(labels) == 0 or (
+        isinstance(labels[0], int | np.integer) and list(labels) == list(range(len(labels)))
+    )
+
+
+def is_time_like(labels: Any) -> bool:
+    """Tell whether a pandas index holds dates, periods or durations."""
+    return labels.dtype.kind in "mM" or labels.dtype.name.startswith("period")
+
+
+def is_text(labels: Any) -> bool:
+    """Tell whether labels are names, as opposed to numbers or times."""
+    return any(isinstance(label, str | tuple) for label in labels)
+
+
+def match(have: Any, wanted: Any, name: str, *, strict: bool = False) -> Ints | None:
+    """Return where each `wanted` label stands in `have`, or None if only positions can tell.
+
+    Text is always matched or refused. Other numbers or dates than the data's are another period,
+    unless `strict` says that they name channels.
+    """
+    have, wanted = list(have), list(wanted)
+    if have == wanted:
+        return None
+    if is_text(have) != is_text(wanted) and set(map(str, have)) >= set(map(str, wanted)):
+        have, wanted = list(map(str, have)), list(map(str, wanted))  # A CSV turns 3 into "3".
+    places = {label: place for place, label in enumerate(have)}
+    missing = [label for label in wanted if label not in places]
+    if not missing and (strict or is_text(wanted) or len(have) == len(wanted)):
+        counts = Counter(have)
+        if repeated := [label for label in wanted if counts[label] > 1]:
+            raise ValueError(f"{name} has the label {repeated[0]!r} more than once.")
+        return np.array([places[label] for label in wanted])
+    if is_default(have) or is_default(wanted) or not (strict or is_text(wanted)):
+        return None
+    known = set(wanted)
+    extra = [label for label in have if label not in known]
+    raise ValueError(
+        f"{name} is matched to the data by name, but it lacks {missing[:5]}"
+        + (f" and has {extra[:5]}." if extra else ".")
+    )
+
+
+def check_times(times: Any, name: str) -> None:
+    """Refuse the times of one series unless they rise."""
+    if times.hasnans:
+        raise ValueError(f"{name} has a row with a missing time. Drop that row.")
+    if not times.is_unique:
+        raise ValueError(
+            f"{name} has the time {times[times.duplicated()][0]} more than once. "
+            "Drop or average the repeated rows."
+        )
+    if times.is_monotonic_increasing:
+        return
+    if is_text(times):
+        raise ValueError(
+            f"{name} has times that are text, such as {times[0]!r}, and unsorted as text. "
+            "Convert them with pd.to_datetime or pd.to_numeric, then call sort_index()."
+        )
+    raise ValueError(f"{name} has unsorted times. Call sort_index() first.")
+
+
+def grid_of_columns(columns: Any, channels_last: bool) -> tuple[tuple[Any, ...], Any, Ints] | None:
+    """Return the channels and times that a wide table's columns spell, if there are several.
+
+    The third item is each ``(C, T)`` point's column, or -1 for a lag that a channel does not have.
+    """
+    import pandas as pd
+
+    if columns.nlevels == 2:
+        pairs = [pair[::-1] if channels_last else pair for pair in columns]
+        times = columns.unique(0 if channels_last else 1)
+    else:
+        found = [isinstance(label, str) and LAG_COLUMN.fullmatch(label) for label in columns]
+        sizes = Counter(lag[1] for lag in found if lag)
+        if sum(size > 1 for size in sizes.values()) < 2:
+            return None
+        longest = sizes.most_common(1)[0][0]
+        steps = [int(lag[2]) for lag in found if lag and lag[1] == longest]
+        every = {int(lag[2]) for lag in found if lag and sizes[lag[1]] > 1}
+        # Lags that count down are in the order of time already.
+        times = pd.Index(sorted(every, reverse=steps == sorted(steps, reverse=True)))
+        pairs = [
+            (lag[1], int(lag[2])) if lag and sizes[lag[1]] > 1 else (label, times[0])
+            for label, lag in zip(columns, found)
+        ]
+    if len(set(pairs)) < len(pairs):
+        raise ValueError(f"data has two columns for {Counter(pairs).most_common(1)[0][0]}.")
+    numbers, channels = pd.factorize(pd.Series([channel for channel, _ in pairs], dtype=object))
+    positions = np.full((len(channels), len(times)), -1)
+    positions[numbers, times.get_indexer([time for _, time in pairs])] = np.arange(len(pairs))
+    return tuple(channels), times, positions

@@ -1,0 +1,71 @@
+"""What the explainers for any model share: limits on time and rows, and a margin for float32."""
+
+import math
+from typing import Any, Unpack
+
+import numpy as np
+
+from tscf.base import CommonOptions, Counterfactual
+from tscf.data.arrays import Floats, as_float32
+from tscf.query import Query
+from tscf.utils.deadline import Allowance
+from tscf.utils.options import check_count, check_number
+
+# Fewer rows than this would all go on checking the answer.
+MIN_MODEL_ROWS = 20
+# Factors by which a change is stretched, in turn, until rounding cannot undo it.
+STRETCHES = 1 + 4.0 ** np.arange(-7, 1)
+
+
+class AnytimeExplainer(Counterfactual):
+    """An explainer that gets a valid answer first, and improves it until `query.budget` is spent.
+
+    A model that is too slow for these limits sees only a sample of the reference series.
+    """
+
+    _samples_data = True
+
+    def __init__(
+        self,
+        model: Any,
+        data: Any,
+        *,
+        robustness: float,
+        time_limit: float | None,
+        max_model_rows: int | None,
+        **options: Unpack[CommonOptions],
+    ) -> None:
+        self.time_limit, self.max_model_rows = time_limit, max_model_rows
+        seconds = rows = math.inf
+        if time_limit is not None:
+            seconds = check_number("time_limit", time_limit, ends="(]")
+        if max_model_rows is not None:
+            rows = check_count("max_model_rows", max_model_rows, MIN_MODEL_ROWS)
+        self._allowance = Allowance(seconds, rows)
+        super().__init__(model, data, robustness=robustness, **options)
+
+
+def stretch_for_float32(query: Query, series: Floats) -> tuple[Floats, float]:
+    """Return a valid series that stays valid in float32, and the factor on its change.
+
+    That is the series itself wherever it holds already, or nothing further along its line does.
+    """
+    if query.budget.affordable < 2 or _holds_in_float32(query, series[None])[0]:
+        return series, 1.0
+    factors = STRETCHES[: query.budget.affordable // 3]
+    trials = query.constraints.project(query.x + factors[:, None, None] * (series - query.x))
+    floor = min(query.required, query.measure(series)[0]) if query.goal.is_graded else 0.0
+    reached = query.goal.robustness(trials) if len(trials) else np.zeros(0)
+    rows = np.flatnonzero((reached > 0) & (reached >= floor))
+    rows = rows[_holds_in_float32(query, trials[rows])] if len(rows) else rows
+    return (trials[rows[0]], float(factors[rows[0]])) if len(rows) else (series, 1.0)
+
+
+def _holds_in_float32(query: Query, batch: Floats) -> Any:
+    narrow = as_float32(batch)
+    if all(part.model.readable is None for part in query.goal.parts):
+        return query.goal.is_met(narrow)
+    # The compiled copy works in float64, but a scaler given float32 errs by a few of its steps.
+    error = 4 * np.spacing(np.abs(narrow).astype(np.float32)) * (narrow != batch)
+    shrunk = narrow - np.sign(batch - query.x) * error
+    return query.goal.is_met(np.concatenate([narrow, shrunk])).reshape(2, -1).all(axis=0)

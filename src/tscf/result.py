@@ -1,0 +1,130 @@
+"""The typed record of one answer, which words, pictures, metrics and saved files read."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from tscf.data.arrays import Bools, Floats
+from tscf.data.axes import Axes
+from tscf.data.containers import Source
+
+Status = Literal["optimal", "found", "infeasible", "not_found"]
+
+
+class Piece(NamedTuple):
+    """Steps `start` to `stop` of a channel follow a row of the data, from `source_start` in it."""
+
+    channel: int
+    start: int
+    stop: int
+    row: int
+    source_start: int
+    weight: float
+
+
+class Donor(NamedTuple):
+    """A reference series that an answer follows: ``(C, T)`` values, with NaN where it has none."""
+
+    row: int
+    name: Any
+    values: Floats
+    times: Any
+
+
+class Deferred:
+    """A figure that needs the model, so it is worked out only if it is read. A pickle keeps it."""
+
+    def __init__(self, value: float = np.nan, work: Callable[[], float] | None = None) -> None:
+        self._value, self._work = value, work
+
+    def get(self) -> float:
+        """Return the figure, or NaN if the model is gone."""
+        if (work := self._work) is not None:
+            self._value, self._work = float(work()), None
+        return self._value
+
+    def __reduce__(self) -> Any:
+        return Deferred, (self._value,)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Result:
+    """The fields of an `Explanation`, which describes the public ones.
+
+    Attributes
+    ----------
+    axes : Axes
+        The shape of x, and the names along it.
+    editable, missing : ndarray of bool, of shape (C, T)
+        Where a point may change, and where it is a gap or padding.
+    scale : ndarray of shape (C, 1)
+        Each channel's spread in the reference data.
+    classes : tuple
+        The model's labels. There are none if the target is a range.
+    required_robustness : float
+    is_graded : bool
+        False if the model gave labels only.
+    n_models : int
+        How many models had to agree.
+    reason, error : str
+        Why it is not valid, and the exception behind that, if any.
+    objective, lower_bound, weights, pieces, step_weights, notes
+        As in `SearchResult`.
+    donors : tuple of Donor
+        The reference series that it follows, in the order of the rows of `weights`.
+    source : Source or None
+        The container that x came in.
+    noise_survival : Deferred
+        The share of noisy copies that are still valid.
+    """
+
+    counterfactual: Floats
+    label: Any
+    original: Floats
+    original_label: Any
+    target: Any
+    valid: bool
+    status: Status
+    meta: dict[str, Any]
+    original_confidence: float
+    confidence: float
+    seconds: float
+    axes: Axes
+    editable: Bools
+    missing: Bools
+    scale: Floats
+    method: str
+    name: Any = None
+    robustness: float = np.nan
+    required_robustness: float = 0.0
+    is_graded: bool = True
+    classes: tuple[Any, ...] = ()
+    n_models: int = 1
+    model_rows: int = 0
+    reason: str = ""
+    error: str = ""
+    objective: float | None = None
+    lower_bound: float | None = None
+    donors: tuple[Donor, ...] = ()
+    weights: Floats | None = None
+    pieces: tuple[Piece, ...] = ()
+    step_weights: Floats | None = None
+    notes: tuple[str, ...] = ()
+    source: Source | None = None
+    noise_survival: Deferred = field(default_factory=Deferred)
+
+    @property
+    def change(self) -> Floats:
+        """The counterfactual less the original, as ``(C, T)``; zero at gaps."""
+        return np.where(self.missing, 0.0, self.axes.to_grid(self.counterfactual - self.original))
+
+    @property
+    def is_range(self) -> bool:
+        """Whether `target` is a range, so that the labels are the model's values."""
+        return not self.classes
+
+    @property
+    def prototype_series(self) -> Floats:
+        return np.array([donor.values for donor in self.donors])

@@ -1,0 +1,268 @@
+"""What the model should say: a class, a range of values, or the same wish of several models.
+
+A target's *margin* is positive where the wish is met. Its *robustness* is the margin divided by
+the median margin of the reference series that meet it, so that 1 is as clear as a typical one.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tscf.data.arrays import Bools, Floats
+from tscf.data.labels import matching_labels
+from tscf.models.model import Model
+
+# A robustness below this may be lost in float32, or in a batch of another size, so it counts as 0.
+ROUNDING = 1e-4
+# The robustness of a series that meets the wish with nothing to spare.
+BARELY = 1e-9
+# Log-odds beyond this cannot be told from certainty in float64.
+MAX_LOG_ODDS = 36.0
+
+
+class Target(ABC):
+    """A wish about the model's output. To add a kind, subclass `ModelTarget`.
+
+    Attributes
+    ----------
+    label
+        The wish in the user's terms.
+    is_graded : bool
+        Whether robustness tells more than met or not.
+    reference : ndarray of shape (m,)
+        The robustness of each reference series that the model has seen.
+    parts : tuple of ModelTarget
+        The wish for each model.
+    """
+
+    label: Any
+    is_graded: bool
+    reference: Floats
+    parts: tuple["ModelTarget", ...]
+
+    @abstractmethod
+    def robustness(self, batch: Floats) -> Floats:
+        """Return how clearly each series meets the wish; zero or less if it does not."""
+
+    @abstractmethod
+    def margin(self, batch: Floats, required: float = 0.0) -> Floats:
+        """Return, in the model's own score units, by how much each beats a required robustness."""
+
+    @abstractmethod
+    def is_met(self, batch: Floats) -> Bools:
+        """Tell whether the model's `predict` meets the wish."""
+
+    @abstractmethod
+    def gradient(self, series: Floats) -> tuple[float, Floats] | None:
+        """Return the robustness of one series and its exact gradient, if the model has one."""
+
+
+class ModelTarget(Target):
+    """A wish about one model. `unit` is the margin that makes a robustness of 1."""
+
+    def __init__(self, model: Model, label: Any) -> None:
+        self.model, self.label, self.is_graded, self.parts = model, label, model.is_graded, (self,)
+        self.is_prototype = self.accepts(model.reference_output)
+        margins = self._reference_margins()
+        sizes = np.abs(margins[self.is_prototype] if self.is_prototype.any() else margins)
+        sizes = np.minimum(sizes, MAX_LOG_ODDS) if model.saturates else sizes
+        self.unit = float(np.median(sizes) or sizes.max())
+        self.unit = self.unit if 0 < self.unit < np.inf else 1.0
+        self.reference = self._signed(margins / self.unit, self.is_prototype)
+
+    @abstractmethod
+    def accepts(self, output: NDArray[Any]) -> Bools:
+        """Tell whether the model's own output meets the wish. This is the final check."""
+
+    @abstractmethod
+    def margin_of(self, scores: Floats) -> Floats:
+        """Return the margin for ``(n, K)`` results of `Model.scores`."""
+
+    def shown(self, output: NDArray[Any]) -> list[Any]:
+        """Return the model's output for each series as a user reads it."""
+        return self.model.labels(output)
+
+    def confidence_of(self, scores: Floats) -> Floats:
+        """Return the probability of the wish for the model's own scores; NaN if it has none."""
+        return np.full(len(scores), np.nan)
+
+    def robustness(self, batch: Floats) -> Floats:
+        scores = self.model.scores(batch)
+        margins = self.margin_of(scores)
+        values = margins / self.unit
+        if not np.isfinite(values).all():
+            values = np.nan_to_num(values, nan=-1e3, posinf=1e3, neginf=-1e3)
+        if self.model.readable is not None:
+            # At a tie the model itself decides, and a tie is too close to build on.
+            return np.where(
+                np.abs(margins) <= self.model.readable.error(batch), 0.0, values + 1e-12
+            )
+        if self.model.follows_predict and self.is_graded:
+            values = self._signed(values, self.is_met(batch))
+        return np.where((values > 0) & (values < ROUNDING), 0.0, values)
+
+    def margin(self, batch: Floats, required: float = 0.0) -> Floats:
+        return self.margin_of(self.model.scores(batch)) - required * self.unit
+
+    def is_met(self, batch: Floats) -> Bools:
+        if self.model.readable is None:
+            return self.accepts(self.model.output(batch))
+        margins = self.margin_of(self.model.scores(batch))
+        met, ties = margins > 0, np.abs(margins) <= self.model.readable.error(batch)
+        if ties.any():
+            met[ties] = self.accepts(self.model.output(batch[ties]))
+        return met
+
+    def gradient(self, series: Floats) -> tuple[float, Floats] | None:
+        def robustness(output: Floats) -> Floats:
+            scores = output if self.model.readable else self.model.scores_of(output)
+            return self.margin_of(scores) / self.unit
+
+        found = self.model.gradient(series, robustness) if self.is_graded else None
+        return found and (0.0 if 0 < found[0] < ROUNDING else found[0], found[1])
+
+    def _reference_margins(self) -> Floats:
+        return self.margin_of(self.model.reference_scores)
+
+    @staticmethod
+    def _signed(values: Floats, met: Bools) -> Floats:
+        return np.where(met, np.maximum(values, ROUNDING), np.minimum(values, 0.0))
+
+
+class ClassTarget(ModelTarget):
+    """The model predicts one class.
+
+    The margin is that class's score less the best other's: in raw scores, in votes, or in log-odds
+    where probabilities saturate.
+    """
+
+    def __init__(self, model: Model, label: Any) -> None:
+        matches = matching_labels(label, model.classes)
+        if len(matches) != 1:
+            raise ValueError(
+                f"A model in also_valid_for has the labels {model.classes}, and so cannot predict "
+                f"{label!r}. If it returns scores, give data=(X, y) to name its columns."
+            )
+        self.number = model.classes.index(matches[0])
+        self._others = np.flatnonzero(np.arange(len(model.classes)) != self.number)
+        super().__init__(model, label)
+
+    def accepts(self, output: NDArray[Any]) -> Bools:
+        return self.model.class_numbers(output) == self.number
+
+    def margin_of(self, scores: Floats) -> Floats:
+        source = None if self.model.readable else self.model.source
+        if source is None or source.boundary is None:
+            return self._difference(scores)
+        return self._difference(scores) - self._difference(np.array([source.boundary]))
+
+    def margin(self, batch: Floats, required: float = 0.0) -> Floats:
+        source = self.model.source
+        if required or source is None or not source.decides:
+            return super().margin(batch, required if self.is_graded else 0.0)
+        # With nothing to convert, the user gets the scores that they know.
+        is_own = self.model.readable is not None and self.model.readable.is_probability
+        scores = self.model.scores(batch) if is_own else self.model.own_scores(batch)
+        return scores[:, self.number] - scores[:, self._others].max(axis=1)
+
+    def confidence_of(self, scores: Floats) -> Floats:
+        if self.model.source is None:
+            return super().confidence_of(scores)
+        return self.model.source.probabilities(scores)[:, self.number].clip(0.0, 1.0)
+
+    def _difference(self, scores: Floats) -> Floats:
+        own, other = scores[:, self.number], scores[:, self._others].max(axis=1)
+        if self.model.saturates:
+            own, other = np.log(np.maximum((own, other), 1e-300))
+        with np.errstate(invalid="ignore"):
+            return own - other
+
+
+class RangeTarget(ModelTarget):
+    """Each of the model's outputs lies in a range, ends included.
+
+    Inside, the margin is the distance to the nearest end. Outside, it is minus the Euclidean
+    distance to the range. Each output is measured in its own spread over the reference data.
+    """
+
+    def __init__(self, model: Model, output_range: tuple[Any, Any]) -> None:
+        values = model.reference_output.astype(float)
+        self.low, self.high = _ends(output_range, values.shape[1])
+        self.spread = np.where(np.ptp(values, axis=0) > 0, values.std(axis=0), 1.0)
+        super().__init__(model, output_range)
+
+    def accepts(self, output: NDArray[Any]) -> Bools:
+        return np.asarray(((output >= self.low) & (output <= self.high)).all(axis=1))
+
+    def margin_of(self, scores: Floats) -> Floats:
+        low, high = self.low, self.high
+        if self.model.is_multi_label:  # The range is on 0 or 1, and the scores are probabilities.
+            low, high = np.where(low > 0, 0.5, -np.inf), np.where(high < 1, 0.5, np.inf)
+        with np.errstate(invalid="ignore"):
+            inside = np.minimum(scores - low, high - scores) / self.spread
+        outside = np.sqrt((np.minimum(inside, 0) ** 2).sum(axis=1))
+        return np.where(outside > 0, -outside, inside.min(axis=1))
+
+    def shown(self, output: NDArray[Any]) -> list[Any]:
+        return [row.item() if len(row) == 1 else row for row in output.astype(float)]
+
+    def robustness(self, batch: Floats) -> Floats:
+        readable = self.model.readable
+        margins = self.margin_of(self.model.scores(batch))
+        values = np.nan_to_num(margins / self.unit, nan=-1e3, posinf=1e3, neginf=-1e3)
+        # A model that moves in steps can sit on an end, which is included.
+        on_end = np.abs(margins) <= (readable.error(batch) / self.spread.min() if readable else 0.0)
+        values[(values > 0) & (values < ROUNDING) & (readable is None)] = 0.0
+        if on_end.any():
+            values[on_end] = BARELY * self.accepts(self.model.output(batch[on_end]))
+        return values
+
+    def is_met(self, batch: Floats) -> Bools:
+        if self.model.readable is None:
+            return super().is_met(batch)
+        return self.robustness(batch) > 0
+
+
+class JointTarget(Target):
+    """Several wishes at once, such as one class from several models. The least clear counts."""
+
+    def __init__(self, parts: Sequence[ModelTarget]) -> None:
+        self.parts, self.label = tuple(parts), parts[0].label
+        self.is_graded = all(part.is_graded for part in parts)
+        self.reference = np.min([part.reference for part in parts], axis=0)
+
+    def robustness(self, batch: Floats) -> Floats:
+        return np.min([part.robustness(batch) for part in self.parts], axis=0)
+
+    def margin(self, batch: Floats, required: float = 0.0) -> Floats:
+        return np.min([part.margin(batch, required) for part in self.parts], axis=0)
+
+    def is_met(self, batch: Floats) -> Bools:
+        return np.asarray(np.all([part.is_met(batch) for part in self.parts], axis=0))
+
+    def gradient(self, series: Floats) -> tuple[float, Floats] | None:
+        found = [part.gradient(series) for part in self.parts]
+        return min(filter(None, found), key=lambda pair: pair[0]) if all(found) else None
+
+
+def _ends(output_range: Any, width: int) -> tuple[Floats, Floats]:
+    """Return a range's ends for each output, with infinity for an open one."""
+    problem = (
+        "output_range must be (low, high), where each end is None, a number, or one of those for "
+        f"each of the model's {width} output(s); got {output_range!r}."
+    )
+    try:
+        low, high = (
+            np.broadcast_to([float(far if v is None else v) for v in end.ravel()], width)
+            for end, far in zip(map(np.asarray, output_range), (-np.inf, np.inf), strict=True)
+        )
+    except (TypeError, ValueError):
+        raise ValueError(problem) from None
+    if not (low <= high).all():
+        raise ValueError(f"output_range must have low <= high, and no NaN; got {output_range!r}.")
+    if np.isinf(low).all() and np.isinf(high).all():
+        raise ValueError("output_range is open at both ends, so every series is in it.")
+    return low, high
