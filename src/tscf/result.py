@@ -9,6 +9,8 @@ import numpy as np
 from tscf.data.arrays import Bools, Floats
 from tscf.data.axes import Axes
 from tscf.data.containers import Source
+from tscf.data.reference import Container
+from tscf.data.series import SeriesReader
 
 Status = Literal["optimal", "found", "infeasible", "not_found"]
 
@@ -31,6 +33,19 @@ class Donor(NamedTuple):
     name: Any
     values: Floats
     times: Any
+
+
+class DataForm(NamedTuple):
+    """How the reference data was held and put to the model, so that further models can be asked.
+
+    The first three are the `Reference`'s, and the last two the explainer's options.
+    """
+
+    reader: SeriesReader
+    container: Container = "array"
+    template: Any = None
+    output: str = "auto"
+    batch_size: int | None = None
 
 
 class Deferred:
@@ -76,6 +91,11 @@ class Result:
         The reference series that it follows, in the order of the rows of `weights`.
     source : Source or None
         The container that x came in.
+    form : DataForm or None
+    id_name : str
+        What the user's table calls a series, such as "pump"; empty if it does not say.
+    output_names : tuple
+        What y calls each of the model's values; empty if it does not say.
     noise_survival : Deferred
         The share of noisy copies that are still valid.
     """
@@ -113,6 +133,9 @@ class Result:
     step_weights: Floats | None = None
     notes: tuple[str, ...] = ()
     source: Source | None = None
+    form: DataForm | None = None
+    id_name: str = ""
+    output_names: tuple[Any, ...] = ()
     noise_survival: Deferred = field(default_factory=Deferred)
 
     @property
