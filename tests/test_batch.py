@@ -1,11 +1,15 @@
 import io
 import sys
+import time
 
 import joblib
 import numpy as np
 import pytest
-from made_up import assert_same, bumps, every_explainer, forest
+import sklearn
+from made_up import Blend, assert_same, bumps, every_explainer, forest
 from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer, StandardScaler
 
 from tscf import Constraints, Glacier, NoCounterfactualWarning, PrototypeMIQP
 from tscf.models import batching
@@ -127,3 +131,39 @@ def test_dask_gets_the_model_and_data_once_for_each_worker(tmp_path):
     assert 1 <= len((tmp_path / "unpickled").read_text()) <= 2
     for x, result in zip(X, results, strict=True):
         assert_same(result, explainer.explain(x))
+
+
+def by_name(table):
+    return table.rename(columns=str.upper)[["X0", "X1", "X9"]]
+
+
+def test_workers_get_scikit_learns_config():
+    with sklearn.config_context(transform_output="pandas"):
+        steps = StandardScaler(), FunctionTransformer(by_name), LogisticRegression()
+        results = Blend(make_pipeline(*steps).fit(X, y), X).explain_batch(X[:4], n_jobs=2)
+    assert all(result.valid for result in results)
+
+
+def test_the_multiprocessing_backend_works_and_carries_lambdas():
+    X = bumps(channels=2)[0]
+    rules = Constraints(derive={1: lambda series: 0.01 * series[0]})
+    explainer = Blend(lambda batch: batch[:, 0, 9] - batch[:, 0, 3], X, constraints=rules)
+    with joblib.parallel_config(backend="multiprocessing"):
+        results = explainer.explain_batch(X[:4], n_jobs=2)
+    for x, result in zip(X, results):
+        assert_same(result, explainer.explain(x))
+    assert results[0].noise_survival.get() > 0
+
+
+def test_one_long_call_shows_progress_too(monkeypatch):
+    class Waiting(Blend):
+        def search(self, query):
+            for _ in range(2000):
+                if "Searching" in sys.stderr.getvalue():
+                    return super().search(query)
+                time.sleep(0.005)
+
+    monkeypatch.setattr(progress_module, "QUIET_SECONDS", 0.01)
+    monkeypatch.setattr(progress_module, "REFRESH_SECONDS", 0.01)
+    monkeypatch.setattr(sys, "stderr", Terminal())
+    assert Waiting(MODEL, X).explain(X[0]).valid

@@ -2,17 +2,26 @@
 
 import dataclasses
 import pickle
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from made_up import assert_flips, assert_same, built_in, bumps, every_explainer, forest, predicted
+from made_up import (
+    Blend,
+    assert_flips,
+    assert_same,
+    built_in,
+    bumps,
+    every_explainer,
+    forest,
+    predicted,
+)
 from sklearn.dummy import DummyClassifier
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import FixedThresholdClassifier
 
 from tscf import Constraints, Counterfactual, Glacier, NoCounterfactualWarning, SearchResult
+from tscf.testing import check_explainer
 
 X, y = bumps()
 MODEL = forest(X, y)
@@ -47,16 +56,77 @@ def test_result_is_a_frozen_record_that_unpacks_and_pickles(Explainer):
 
 
 @every_explainer
-def test_no_state_is_kept_between_calls_threads_or_processes(Explainer):
-    explainer = Explainer(MODEL, X)
-    alone = [Explainer(MODEL, X).explain(x) for x in X[:8]]
-    backward = [explainer.explain(x) for x in X[7::-1]][::-1]
-    with ThreadPoolExecutor(4) as pool:
-        threaded = list(pool.map(explainer.explain, X[:8]))
-    restored = list(map(pickle.loads(pickle.dumps(explainer)).explain, X[:8]))
-    for results in (backward, threaded, restored):
-        for result, expected in zip(results, alone):
-            assert_same(result, expected)
+def test_the_shipped_contract_tests_pass(Explainer):
+    check_explainer(Explainer)
+
+
+class Stateful(Blend):
+    def search(self, query):
+        self.calls = getattr(self, "calls", 0) + 1
+        return query.prototypes[self.calls % len(query.prototypes)]
+
+
+class Unseeded(Blend):
+    def search(self, query):
+        return query.prototypes[np.random.default_rng().integers(len(query.prototypes))]
+
+
+class Idle(Blend):
+    def search(self, query):
+        return None
+
+
+class Defeatist(Blend):
+    def search(self, query):
+        return super().search(query) if len(query.x) > 1 else SearchResult(None, "infeasible")
+
+
+class Liar(Blend):
+    def explain(self, x, **options):
+        return dataclasses.replace(super().explain(x, **options), counterfactual=x + 1e-9)
+
+
+class Univariate(Blend):
+    def search(self, query):
+        return query.prototypes[0].reshape(1, 12)
+
+
+@pytest.mark.parametrize(
+    ("Faulty", "message"),
+    [
+        (Stateful, "differs after other calls"),
+        (Unseeded, "query.rng"),
+        (Idle, "no answer"),
+        (Defeatist, "no answer"),
+        (Liar, "not the model's"),
+        (Univariate, "raised ValueError"),
+    ],
+)
+def test_the_shipped_contract_tests_catch_a_faulty_subclass(Faulty, message):
+    with pytest.raises(AssertionError, match=f"{Faulty.__name__}.*{message}"):
+        check_explainer(Faulty)
+
+
+def test_repr_shows_the_settings_and_they_cannot_be_changed_in_vain():
+    explainer = Glacier(LogisticRegression().fit(X, y), X, weight_type="global", max_iter=7)
+    assert repr(explainer) == "Glacier(LogisticRegression(), max_iter=7, weight_type='global')"
+    for name, value in (("weight_type", "local"), ("robustness", 1.0), ("model", MODEL)):
+        with pytest.raises(AttributeError, match="Make a new Glacier"):
+            setattr(explainer, name, value)
+    explainer.constraints = Constraints(window=(6, 12))
+    assert not explainer.explain(X[0]).change[0, :6].any() and "window" in repr(explainer)
+
+
+def test_a_subclass_keeps_its_own_settings():
+    class Own(Blend):
+        def __init__(self, model, data, batch_size=5, **options):
+            self.batch_size = batch_size
+            super().__init__(model, data, **options)
+
+    explainer = Own(MODEL, X, robustness=0.5)
+    assert explainer.batch_size == 5
+    explainer.batch_size = 9
+    assert repr(explainer).endswith("batch_size=9, robustness=0.5)")
 
 
 @every_explainer

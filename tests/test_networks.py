@@ -1,10 +1,12 @@
 """Glacier on torch and Keras. These skip where torch is absent; CI makes sure that it is not."""
 
+import collections
 import copy
+import dataclasses
 
 import numpy as np
 import pytest
-from made_up import assert_same, bumps
+from made_up import Blend, assert_same, bumps
 
 from tscf import Constraints, Glacier
 
@@ -140,3 +142,85 @@ def test_keras(n_outputs, activation, capsys):
     result = Glacier(model, turned, channels_last=True).explain(turned[0])
     assert result.valid and result.target == 1 and not capsys.readouterr().out
     assert model.predict(result.counterfactual[None], verbose=0)[0, -1] > 0.5
+
+
+@dataclasses.dataclass
+class Record:
+    features: object
+    scores: object
+
+
+@pytest.mark.parametrize(
+    "pack",
+    [
+        lambda *parts: parts,
+        lambda *parts: list(parts),
+        lambda *parts: dict(zip("ab", parts)),
+        collections.namedtuple("Pair", "features scores"),
+        Record,
+    ],
+)
+def test_of_several_outputs_the_one_that_fits_y_is_taken(cnn, pack):
+    network = Then(cnn, lambda out: pack(out.repeat(1, 4).flip(1), out))
+    result = Glacier(network, (X, y)).explain(X[0])
+    assert result.valid and label_of(cnn, result.counterfactual) == result.target == 1
+    with pytest.raises(ValueError, match=r"several outputs.*To choose"):
+        Glacier(network, X)
+
+
+def test_a_softmax_in_bfloat16_is_read_as_probabilities(cnn):
+    narrow = Then(copy.deepcopy(cnn), lambda out: (out / 4).softmax(1)).bfloat16()
+    result = Glacier(narrow, X).explain(X[0])
+    own = narrow(torch.tensor(result.counterfactual[None]).bfloat16())[0, 1].item()
+    assert result.valid and result.confidence == pytest.approx(own, abs=0.01)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_torchscript_frozen_and_on_workers(cnn):
+    frozen = torch.jit.freeze(torch.jit.script(copy.deepcopy(cnn).eval()))
+    assert_same(Blend(frozen, X).explain(X[0]), Blend(cnn, X).explain(X[0]))
+    results = Blend(frozen, X).explain_batch(X[:2], n_jobs=2)
+    assert [label_of(cnn, result.counterfactual) for result in results] == [1, 0]
+
+
+def test_skorch_gets_float32(cnn):
+    from skorch import NeuralNetClassifier
+
+    model = NeuralNetClassifier(cnn, criterion=nn.CrossEntropyLoss, classes=[0, 1]).initialize()
+    result = Glacier(model, X.astype("f4")).explain(X[0].astype("f4"))
+    assert result.valid and model.predict(result.to_input()[None]) == result.target
+
+
+def test_gradients_are_taken_with_cudnn_off(cnn):
+    seen = []
+
+    def note(batch):
+        seen.append((batch.requires_grad, torch.backends.cudnn.enabled))
+        return batch
+
+    Glacier(Then(cnn, lambda out: out, note), X).explain(X[0])
+    assert set(seen) == {(True, False), (False, True)} and torch.backends.cudnn.enabled
+
+
+def test_a_network_that_only_happens_to_run_on_this_layout_is_refused():
+    with pytest.raises(ValueError, match="output"):
+        Glacier(nn.Linear(16, 2), X)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_keras_masking_a_fixed_batch_size_and_state():
+    keras = pytest.importorskip("keras")
+    keras.utils.set_random_seed(0)
+    turned = X.transpose(0, 2, 1)[:, :6].copy()
+    turned[:, 5] = -9
+    recurrent = keras.layers.SimpleRNN(3, stateful=True)
+    layers = keras.layers.Masking(-9), recurrent, keras.layers.Dense(1)
+    model = keras.Sequential([keras.Input(batch_shape=(32, 6, 2)), *layers])
+    middle = np.median(model.predict_on_batch(turned[:32]))
+    state = recurrent.states[0].numpy().copy()
+    explainer = Blend(model, turned[:10], channels_last=True, output="values")
+    result = explainer.explain(turned[0], output_range=(middle + 0.01, None))
+    np.testing.assert_array_equal(recurrent.states[0].numpy(), state)
+    recurrent.reset_state()
+    assert result.valid and result.missing[:, 5].all() and result.missing.sum() == 2
+    assert model.predict_on_batch(np.tile(result.counterfactual, (32, 1, 1)))[0] > middle

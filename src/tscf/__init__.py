@@ -36,10 +36,10 @@ def __getattr__(name: str) -> Any:
     # These pull in Numba, pandas or matplotlib, so they load on first use.
     if name in _EXPLAINERS:
         return getattr(import_module(_EXPLAINERS[name]), name)
-    if name in ("dtw", "metrics", "plotting"):
+    if name in ("dtw", "metrics", "plotting", "testing"):
         return import_module(f"tscf.{name}")
     raise AttributeError(f"module 'tscf' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "dtw", "metrics", "plotting"]
+    return [*__all__, "dtw", "metrics", "plotting", "testing"]

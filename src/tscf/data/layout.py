@@ -27,6 +27,8 @@ class Layout:
         The columns of a wide table.
     template
         One series in the user's container, for its library and its names.
+    times
+        The time labels for series that have none of their own, such as probes.
     dtype : type
     """
 
@@ -34,6 +36,7 @@ class Layout:
     container: Container = "array"
     columns: Any = None
     template: Any = None
+    times: Any = ()
     dtype: Any = np.float64
 
     @property
@@ -45,8 +48,7 @@ class Layout:
         """Return a copy of a batch, because some models scale their input in place."""
         if self.container not in ("array", "wide"):
             if isinstance(batch, np.ndarray):
-                times = self.axes.times
-                times = times if len(times) == batch.shape[2] else np.arange(batch.shape[2])
+                times = self.times if len(self.times) == batch.shape[2] else range(batch.shape[2])
                 batch = [Series(values, replace(self.axes, times=times)) for values in batch]
             return getattr(self, f"_{self.container}")(batch)
         rows = self.as_array(batch)

@@ -62,9 +62,16 @@ def estimator_type(model: Any) -> str | None:
     return None
 
 
+def layers_of(model: Any) -> list[Any]:
+    """Return a Keras model's layers, with those of the models inside it."""
+    if not hasattr(model, "layers"):
+        return [model]
+    return [layer for part in model.layers for layer in layers_of(part)]
+
+
 def masking_value(model: Any) -> float | None:
     """Return the value that a Keras `Masking` layer skips."""
-    layers = getattr(model, "layers", ()) if is_keras(model) else ()
+    layers = layers_of(model) if is_keras(model) else ()
     return next((float(layer.mask_value) for layer in layers if hasattr(layer, "mask_value")), None)
 
 

@@ -62,7 +62,9 @@ def refuse_gaps(reference: Reference, cause: Exception | None = None) -> None:
 
 def _candidates(model: Any, reference: Reference) -> list[Layout]:
     axes, container, columns = reference.axes, reference.container, reference.reader.columns
-    own = Layout(axes, container, columns, reference.template)
+    own = Layout(
+        axes, container, columns, reference.template, max(reference.times or [()], key=len)
+    )
     if reference.lengths is not None:
         arrays = [Layout(axes, "list")]
     else:

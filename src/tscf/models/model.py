@@ -60,11 +60,11 @@ class Model(Predictor):
         super().__init__(model, reference, output, batch_size, rows)
         self.readable: ScoreModel | None = None
         self.unreadable = unsupported(model, "it is no tree or linear estimator")
-        if hasattr(model, "fit") or is_booster(model):
+        self.is_multi_label = self.kind == "values" and hasattr(model, "classes_")
+        if (hasattr(model, "fit") or is_booster(model)) and not self.is_multi_label:
             self._read()
         self.source: ScoreSource | None = None
         self._probe_scores: Floats | None = None
-        self.is_multi_label = self.kind == "values" and hasattr(model, "classes_")
         self._find_source()
         self._score_reference()
         self.follows_predict = self.source is not None and not self.source.decides

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tscf.data.arrays import Floats
-from tscf.models.declared import is_torch_module
+from tscf.models.declared import is_torch_module, layers_of
 
 # A network's mode and state are visible to every thread that shares it.
 _STATE_LOCK = threading.RLock()
@@ -81,10 +81,10 @@ class KerasNetwork:
         self.model = model
 
     def __call__(self, rows: Any) -> Any:
-        layers = [layer for layer in self.model.layers if getattr(layer, "stateful", False)]
+        layers = [layer for layer in layers_of(self.model) if getattr(layer, "stateful", False)]
         if not layers:
             return self.model.predict_on_batch(rows)
-        states = [state for layer in layers for state in layer.variables if not state.trainable]
+        states = [state for layer in layers for state in layer.states]
         with _STATE_LOCK:
             saved = [np.array(state.numpy()) for state in states]
             try:

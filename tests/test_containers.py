@@ -1,0 +1,313 @@
+"""Tables and labelled containers: matched by name, given to the model, and handed back."""
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+import xarray as xr
+from made_up import Blend, built_in, bumps, flat, forest
+from sklearn.linear_model import LogisticRegression
+
+from tscf import Constraints
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+X, y = bumps(40, 3, 8)
+MODEL = LogisticRegression().fit(flat(X), y)
+SENSORS = ["volts", "amps", "temp"]
+IDS = [f"pump {number}" for number in range(40)]
+EXPECTED = Blend(MODEL, X).explain(X[0])
+
+
+def times(row):
+    return pd.date_range("2024-03-01", periods=8, freq="h", name="time") + pd.Timedelta(days=row)
+
+
+def frames(X=X):
+    return [pd.DataFrame(x.T, times(row), SENSORS) for row, x in enumerate(X)]
+
+
+def long_table(X=X):
+    return pd.concat(frames(X), keys=IDS, names=["id"])
+
+
+def cube():
+    coords = {"pump": IDS, "sensor": SENSORS, "time": times(0).rename(None)}
+    return xr.DataArray(X, coords, list(coords))
+
+
+def nested():
+    return pd.DataFrame({name: [pd.Series(x) for x in X[:, c]] for c, name in enumerate(SENSORS)})
+
+
+def assert_expected(result):
+    assert result.valid
+    np.testing.assert_allclose(result.change, EXPECTED.change, atol=1e-12)
+
+
+def test_a_long_table_works_as_data_as_a_batch_and_for_one_id():
+    table = long_table()
+    explainer = Blend(MODEL, (table, pd.Series(y, IDS)[::-1]))
+    x = table.loc["pump 0"]
+    for form in (x, x[SENSORS[::-1]], table.loc[["pump 0"]], x.assign(note="fine"), x.T, X[0]):
+        assert_expected(explainer.explain(form))
+    shuffled = table.sort_index(level="time", sort_remaining=False, key=lambda t: t.hour)
+    results = explainer.explain_batch(shuffled.loc[["pump 0", "pump 1"]])
+    assert [result.name for result in results] == IDS[:2]
+    assert_expected(results[0])
+    assert results[1].to_frame()["time"].iloc[0] == times(1)[0]
+    back = pd.concat([result.to_input() for result in results])
+    assert back.index.equals(table.index[:16]) and list(back) == SENSORS
+    assert MODEL.predict(
+        back.to_numpy().reshape(2, 8, 3).swapaxes(1, 2).reshape(2, -1)
+    ).tolist() == [
+        1,
+        0,
+    ]
+
+
+def test_a_function_gets_the_long_table_with_each_series_own_times():
+    def late_and_warm(table):
+        assert list(table) == SENSORS and table.index.names == ["id", "time"]
+        day = pd.Series(table.index.get_level_values("time").day, table.index)
+        return (table["temp"] - 0.01 * day - 0.5).groupby(level="id").mean()
+
+    table = long_table()
+    for result in Blend(late_and_warm, table).explain_batch(table.loc[IDS[:4]]):
+        before, after = (
+            late_and_warm(t).item() > 0 for t in (table.loc[[result.name]], result.to_input())
+        )
+        assert result.valid and (before, after) == (result.original_label, result.label)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("held", ["frames", "long", "nested"])
+def test_sktime_gets_its_own_container(held):
+    from sktime.classification.distance_based import KNeighborsTimeSeriesClassifier
+
+    plain = [pd.DataFrame(x.T, columns=SENSORS) for x in X]
+    data = {"frames": plain, "long": pd.concat(plain, keys=range(40)), "nested": nested()}[held]
+    model = KNeighborsTimeSeriesClassifier(distance="euclidean").fit(data, y)
+    batch = data.loc[[0, 1, 2]] if held == "long" else data[:3]
+    results = Blend(model, data, channels_last=held == "frames").explain_batch(batch)
+    back = [result.to_input() for result in results]
+    assert model.predict(back if held == "frames" else pd.concat(back)).tolist() == [1, 0, 1]
+    assert all(result.valid for result in results)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_aeon_gets_channels_first_whatever_the_table():
+    from aeon.classification.distance_based import KNeighborsTimeSeriesClassifier
+
+    model = KNeighborsTimeSeriesClassifier(distance="euclidean").fit(X, y)
+    for data, x in ((long_table(), frames()[0]), (frames(), frames()[0]), (list(X), X[0])):
+        result = Blend(model, data).explain(x)
+        assert result.valid and model.predict(result.axes.to_grid(result.counterfactual)[None]) == 1
+
+
+def test_frames_with_a_time_index_need_no_channels_last():
+    model = LogisticRegression().fit(flat(X.swapaxes(1, 2)), y)
+    result = Blend(model, frames()).explain(frames()[0])
+    assert_expected(result)
+    assert result.axes.channels == tuple(SENSORS)
+    assert model.predict(result.to_input().to_numpy().reshape(1, -1)) == 1
+
+
+def test_y_shows_when_tables_are_flattened_the_wrong_way():
+    with pytest.raises(ValueError, match="channels_last=True"):
+        X, y = bumps(40, 3, 8, n_classes=4, noise=0.2)
+        Blend(LogisticRegression().fit(flat(X.swapaxes(1, 2)), y), (long_table(X), y))
+
+
+def test_xarray_is_matched_by_coordinates_and_comes_back_as_it_came():
+    explainer = Blend(MODEL, cube())
+    for x in (cube()[0], cube()[0].T, cube()[0, ::-1], cube()[:1], cube()[0].to_dataset("sensor")):
+        result = explainer.explain(x)
+        assert_expected(result)
+        back = result.to_input()
+        assert type(back) is type(x) and back.coords.equals(x.coords)
+        moved = back.to_dataarray("sensor") if isinstance(x, xr.Dataset) else back
+        moved = moved.sel(sensor=SENSORS).squeeze().transpose("sensor", "time")
+        np.testing.assert_allclose(moved, EXPECTED.counterfactual)
+    assert explainer.explain_batch(cube()[:2])[1].name == "pump 1"
+    by_name = Blend(lambda b: b.sel(sensor="temp").mean("time").values - 0.6, cube())
+    assert by_name.explain(cube()[0]).valid
+
+
+@pytest.mark.parametrize("library", [pl.DataFrame, pa.table], ids=["polars", "arrow"])
+def test_other_tables_are_matched_by_name(library):
+    series, labels = bumps()
+    names = [f"t{time}" for time in range(12)]
+    table = library(dict(zip(names, series.T)))
+    model = forest(pl.DataFrame(table), labels)
+    explainer = Blend(model, table)
+    x = table.slice(0, 1).select(names[::-1])
+    result = explainer.explain(x)
+    np.testing.assert_array_equal(result.original.ravel(), series[0])
+    assert type(result.to_input()) is type(table)
+    assert pl.DataFrame(result.to_input()).columns == names[::-1]
+    assert model.predict(pl.DataFrame(result.to_input()).select(names)) == result.target
+    assert len(explainer.explain_batch(table.slice(0, 3))) == 3
+    with pytest.raises(ValueError, match="lacks"):
+        explainer.explain(x.select(names[1:]))
+
+
+def test_a_function_of_a_polars_table_gets_one():
+    table = pl.DataFrame(X[:, 0], schema=list("abcdefgh"))
+    result = Blend(lambda rows: rows.get_column("b").to_numpy() - 0.7, table).explain(table[0])
+    assert result.valid and result.to_input()["b"].item() < 0.7 < table["b"][0]
+
+
+def test_channels_held_apart_are_matched_by_name():
+    explainer = Blend(MODEL, X, channel_names=SENSORS)
+    apart = [pd.Series(values, name=name) for name, values in zip(SENSORS, X[0])][::-1]
+    for x in (apart, {part.name: part.to_numpy() for part in apart}, nested().iloc[[0], ::-1]):
+        result = explainer.explain(x)
+        assert_expected(result)
+        assert_expected(explainer.check(x, result.to_input()))
+    with pytest.raises(ValueError, match=r"lacks \['amps'\] and has \['AMPS'\]"):
+        explainer.explain([apart[0], apart[1].rename("AMPS"), apart[2]])
+
+
+def test_a_list_of_series_is_matched_by_name():
+    series, labels = bumps()
+    rows = [pd.Series(x, [f"t{time}" for time in range(12)]) for x in series]
+    scrambled = [row[::-1] if number % 2 else row for number, row in enumerate(rows)]
+    model = LogisticRegression().fit(series, labels)
+    results = Blend(model, scrambled).explain_batch(scrambled[:2])
+    np.testing.assert_array_equal(results[1].change, Blend(model, series).explain(series[1]).change)
+
+
+@built_in
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_lag_columns_are_channels(Explainer, interleaved):
+    rng = np.random.default_rng(0)
+    columns = {f"temp_{t}": rng.normal(21, 1, 80) for t in range(12)}
+    columns |= {f"co2_{t}": rng.normal(600, 150, 80) for t in range(9)} | {"age": rng.random(80)}
+    table = pd.DataFrame(columns)
+    table = table[sorted(table, key=lambda name: name[::-1])] if interleaved else table
+    model = forest(table, table[["co2_7", "co2_8"]].mean(axis=1) > 600)
+    for row in range(3):
+        result = Explainer(model, table).explain(table.iloc[row])
+        back = result.to_input()
+        assert set(result.axes.channels) == {"temp", "co2", "age"} and len(result.to_frame()) == 22
+        assert result.valid and model.predict(back.to_frame().T) == result.target
+        np.testing.assert_array_equal(result.counterfactual, back)
+        assert back.filter(like="temp").max() <= table.filter(like="temp").max(axis=None)
+
+
+@pytest.mark.parametrize("names", [["08:00", "08:15", "09:00", "09:15"], ["t0", "t1", "t2", "t3"]])
+def test_other_columns_are_one_channel(names):
+    table = pd.DataFrame(X[:, 0, :4], columns=names)
+    assert Blend(LogisticRegression().fit(table, y), table).explain(table[:1]).axes.grid == (1, 4)
+
+
+def test_columns_in_another_order_than_the_models_reach_it_in_its_own():
+    table = pd.DataFrame(X[:, 0], columns=list("abcdefgh"))
+    model = LogisticRegression().fit(table[list("hgfedcba")], y)
+    result = Blend(model, table).explain(table.iloc[[0]])
+    assert result.valid and model.predict(result.to_input().iloc[:, ::-1]) == result.target
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda table: table.reset_index(), r"set_index\(\['id', 'time'\]\)"),
+        (lambda table: table.reset_index("id"), r"set_index\('id', append=True\)"),
+        (lambda table: pl.from_pandas(table.reset_index()), "set_index"),
+        (lambda table: table.iloc[::-1], "pump 39.*unsorted"),
+        (lambda table: table.iloc[[0, *range(320)]], "pump 0.*more than once"),
+        (lambda table: table.assign(state="on"), "Column 'state'"),
+        (lambda table: table.iloc[1:], "unequal length, 8 and 7"),
+    ],
+)
+def test_what_is_wrong_with_a_table_is_named(spoil, message):
+    with pytest.raises(ValueError, match=message):
+        Blend(MODEL, spoil(long_table()))
+
+
+def test_what_is_wrong_with_y_or_the_inputs_is_named():
+    for missing in (None, np.nan, pd.NA):
+        with pytest.raises(ValueError, match="missing label in row 2"):
+            Blend(MODEL, (X, ["a", "b", missing, *["a"] * 37]))
+    for data in ([X, X], (X, X), ([X, X], y)):
+        with pytest.raises(ValueError, match="several inputs"):
+            Blend(MODEL, data)
+    for labels in (y, np.eye(2)[y], y[:, None]):
+        assert Blend(MODEL, [X[:, 0].repeat(3, axis=1), labels]).classes == [0, 1]
+
+
+def test_unlabelled_containers_come_back_in_their_type():
+    explainer = Blend(MODEL, X)
+    narrow = explainer.explain(X[0].astype("f4")).to_input()
+    assert narrow.dtype == "f4" and MODEL.predict(flat([narrow])) == 1
+    assert explainer.explain(X[0].tolist()).to_input() == EXPECTED.counterfactual.tolist()
+    counts = (3 * X).round().astype(int)
+    table = pd.DataFrame(counts[0].T, columns=SENSORS).astype({"amps": "Int16", "temp": "f4"})
+    explainer = Blend(forest(counts, y), counts, channel_names=SENSORS)
+    assert explainer.explain(counts[0]).to_input().dtype == counts.dtype
+    assert explainer.explain(table).to_input().dtypes.equals(table.dtypes)
+    lifted = explainer.explain(table, constraints=Constraints(step=0))
+    np.testing.assert_allclose(lifted.to_input().astype(float), lifted.counterfactual, atol=1e-6)
+
+
+def test_an_answer_that_float32_would_undo_comes_back_in_float64():
+    class Barely(Blend):
+        def search(self, query):
+            return np.full(query.x.shape, 1 + 1e-9)
+
+    data = np.array([[0.5], [2.5]], "f4")
+    result = Barely(lambda batch: batch[:, 0] > 1, data).explain(data[0])
+    assert result.valid and result.to_input()[0] > 1
+
+
+def test_an_x_in_other_units_gives_a_warning():
+    with pytest.warns(UserWarning, match="scaler"):
+        Blend(MODEL, X).explain(1000 * X[0] + 1000)
+    spike = X[0].copy()
+    spike[0, 3] = -1e4
+    assert Blend(MODEL, X).explain(spike).original_label is not None
+
+
+# Gaps, padding and unequal lengths
+
+
+def padded(at_start=False):
+    series = np.random.default_rng(0).normal(3, 1, (60, 2, 16))
+    series *= np.arange(16) < np.arange(60)[:, None, None] % 8 + 9
+    return series[:, :, ::-1] if at_start else series
+
+
+def masked_mean(batch):
+    return batch.sum(axis=(1, 2)) / (batch != 0).sum(axis=(1, 2)) - 3
+
+
+@pytest.mark.parametrize("at_start", [False, True])
+def test_padding_is_found_untouched_and_never_copied(at_start):
+    data = padded(at_start)
+    for result in Blend(masked_mean, data).explain_batch(data[:8]):
+        assert result.valid
+        np.testing.assert_array_equal(result.counterfactual == 0, result.original == 0)
+        assert result.counterfactual[result.original != 0].min() >= data[data != 0].min()
+    assert not Blend(masked_mean, data, pad_value=None).explain(data[0]).missing.any()
+    assert Blend(masked_mean, data[7::8], pad_value=0).explain(data[0]).missing.sum() == 14
+
+
+def test_a_value_that_also_occurs_inside_is_no_padding():
+    data = padded()
+    data[5, 0, 2] = 0
+    assert not Blend(masked_mean, data).explain(data[0]).missing.any()
+
+
+def test_unequal_lengths_reach_a_model_that_takes_them():
+    data = [x[:, x[0] != 0] for x in padded()]
+
+    def level(batch):
+        return [x.mean() - 3 for x in batch]
+
+    explainer = Blend(level, data)
+    for x, result in zip(data, explainer.explain_batch(data[:8])):
+        assert result.valid and result.counterfactual.shape == x.shape
+        assert level([x])[0] * level([result.to_input()])[0] < 0
+    assert explainer.explain(np.full((2, 40), 3.2)).valid
