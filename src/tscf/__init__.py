@@ -12,6 +12,7 @@ from tscf.query import Query, SearchResult
 if TYPE_CHECKING:
     from tscf.explainers.glacier.explainer import Glacier
     from tscf.explainers.prototype.explainer import PrototypeMIQP
+    from tscf.explainers.splice.explainer import Splice
 
 __all__ = [
     "Constraints",
@@ -22,6 +23,7 @@ __all__ = [
     "PrototypeMIQP",
     "Query",
     "SearchResult",
+    "Splice",
     "UnsupportedModelError",
 ]
 __version__ = "0.2.0"
@@ -29,6 +31,7 @@ __version__ = "0.2.0"
 _EXPLAINERS = {
     "Glacier": "tscf.explainers.glacier.explainer",
     "PrototypeMIQP": "tscf.explainers.prototype.explainer",
+    "Splice": "tscf.explainers.splice.explainer",
 }
 
 

@@ -1,0 +1,1 @@
+"""Splice: blend a few stretches of a series toward stretches of real series."""
