@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from sklearn.ensemble import RandomForestClassifier
 
-from tscf import Counterfactual, Glacier, PrototypeMIQP
+from tscf import Counterfactual, Glacier, PrototypeMIQP, Splice
 
 
 class Blend(Counterfactual):
@@ -18,8 +18,8 @@ class Blend(Counterfactual):
         return valid[((valid - query.x) ** 2).sum(axis=(1, 2)).argmin()] if len(valid) else None
 
 
-built_in = pytest.mark.parametrize("Explainer", [PrototypeMIQP, Glacier])
-every_explainer = pytest.mark.parametrize("Explainer", [PrototypeMIQP, Glacier, Blend])
+built_in = pytest.mark.parametrize("Explainer", [PrototypeMIQP, Glacier, Splice])
+every_explainer = pytest.mark.parametrize("Explainer", [PrototypeMIQP, Glacier, Splice, Blend])
 
 
 def bumps(n=60, channels=None, length=12, n_classes=2, seed=0, noise=0.4):

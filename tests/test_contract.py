@@ -20,7 +20,7 @@ from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import FixedThresholdClassifier
 
-from tscf import Constraints, Counterfactual, Glacier, NoCounterfactualWarning, SearchResult
+from tscf import Constraints, Counterfactual, Glacier, NoCounterfactualWarning, SearchResult, Splice
 from tscf.testing import check_explainer
 
 X, y = bumps()
@@ -275,7 +275,9 @@ def test_alternatives_are_valid_different_and_best_first(Explainer):
         results = Explainer(model, X).explain_k(X[0], 4, constraints=constraints)
         assert 3 <= len(results) <= 4
         lengths = [np.linalg.norm(result.change) for result in results]
-        assert lengths == sorted(lengths)
+        # Splice's cost also counts points and pieces.
+        costs = [result.objective for result in results] if Explainer is Splice else lengths
+        assert costs == sorted(costs)
         for rank, result in enumerate(results):
             assert_flips(model, result)
             assert not result.change[:, 0].any()

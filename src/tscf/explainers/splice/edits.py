@@ -61,7 +61,9 @@ def vary(piece: Any, kind: int, draws: Floats, shortest: int, material: Material
 
 
 @subroutine
-def merit(squares: float, points: float, count: float, progress: float, price: float, most: Floats) -> float:
+def merit(
+    squares: float, points: float, count: float, progress: float, price: float, most: Floats
+) -> float:
     """Return what the search minimises; infinity for too many points or pieces, or for none."""
     if count < 0.5 or points > most[0] or count > most[1]:
         return np.inf
@@ -115,8 +117,10 @@ def climb(
 
 
 @kernel
-def knapsack(changes: Floats, clashes: Bools, price: float, most: Floats, totals: Floats, taken: Bools) -> None:
-    """Fill row k of `taken` with the cheapest edits that reach level k, and of `totals` with theirs.
+def knapsack(
+    changes: Floats, clashes: Bools, price: float, most: Floats, totals: Floats, taken: Bools
+) -> None:
+    """Put the cheapest edits that reach level k in row k of `taken`, and their sums in `totals`.
 
     `changes` has what each edit adds to the squares, points, count and progress. The last row of
     `totals` starts with those of the present pieces, and the others with NaN.

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Unpack
 import numpy as np
 
 from tscf.base import CommonOptions
-from tscf.data.arrays import Floats, Ints
+from tscf.data.arrays import Ints
 from tscf.explainers.anytime import AnytimeExplainer, stretch_for_float32
 from tscf.explainers.splice.pieces import Material, Records, gather
 from tscf.explainers.splice.search import Search
@@ -47,16 +47,16 @@ class Splice(AnytimeExplainer):
             return SearchResult(None, meta={"pieces": []}, reason=no_prototypes(query))
         chosen = _choose_donors(query)
         material = gather(query, chosen)
-        search = Search(query, material)
-        search.chosen = chosen
-        best = search.run()
+        best = Search(query, material, query.prototypes[chosen[0]]).run()
         series, factor = stretch_for_float32(query, best.series)
-        pieces = _report(best.pieces, series != query.x, factor, material, query.prototype_rows[chosen])
+        pieces = _report(
+            best.pieces, series != query.x, factor, material, query.prototype_rows[chosen]
+        )
+        rows = list(dict.fromkeys(piece.row for piece in pieces))
         return SearchResult(
             series,
-            meta={"pieces": [piece._asdict() for piece in pieces]},
+            meta={"pieces": [piece._asdict() for piece in pieces], "prototypes": rows},
             objective=float(np.exp(best.log_cost)),
-            prototypes=list(dict.fromkeys(piece.row for piece in pieces)),
             pieces=pieces,
         )
 
@@ -71,7 +71,9 @@ def _choose_donors(query: Query) -> Ints:
     return np.array(list(dict.fromkeys([order[0], firmness.argmax(), *order[:N_DONORS]])))
 
 
-def _report(pieces: Records, changed: Any, factor: float, material: Material, rows: Ints) -> tuple[Piece, ...]:
+def _report(
+    pieces: Records, changed: Any, factor: float, material: Material, rows: Ints
+) -> tuple[Piece, ...]:
     """Return a piece for each channel that moved, cut down to where it did."""
     found, channels = [], material.channels
     for leader, start, stop, donor, shift, weight in pieces.tolist():
@@ -79,5 +81,7 @@ def _report(pieces: Records, changed: Any, factor: float, material: Material, ro
             moved = (start + np.flatnonzero(changed[c, start:stop])).tolist()
             if moved:
                 share = 1.0 if channels["is_code"][c] else weight * factor
-                found.append(Piece(c, moved[0], moved[-1] + 1, int(rows[donor]), moved[0] + shift, share))
+                found.append(
+                    Piece(c, moved[0], moved[-1] + 1, int(rows[donor]), moved[0] + shift, share)
+                )
     return tuple(sorted(found))

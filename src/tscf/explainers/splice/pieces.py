@@ -116,7 +116,10 @@ def apply(piece: Any, material: Material, out: Floats, sums: Floats) -> None:
         weight, rise, fall, scale = 1.0, 1.0, 1.0, channels[c].scale
         if not channels[c].is_code:
             weight, taper = piece.weight, tapers[piece.donor, c]
-            first, last = donors[piece.donor, c, start + shift], donors[piece.donor, c, stop - 1 + shift]
+            first, last = (
+                donors[piece.donor, c, start + shift],
+                donors[piece.donor, c, stop - 1 + shift],
+            )
             if start > 0:
                 rise = _pace(points[c, start - 1].x, points[c, start].x, first, weight, taper)
             if stop < points.shape[1]:

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tscf.data.arrays import Bools, Floats, Ints
+from tscf.data.arrays import Bools, Floats
 from tscf.explainers.splice import edits
 from tscf.explainers.splice.pieces import (
     COUNT,
@@ -62,13 +62,16 @@ class Candidate(NamedTuple):
 class Search:
     """One search. `best` is the cheapest candidate that is firm enough, or else the firmest."""
 
-    def __init__(self, query: Query, material: Material) -> None:
+    def __init__(self, query: Query, material: Material, nearest: Floats) -> None:
+        self.nearest = nearest
         self.query, self.material, self.fit = query, material, Fit()
         self.goal, limits = max(query.required, BARELY), query.constraints
         self.best = self.present = Candidate(np.zeros(0, PIECE), query.x, -np.inf, np.inf)
         self.most = np.array([limits.max_points or np.inf, limits.max_stretches or np.inf], float)
         length = query.x.shape[1]
-        self.shortest = int(min(max(SHORTEST, SHORTEST_SHARE * length), length, self.most[0] / 2 + 0.5))
+        self.shortest = int(
+            min(max(SHORTEST, SHORTEST_SHARE * length), length, self.most[0] / 2 + 0.5)
+        )
         # From labels alone, a series is also tried scaled back and under noise.
         self.rows_each = sum(
             (1 + part.model.follows_predict) * (1 if part.is_graded or not query.required else 4)
@@ -86,7 +89,9 @@ class Search:
             if before.robustness >= self.goal:
                 rounds_left -= before.log_cost - self.best.log_cost < BIG_STEP
                 continue
-            is_gain = self.best.robustness - before.robustness > 0.02 * (self.goal - before.robustness)
+            is_gain = self.best.robustness - before.robustness > 0.02 * (
+                self.goal - before.robustness
+            )
             stalls = 0 if is_gain else stalls + 1
             if stalls == N_STALLS:
                 if self.best.robustness <= 0:
@@ -131,7 +136,9 @@ class Search:
     def _rank(self, robustness: float, cost: float) -> tuple[float, float]:
         return -min(robustness, self.goal), cost
 
-    def _move(self, pieces: Records, sets: Bools, robustness: Floats, costs: Floats, price: float) -> None:
+    def _move(
+        self, pieces: Records, sets: Bools, robustness: Floats, costs: Floats, price: float
+    ) -> None:
         """Make the best of some scored sets the present one, unless that is better still."""
         reached = np.append(robustness, self.present.robustness)
         shortfall = -np.log(self._progress(reached).clip(1e-9, 1))
@@ -141,25 +148,33 @@ class Search:
 
     def _start(self) -> None:
         """Score x, whole donors and their most promising channels; then pieces on their own."""
-        query, (points, channels, donors, _, stumps) = self.query, self.material
+        query, points, stumps = self.query, self.material.points, self.material.stumps
         pieces = self._whole_donors()
         first = np.array([pieces["donor"] == 0, np.zeros(len(pieces), bool)])
         found = self._score(pieces, first)[0]
         self.at_x = found[1] if len(found) > 1 else -1.0
         promise = np.maximum(stumps.max(axis=2), 0)
-        exact = query.gradient((query.x + query.prototypes[self.chosen[0]]) / 2) if self._affordable else None
+        exact = query.gradient((query.x + self.nearest) / 2) if self._affordable else None
         if exact is not None:
             points["slope"] = exact[1]
-            promise = np.abs(exact[1] * (query.prototypes[self.chosen[0]] - query.x))
+            promise = np.abs(exact[1] * (self.nearest - query.x))
         promise = promise * query.constraints.editable
-        self.chances = np.cumsum(promise / (promise.sum() or 1) + 0.3 * query.constraints.editable / query.constraints.editable.sum())
+        self.chances = np.cumsum(
+            promise / (promise.sum() or 1)
+            + 0.3 * query.constraints.editable / query.constraints.editable.sum()
+        )
         sums = self._blend(pieces)[1]
-        order = np.argsort(-sums[:, STUMPS if exact is None else LINEAR] / np.sqrt(sums[:, SQUARES] + 1e-300))
-        pieces, sets = pieces[order], []
+        order = np.argsort(
+            -sums[:, STUMPS if exact is None else LINEAR] / np.sqrt(sums[:, SQUARES] + 1e-300)
+        )
+        pieces, parts = pieces[order], []
         for donor in np.unique(pieces["donor"]):
             own = pieces["donor"] == donor
-            sets += [own & (own.cumsum() <= count) for count in 4 ** np.arange(int(np.log2(own.sum() * 4 - 1) // 2), -1, -1)]
-        sets = np.array(sets, bool).reshape(len(sets), len(pieces))[: self._affordable // 6]
+            parts += [
+                own & (own.cumsum() <= count)
+                for count in 4 ** np.arange(int(np.log2(own.sum() * 4 - 1) // 2), -1, -1)
+            ]
+        sets = np.array(parts, bool).reshape(len(parts), len(pieces))[: self._affordable // 6]
         robustness, costs = self._score(pieces, sets)
         self.present = Candidate(pieces[:0], query.x, self.at_x, np.inf)
         n_edits = min(N_EDITS, self._affordable // 8)
@@ -176,7 +191,8 @@ class Search:
         points, channels, donors = self.material[:3]
         length = min(points.shape[1], donors.shape[2])
         shut = np.isnan(donors[:N_WHOLE_DONORS, :, :length]) | (points["is_open"][:, :length] == 0)
-        np.logical_or.at(shut, (slice(None), channels["leader"]), shut) if (channels["linked"] >= 0).any() else None
+        for c in np.flatnonzero(channels["leader"] != np.arange(len(channels))):
+            shut[:, channels["leader"][c]] |= shut[:, c]
         shut[:, channels["leader"] != np.arange(len(channels))] = True
         donor, channel, edges = np.nonzero(np.diff(shut, prepend=True, append=True))
         pieces = np.zeros(len(edges) // 2, PIECE)
@@ -190,7 +206,9 @@ class Search:
         place, size, weight, parent, price, effort, is_climbed = rng.random((7, count))
         new = np.zeros(count + 1, PIECE)
         channel, middle = np.divmod(np.searchsorted(self.chances, place * self.chances[-1]), length)
-        lengths = (self.shortest * (min(length, self.most[0]) / self.shortest) ** size**0.7).astype(int)
+        lengths = (self.shortest * (min(length, self.most[0]) / self.shortest) ** size**0.7).astype(
+            int
+        )
         new["channel"][:-1] = self.material.channels["leader"][channel]
         new["start"][:-1] = starts = np.clip(middle - lengths // 2, 0, length - lengths)
         new["stop"][:-1], new["weight"][:-1] = starts + lengths, np.minimum(0.4 + weight, 1)
@@ -205,26 +223,46 @@ class Search:
         worth = np.zeros((len(present) + 1, 5))
         worth[:-1, :3], worth[:-1, 3] = sums[:, :3], sums[:, STUMPS:] @ self.fit.weights
         edits.climb(
-            new, parents, prices[0] * (prices[1] / prices[0]) ** price,
+            new,
+            parents,
+            prices[0] * (prices[1] / prices[0]) ** price,
             EFFORT * effort * (is_climbed > UNCLIMBED) * self.fit.weights.any(),
-            rng.random((count, MAX_STEPS, 4)), present, worth, totals, self.fit.weights,
-            self.shortest, self.most, self.material, self.query.x.copy(),
+            rng.random((count, MAX_STEPS, 4)),
+            present,
+            worth,
+            totals,
+            self.fit.weights,
+            self.shortest,
+            self.most,
+            self.material,
+            self.query.x.copy(),
         )
         self.parents = parents
         return new[:-1]
 
     def _round(self, rounds_left: int) -> bool:
-        """Score edits and their combinations, and move to the best. Return False if out of budget."""
+        """Score edits and their combinations, and move to the best. Tell if there was room."""
         query, present = self.query, self.present.pieces
-        share = min(1.0, (self._affordable - 2 * len(present) ** 0.5 - 6) / (N_EDITS + N_COMBINATIONS) / min(rounds_left, 4))
+        share = min(
+            1.0,
+            (self._affordable - 2 * len(present) ** 0.5 - 6)
+            / (N_EDITS + N_COMBINATIONS)
+            / min(rounds_left, 4),
+        )
         n_edits, n_combinations = int(share * N_EDITS), int(share * N_COMBINATIONS + 1)
         if n_edits < 2:
             return False
         is_reaching = self.best.robustness < self.goal
         if len(present) and query.goal.parts[0].model.network is not None:
-            exact = query.gradient((query.x + self._blend(present, np.ones((1, len(present)), bool))[0][0]) / 2)
-            self.material.points["slope"] = self.material.points["slope"] if exact is None else exact[1]
-        new = self._propose(n_edits, REACHING_PRICES if is_reaching else PRICES if len(present) else FIRST_PRICES)
+            exact = query.gradient(
+                (query.x + self._blend(present, np.ones((1, len(present)), bool))[0][0]) / 2
+            )
+            self.material.points["slope"] = (
+                self.material.points["slope"] if exact is None else exact[1]
+            )
+        new = self._propose(
+            n_edits, REACHING_PRICES if is_reaching else PRICES if len(present) else FIRST_PRICES
+        )
         gone = overlap(new[:, None], present) | (self.parents[:, None] == np.arange(len(present)))
         if len(present) > 1:
             n_drops = min(len(present), N_DROPS, n_edits)
@@ -243,13 +281,30 @@ class Search:
         n, progress = len(costs), self._progress(self.present.robustness)
         gains = self._progress(robustness) - progress
         self.fit.add(changes[:n, STUMPS:], gains)
-        gains += TRUST * self.fit.explained * (changes[:n, STUMPS:] @ self.fit.weights - gains) * (not is_reaching)
+        gains += (
+            TRUST
+            * self.fit.explained
+            * (changes[:n, STUMPS:] @ self.fit.weights - gains)
+            * (not is_reaching)
+        )
         clashes = overlap(new[:, None], new) | (gone @ gone.T) | np.eye(len(new), dtype=bool)
-        totals, taken = np.full((edits.N_LEVELS + 1, 4), np.nan), np.zeros((edits.N_LEVELS + 1, len(new)), bool)
+        totals, taken = (
+            np.full((edits.N_LEVELS + 1, 4), np.nan),
+            np.zeros((edits.N_LEVELS + 1, len(new)), bool),
+        )
         totals[-1] = *sums[: len(present), :3].sum(axis=0), progress
-        edits.knapsack(np.column_stack([changes[:n, :3], gains]), clashes, 50.0 if is_reaching else 2.0, self.most, totals, taken)
+        edits.knapsack(
+            np.column_stack([changes[:n, :3], gains]),
+            clashes,
+            50.0 if is_reaching else 2.0,
+            self.most,
+            totals,
+            taken,
+        )
         levels = np.flatnonzero(taken.sum(axis=1) > 1)
-        levels = levels[np.argsort(np.abs(edits.level_of(totals[levels, 3]) - AIM * n_combinations))]
+        levels = levels[
+            np.argsort(np.abs(edits.level_of(totals[levels, 3]) - AIM * n_combinations))
+        ]
         combined = after(taken[levels[:n_combinations]])
         more = self._score(pieces, combined)
         price = 1e6 if self.best.robustness < self.goal else SHORTFALL * (1 + 1 / rounds_left)
@@ -259,7 +314,11 @@ class Search:
 
     def _shrink(self) -> None:
         """Scale all weights by one factor, on a coarse grid and then a fine one."""
-        for pieces, factors in ((self.present.pieces, np.geomspace(1.02, 1.4, 4)), (None, np.linspace(0.93, 0.5, 7)), (None, np.linspace(0.94, 0.99, 6))):
+        for pieces, factors in (
+            (self.present.pieces, np.geomspace(1.02, 1.4, 4)),
+            (None, np.linspace(0.93, 0.5, 7)),
+            (None, np.linspace(0.94, 0.99, 6)),
+        ):
             pieces = self.best.pieces if pieces is None else pieces
             scaled = np.tile(pieces, len(factors))
             scaled["weight"] = np.minimum(scaled["weight"] * factors.repeat(len(pieces)), 1)

@@ -36,7 +36,9 @@ def stump_table(query: Query) -> tuple[Floats, Floats, Floats, Floats]:
     shares = []
     for group in (wanted, others):
         bins = first_bins + _position(group - centre, width).astype(int)
-        shares.append(np.bincount(bins.ravel(), minlength=x.size * N_BINS).reshape(-1, N_BINS) / len(group))
+        shares.append(
+            np.bincount(bins.ravel(), minlength=x.size * N_BINS).reshape(-1, N_BINS) / len(group)
+        )
     below_wanted, below_others = (share.cumsum(axis=1) - share / 2 for share in shares)
     lead, below = below_others - below_wanted, (below_wanted + below_others) / 2
     # The square of a threshold's Gini gain, since a tree takes the best of several.
@@ -44,7 +46,8 @@ def stump_table(query: Query) -> tuple[Floats, Floats, Floats, Floats]:
     table = np.zeros((x.size, N_BINS + 1))
     np.cumsum(np.copysign(gain * gain, lead) * (shares[0] + shares[1]), axis=1, out=table[:, 1:])
     table = table.reshape(*x.shape, -1)
-    table -= stump_evidence(table, *np.indices(x.shape), x - centre, width)[..., None]
+    channels, steps = np.indices(x.shape)
+    table -= stump_evidence(table, channels, steps, x - centre, width)[..., None]
     return (means[0] - means[1]) / scale**2, centre, width, table
 
 
