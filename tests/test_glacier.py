@@ -9,7 +9,7 @@ from scipy.special import expit
 from sklearn.decomposition import PCA
 from sklearn.dummy import DummyClassifier
 from sklearn.linear_model import LogisticRegression
-from sklearn.svm import SVC, LinearSVC
+from sklearn.svm import LinearSVC
 
 from tscf import Constraints, Glacier, NoCounterfactualWarning
 from tscf.explainers.glacier import proximal, segments, weights
@@ -100,23 +100,42 @@ def test_pred_margin_weight_trades_sparsity():
 
 def test_learning_rate_and_max_iter_bound_the_descent():
     assert explain(learning_rate=1e-6).meta["n_iterations"] > explain().meta["n_iterations"] + 2
-    assert explain(learning_rate=1e-6, max_iter=2).meta["n_iterations"] == 2
-    assert explain(SVC().fit(X, y), max_iter=1).meta["n_iterations"] == 1
 
 
-@pytest.mark.parametrize("count", [1, 5, 20, None])
-def test_gradient_subsample_caps_a_batch_and_rows_are_counted(count):
-    sizes = []
+def recorded(function, **options):
+    """Return a result, and the batches that its search put to the model."""
+    batches = []
 
     def recording(batch):
-        sizes.append(len(batch))
-        return MODEL.predict_proba(batch)
+        batches.append(batch.copy())
+        return function(batch)
 
-    explainer = Glacier(recording, X, gradient_subsample=count)
-    sizes.clear()
+    explainer = Glacier(recording, X, **options)
+    batches.clear()
     result = explainer.explain(X[0])
-    assert result.valid and result.meta["n_model_rows"] == sum(sizes[1:-1])
-    assert max(sizes) == 41 if count is None else max(sizes) <= max(count + 2, 48)
+    assert result.valid
+    return result, batches[1:-1]
+
+
+def probing(batches):
+    """Return the batches that take a gradient: their rows lie within a probe of each other."""
+    return [b for b in batches if len(b) > 4 and np.abs(b - b[0]).max() < 0.025 * X.std()]
+
+
+@pytest.mark.parametrize("max_iter", [1, 2, 3])
+def test_max_iter_bounds_the_gradients_that_the_model_sees(max_iter):
+    options = {"learning_rate": 1e-3, "gradient_subsample": 20}
+    result, batches = recorded(MODEL.predict_proba, max_iter=max_iter, **options)
+    assert len(probing(batches)) == result.meta["n_iterations"] == max_iter
+    assert len(probing(recorded(MODEL.predict_proba, **options)[1])) > 3
+
+
+@pytest.mark.parametrize("count", [5, 20, None])
+def test_gradient_subsample_sets_the_size_of_a_gradient_and_rows_are_counted(count):
+    result, batches = recorded(MODEL.predict_proba, gradient_subsample=count)
+    assert result.meta["n_model_rows"] == sum(map(len, batches))
+    # Beside the probes, a batch holds their starting point, and the first one holds x.
+    assert max(map(len, probing(batches))) == (count or 40) + 2
 
 
 def test_a_boundary_eight_deviations_away_is_reached_with_no_prototype():

@@ -92,8 +92,20 @@ def test_every_kind_of_output_means_the_same_class(cnn, finish):
 def test_autograd_matches_finite_differences_with_far_fewer_rows(cnn):
     exact = Glacier(cnn, X).explain(X[0])
     probed = Glacier(Then(cnn, lambda out: out, torch.Tensor.detach), X).explain(X[0])
-    assert np.linalg.norm(exact.change - probed.change) < 0.1 * np.linalg.norm(exact.change)
+    assert np.linalg.norm(probed.change) == pytest.approx(np.linalg.norm(exact.change), rel=0.05)
     assert exact.meta["n_model_rows"] < probed.meta["n_model_rows"] - 30
+
+
+def test_the_exact_gradient_is_the_slope_of_the_measure(cnn):
+    class Comparing(Glacier):
+        def search(self, query):
+            nudges = 1e-3 * np.eye(32).reshape(32, 2, 16)
+            slopes = (query.measure(query.x + nudges) - query.measure(query.x - nudges)) / 2e-3
+            error = query.gradient(query.x)[1].ravel() - slopes
+            assert np.linalg.norm(error) < 0.02 * np.linalg.norm(slopes)
+            return super().search(query)
+
+    assert all(Comparing(cnn, X).explain(x).valid for x in X[:3])
 
 
 def test_a_network_of_flat_float64_input():

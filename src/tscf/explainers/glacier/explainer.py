@@ -1,30 +1,38 @@
 """The `Glacier` explainer."""
 
-from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tscf.base import Counterfactual
-from tscf.constraints import Constraints
+from tscf.base import CommonOptions, Counterfactual
 from tscf.data.arrays import Floats
+from tscf.explainers.anytime import stretch_for_float32
 from tscf.explainers.glacier import weights
-from tscf.explainers.glacier.descent import Descent
-from tscf.explainers.glacier.goal import Goal, probe_width
-from tscf.explainers.glacier.gradients import Autograd, Gradient, Probes, has_autograd
-from tscf.explainers.glacier.probe_basis import Survey
-from tscf.explainers.glacier.search import N_NEAREST, reach_goal
+from tscf.explainers.glacier.gradients import Gradients
+from tscf.explainers.glacier.objective import Objective
+from tscf.explainers.glacier.probe_basis import ProbeBasis, probe_width
+from tscf.explainers.glacier.refine import pull_back, refine
+from tscf.explainers.glacier.search import reach_goal
 from tscf.explainers.glacier.segments import number_segments, segment_edges
 from tscf.explainers.glacier.spaces import Autoencoder, LatentSpace, PointSpace, Space, shared_units
+from tscf.explainers.glacier.tau import with_tau
+from tscf.explanation import Explanation
 from tscf.models.batching import call_in_chunks
 from tscf.query import Query, SearchResult
+from tscf.questions import Request
+from tscf.targets import ClassTarget
 from tscf.utils.options import check_choice, check_count, check_limit, check_number
 
 WEIGHT_TYPES = ("uniform", "local", "global", "unconstrained")
 # With the default pred_margin_weight, a point of weight one must have a typical gradient to move.
 PENALTY_SCALE = 3.0
+# How much dearer the weighted points get beside free ones. More keeps the change in the free ones.
 MAX_CONTRAST = 8.0
+# Prototypes to start from. More cost rows, and start closer.
+N_NEAREST = 6
 
 
 class Glacier(Counterfactual):
@@ -68,7 +76,7 @@ class Glacier(Counterfactual):
     autoencoder : object, optional
         With `transform` and `inverse_transform`, or `encode` and `decode`. The search then moves
         in its code, and applies the decoded difference to `x`.
-    constraints, channels_last, random_state, channel_names
+    **options
         See `Counterfactual`.
 
     References
@@ -103,10 +111,7 @@ class Glacier(Counterfactual):
         n_perturbations: int = 100,
         free_segments: str = "most_important",
         autoencoder: Any = None,
-        constraints: Constraints | None = None,
-        channels_last: bool = False,
-        random_state: int | None = 0,
-        channel_names: Sequence[Any] | None = None,
+        **options: Unpack[CommonOptions],
     ) -> None:
         self.pred_margin_weight = check_number(
             "pred_margin_weight", pred_margin_weight, high=1, ends="(]"
@@ -130,54 +135,85 @@ class Glacier(Counterfactual):
             "free_segments", free_segments, ("most_important", "least_important")
         )
         self.autoencoder = autoencoder
-        super().__init__(
-            model,
-            data,
-            constraints=constraints,
-            channels_last=channels_last,
-            random_state=random_state,
-            channel_names=channel_names,
-        )
-        classifier, reference = self._classifier, self._reference
-        self._units = shared_units(self._scale)
+        super().__init__(model, data, **options)
+        seen, reference = self._setting.model, self._setting.reference
+        self._units = shared_units(reference.scale)
         self._coder = (
-            None if autoencoder is None else Autoencoder(autoencoder, reference, classifier.probes)
+            None if autoencoder is None else Autoencoder(autoencoder, reference, seen.probes)
         )
-        self._uses_autograd = autoencoder is None and has_autograd(classifier)
-        self._probe_width = probe_width(classifier, self._units)
-        self._survey = Survey(
-            classifier, reference.series, self._units, self._probe_width is not None
-        )
+        widths = [probe_width(each, self._units) for each in self._setting.models]
+        self._probe_width = None if None in widths else max(filter(None, widths))
         self._fixed_weights = self._weights_for_all(weight_type)
 
     def search(self, query: Query) -> SearchResult:
-        """Descend, restart if need be, and tighten."""
-        prototypes = self._nearest_prototypes(query)
-        step_weights, n_weighting_rows = self._step_weights(query, prototypes)
+        """Reach the goal, or come as near as may be, and then lower the cost."""
+        rows_before, prototypes = query.budget.n_rows, self._nearest_prototypes(query)
+        step_weights = self._step_weights(query, prototypes)
         space = self._space(query, step_weights)
-        smooth = self._probe_width is not None or self._uses_autograd
-        goal = Goal(
-            self._classifier, space, query.target_number, self.tau, self.temperature, smooth
-        )
-        nearest = space.toward(prototypes)
-        descent = Descent(
-            goal, self._gradient(goal, query, nearest), self.learning_rate, self.max_iter
-        )
-        origin, point = reach_goal(descent, query, nearest, self.tolerance)
-        converged = point.valid and goal.tau == self.tau
-        series = space.series(point.position[None])[0]
-        label = query.target if point.valid else self._classifier.labels(series[None])[0]
-        meta = self._meta(query, step_weights, series, label, point.probability, converged)
-        meta |= {
-            "n_iterations": descent.n_iterations,
-            "n_model_rows": goal.n_rows + n_weighting_rows,
-        }
+        objective, gradients = self._reach(self._aim(query, self.tau), space, prototypes)
+        notes = []
+        if not objective.is_met and query.goal.is_graded and query.goal.parts[0].model.classes:
+            # The label alone still makes a counterfactual, so ask for what has been reached.
+            best, spent = objective.best.position[None], gradients.n_iterations
+            tau = self._probability(query, space.series(best))[0] - 1e-4
+            tau = max(tau, 0.0) if query.measure(space.series(best))[0] > 0 else 0.0
+            objective, gradients = self._reach(
+                self._aim(query, tau), space, prototypes, best, spent
+            )
+            notes = [f"A probability of {self.tau:g} was out of reach; this is the highest found."]
+        if objective.is_met:
+            refine(objective, gradients)
+            pull_back(objective, 4 * np.sqrt(self.tolerance) / objective.query.goal.parts[0].unit)
+        series = space.series(objective.best.position[None])[0]
+        if objective.is_met:
+            series = stretch_for_float32(objective.query, series)[0]
+        meta = self._meta(query, step_weights, gradients.n_iterations)
         reason = (
             "Neither the descent nor any reference series reached it within the constraints. "
-            "Loosen them (by default, values stay in the data's range), add reference series of "
-            f"that class{', or drop the autoencoder' if self._coder else ''}."
+            "Loosen them (by default, values stay in the data's range), add reference series that "
+            f"reach it{', or drop the autoencoder' if self._coder else ''}."
         )
-        return SearchResult(series, "found", meta, reason, (origin.probability, point.probability))
+        pair = np.array([query.x, series])
+        return SearchResult(
+            series,
+            reason=reason,
+            confidence=tuple(self._probability(query, pair)) if self.temperature else None,
+            meta=meta | {"n_model_rows": query.budget.n_rows - rows_before},
+            step_weights=step_weights,
+            notes=tuple(notes) if objective.is_met else (),
+        )
+
+    def _aim(self, query: Query, tau: float) -> Query:
+        return with_tau(query, self._setting.models, tau, self.temperature)
+
+    def _probability(self, query: Query, batch: Floats) -> Floats:
+        part = query.goal.parts[0]
+        if not (part.is_graded and isinstance(part, ClassTarget)):
+            return np.full(len(batch), np.nan)
+        return part.model.probabilities(batch, self.temperature)[:, part.number]
+
+    def _reach(
+        self, query: Query, space: Space, prototypes: Floats, start: Any = None, spent: int = 0
+    ) -> tuple[Objective, Gradients]:
+        objective = Objective(query, space, self._probe_width is not None)
+        nearest = space.toward(prototypes)
+        basis = nearest
+        if self._coder is None and query.x.shape == self._fixed_weights.shape:
+            known = self._basis.directions(query.goal.reference)
+            basis = np.concatenate([known[:2], nearest[:1], known[2:]])
+        gradients = Gradients(
+            objective, basis, self.gradient_subsample, self._probe_width, self.max_iter
+        )
+        gradients.n_iterations = spent
+        if start is not None:
+            objective.offer(start)
+        if not objective.is_met:
+            reach_goal(objective, gradients, nearest, basis[:2], self.learning_rate)
+        return objective, gradients
+
+    @cached_property
+    def _basis(self) -> ProbeBasis:
+        return ProbeBasis(self._setting.reference.series, self._setting.model.rows, self._units)
 
     def _space(self, query: Query, step_weights: Floats) -> Space:
         share = self.pred_margin_weight
@@ -189,14 +225,6 @@ class Glacier(Counterfactual):
             return PointSpace(query, self._units, penalty)
         return LatentSpace(query, self._units, penalty, self._coder)
 
-    def _gradient(self, goal: Goal, query: Query, nearest: Floats) -> Gradient:
-        if self._uses_autograd:
-            return Autograd(goal, self._units)
-        known, classes = nearest[:0], self._classifier.classes
-        if self._coder is None and query.label in classes:
-            known = self._survey.directions(query.target_number, classes.index(query.label))
-        return Probes(goal, known, nearest, self.gradient_subsample, self._probe_width, query.rng)
-
     def _nearest_prototypes(self, query: Query) -> Floats:
         if len(query.prototypes) <= 1:
             return query.prototypes
@@ -207,65 +235,56 @@ class Glacier(Counterfactual):
         return query.prototypes[np.argsort(distances, kind="stable")[:N_NEAREST]]
 
     def _weights_for_all(self, weight_type: str | ArrayLike) -> Floats:
-        reference, axes = self._reference.series, self._reference.axes
+        reference, model = self._setting.reference, self._setting.model
         if self.weight_type == "array":
-            given = axes.broadcast(weight_type, "weight_type", 1.0)
-            if not (given >= 0).all():
-                raise ValueError(f"weight_type must hold no negative weight; got {given.min()}.")
+            given = reference.axes.broadcast(weight_type, "weight_type", 1.0)
+            if not ((given >= 0) & (given < np.inf)).all():
+                raise ValueError("weight_type must hold finite weights, none of them negative.")
             return np.array(given)
         if self.weight_type == "global":
-            rng, classes = np.random.default_rng(self._seed), self._classifier.reference_classes
-            importance = weights.global_importance(reference, classes, self._probabilities, rng)
+            rng = np.random.default_rng(self._setting.seed)
+            importance = weights.global_importance(reference.series, model.probabilities, rng)
             return weights.free_top_quarter(*importance)
-        return np.full(axes.grid, float(self.weight_type != "unconstrained"))
+        return np.full(reference.axes.grid, float(self.weight_type != "unconstrained"))
 
-    def _step_weights(self, query: Query, prototypes: Floats) -> tuple[Floats, int]:
-        """Return the weights for this series, and the model rows that they took."""
-        if self.weight_type != "local" or query.label not in self._classifier.classes:
-            return self._fixed_weights, 0
-        own, sizes = self._classifier.classes.index(query.label), []
-
-        def score(batch: Floats) -> Floats:
-            sizes.append(len(batch))
-            return self._probabilities(batch)[:, own]
-
+    def _step_weights(self, query: Query, prototypes: Floats) -> Floats:
+        if self.weight_type != "local":
+            return self._fixed_weights
         edges = [segment_edges(row, self.n_segments, self.segment_window) for row in query.x]
         segment_of = number_segments(edges)
         importance = weights.local_importance(
-            segment_of, query.x, prototypes, score, self.n_perturbations, query.rng
+            segment_of, query.x, prototypes, query.goal.robustness, self.n_perturbations, query.rng
         )
-        sign = 1 if self.free_segments == "most_important" else -1
-        return weights.free_top_quarter(segment_of, sign * importance), sum(sizes)
-
-    def _probabilities(self, batch: Floats) -> Floats:
-        return self._classifier.probabilities(self._classifier.scores(batch), self.temperature)
+        # A segment that holds x where it is lowers the measure.
+        sign = -1 if self.free_segments == "most_important" else 1
+        return weights.free_top_quarter(segment_of, sign * importance)
 
     def _meta_without_search(self, query: Query) -> dict[str, Any]:
-        probability = self._probabilities(query.x[None])[0, query.target_number]
-        converged = query.label == query.target and probability >= self.tau
-        meta = self._meta(query, self._fixed_weights, query.x, query.label, probability, converged)
-        return meta | {"n_iterations": 0, "n_model_rows": 1}
+        return self._meta(query, self._fixed_weights, 0) | {"n_model_rows": 1}
 
-    def _meta(
-        self,
-        query: Query,
-        step_weights: Floats,
-        series: Floats,
-        label: Any,
-        probability: float,
-        converged: bool,
-    ) -> dict[str, Any]:
-        share = self.pred_margin_weight
-        proximity = (step_weights * np.abs(series - query.x)).mean()
+    def _meta(self, query: Query, step_weights: Floats, n_iterations: int) -> dict[str, Any]:
         return {
             "weight_type": self.weight_type,
             "class_of_interest": query.target,
-            "pred_margin_weight": share,
+            "pred_margin_weight": self.pred_margin_weight,
             "learning_rate": self.learning_rate,
-            "converged": bool(converged),
-            "final_target_prob": float(probability),
-            "final_loss": float(share * (self.tau - probability) ** 2 + (1 - share) * proximity),
-            "validity": bool(label == query.target),
-            "model_cf_prediction": label,
             "step_weights": query.axes.from_grid(step_weights),
+            "n_iterations": n_iterations,
         }
+
+    def _finished(self, request: Request, result: Explanation) -> Explanation:
+        """Add the keys that rest on the model's own check of the answer."""
+        if "step_weights" in result.meta:
+            probability, share = result.confidence, self.pred_margin_weight
+            # Labels alone show only that the probability is past one half.
+            known = 0.5 * result.valid if np.isnan(probability) else probability
+            size = result.axes.to_grid(result.meta["step_weights"]) * np.abs(result.change)
+            meta = {
+                "converged": bool(result.valid and known >= self.tau - 1e-12),
+                "final_target_prob": probability,
+                "final_loss": float(share * (self.tau - known) ** 2 + (1 - share) * size.mean()),
+                "validity": result.valid,
+                "model_cf_prediction": result.label,
+            }
+            result = replace(result, meta=result.meta | meta)
+        return super()._finished(request, result)

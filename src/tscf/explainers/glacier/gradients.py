@@ -1,146 +1,138 @@
-"""The margin's gradient: by autograd for a torch module, otherwise from one batch of probes."""
+"""The measure's gradient: exact where the model gives it, and otherwise by finite differences.
 
-from typing import Protocol
+Differences are taken along a few directions, the rows of ``S``, so that the rows spent on a
+gradient do not grow with the series. With ``r`` the rises along them, the new estimate is the
+smallest update to the last that fits them (a multi-secant Broyden update, with a ridge)::
+
+    g <- g + S.T @ inv(S @ S.T + ridge * I) @ (r - S @ g)
+
+The directions are the last estimate, the change so far, those of `probe_basis`, and cosine waves.
+A few random ones show how much of the gradient these miss. If that is much, the next gradient
+probes the points one by one.
+"""
 
 import numpy as np
 from scipy.linalg.lapack import dtrtrs
 
 from tscf.data.arrays import Floats
-from tscf.explainers.glacier.goal import FINEST_PROBE, Goal, Point
+from tscf.explainers.glacier.objective import Objective
+from tscf.explainers.glacier.probe_basis import PROBE_WIDTHS
 from tscf.models.batching import rows_per_call
-from tscf.models.model import Classifier
 
-N_PROTOTYPE_DIRECTIONS = 4
-# A stepped model is probed this far, as a share of the change so far.
-STEPPED_PROBE_SHARE = 0.25
-# Its differences are rough, so they are fitted loosely.
-SMOOTH_RIDGE, STEPPED_RIDGE = 1e-4, 0.3
-# While all probes tie, they are lengthened by this factor.
-WIDENING = 4.0
-MAX_WIDENINGS = 4
-# Points are probed one by one if the estimate misses this share of the gradient's square, and
-# that takes no more than so many steps.
-MAX_MISSED = 0.15
-MAX_SWEEP_STEPS = 26
+# A piecewise constant model is probed this far, as a share of the change so far. Shorter probes
+# cross no step, and longer ones blur where the steps are.
+WIDE_PROBE_SHARE = 0.25
+# Its differences are noisy, so they are fitted loosely. A smooth model's are fitted closely.
+WIDE_RIDGE, SMOOTH_RIDGE = 0.3, 1e-4
+# Points are probed one by one if the estimate misses this share of the gradient's square, and that
+# takes at most so many batches. Both trade rows against distance.
+MAX_MISSED, MAX_SWEEP_BATCHES = 0.15, 26
 
 
-class Gradient(Protocol):
-    """A way to differentiate the margin."""
+class Gradients:
+    """Differentiates the measure for one search. Each batch of probes counts as an iteration.
 
-    # False when another call at the same position would give a much better estimate.
-    is_complete: bool
-
-    def __call__(self, position: Floats, max_steps: int) -> tuple[Point, Floats, int]:
-        """Return the reading at a position, the gradient there, and the steps that took."""
-
-
-class Probes:
-    """Finite differences along a few directions, so that a step's cost does not grow with length.
-
-    The directions are the last gradient, the ways to the nearest prototypes, the survey's, and
-    cosine waves that differ from step to step. The estimate is the smallest update to the last one
-    that fits the measurements. A few random directions show how much of the gradient that misses;
-    if it is much, the next steps probe the points one by one.
+    Parameters
+    ----------
+    basis : ndarray of shape (m, size)
+        Directions worth probing, best first.
+    count : int or None
+        The most directions in one batch.
+    width : float or None
+        The length of a probe; None for a piecewise constant model.
     """
 
     def __init__(
         self,
-        goal: Goal,
-        surveyed: Floats,
-        prototypes: Floats,
+        objective: Objective,
+        basis: Floats,
         count: int | None,
         width: float | None,
-        rng: np.random.Generator,
+        max_iter: int,
     ) -> None:
-        self._goal, self._space, self._width, self._rng = goal, goal.space, width, rng
+        self._objective, self._space = objective, objective.space
+        self._basis, self._width, self._max_iter = basis, width, max_iter
         self._is_free = self._space.lower < self._space.upper
         self._free = np.flatnonzero(self._is_free)
         self._count = min(count or len(self._free), len(self._free))
-        self._surveyed, self._prototypes = surveyed, prototypes[:N_PROTOTYPE_DIRECTIONS]
-        self._estimate, self._n_waves = np.zeros(len(self._is_free)), 0
-        self._n_sweep_steps = -(-len(self._free) // max(self._count, 1))
-        self._may_sweep = width == FINEST_PROBE and self._n_sweep_steps <= MAX_SWEEP_STEPS
-        self.is_complete = True
+        self._n_sweep_batches = -(-len(self._free) // self._count)
+        self._may_sweep = width == PROBE_WIDTHS[0] and self._n_sweep_batches <= MAX_SWEEP_BATCHES
+        self._estimate, self._is_complete = np.zeros(len(self._is_free)), True
+        self._reused: Floats | None = None
+        self.n_iterations = self._n_waves = 0
 
-    def __call__(self, position: Floats, max_steps: int) -> tuple[Point, Floats, int]:
-        length = np.linalg.norm(position if position.any() else self._prototypes[:1])
-        width = self._width or STEPPED_PROBE_SHARE * float(length or 1.0)
-        sweep = self._n_sweep_steps == 1 or (
-            not self.is_complete and self._n_sweep_steps <= max_steps
-        )
-        self._may_sweep, self.is_complete = self._may_sweep and not sweep, True
-        directions = None if sweep else self._directions(position)
-        for _ in range(MAX_WIDENINGS + 1):
-            if directions is None:
-                point, gradient = self._along_axes(position, width)
-            else:
-                point, gradient = self._along(directions, position, width)
-            if gradient.any():
-                self._estimate = gradient
-                break
-            width *= WIDENING
-        return point, gradient, self._n_sweep_steps if sweep else 1
+    def reuse(self, gradient: Floats) -> None:
+        """Give this gradient again at the next call, unless another estimate would be better."""
+        self._reused = gradient if self._is_complete else None
 
-    def _along_axes(self, position: Floats, width: float) -> tuple[Point, Floats]:
-        space, gradient = self._space, np.zeros(len(position))
-        ups, downs = space.clip(position + width), space.clip(position - width)
-        if self._goal.smooth:  # One side is enough: the one with more room.
+    def at(self, position: Floats) -> Floats:
+        """Return the gradient at a position, or zeros once `max_iter` is spent."""
+        gradient, self._reused = self._reused, None
+        spare = self._max_iter - self.n_iterations
+        if gradient is not None or spare <= 0:
+            return 0 * self._estimate if gradient is None else gradient
+        self.n_iterations += 1
+        gradient = self._space.exact_gradient(position)
+        if gradient is not None and gradient.any():
+            return gradient
+        width = self._width or WIDE_PROBE_SHARE * float(np.linalg.norm(position) or 4.0)
+        if self._n_sweep_batches <= (1 if self._is_complete else spare):
+            self._may_sweep, self._is_complete = False, True
+            self._estimate = self._along_axes(position, width)
+            return self._estimate
+        return self._along(self._directions(position), position, width)
+
+    def _along_axes(self, position: Floats, width: float) -> Floats:
+        gradient = np.zeros(len(position))
+        ups, downs = self._space.clip(position + width), self._space.clip(position - width)
+        if self._width:  # One side is enough: the one with more room.
             ups, downs = np.where(ups - position >= 0.5 * (position - downs), ups, downs), position
         size = min(self._count, rows_per_call(len(position)))
-        for start in range(0, len(self._free), size):
-            axes = self._free[start : start + size]
-            values = ups[axes] if self._goal.smooth else np.concatenate([ups[axes], downs[axes]])
-            point, margins = self._goal.read_along_axes(
-                position, np.resize(axes, len(values)), values
-            )
-            rises = margins[: len(axes)] - (
-                point.margin if self._goal.smooth else margins[len(axes) :]
-            )
-            gradient[axes] = rises / (ups[axes] - downs[axes])
-        return point, gradient
+        for axes in np.split(self._free, range(size, len(self._free), size)):
+            rows = np.arange(len(axes))
+            positions = np.tile(position, (len(axes) + (1 if self._width else len(axes)), 1))
+            positions[rows, axes] = ups[axes]
+            if not self._width:
+                positions[len(axes) + rows, axes] = downs[axes]
+            measures = self._objective.probe(positions)
+            gradient[axes] = (measures[rows] - measures[len(axes) :]) / (ups - downs)[axes]
+        self.n_iterations += self._n_sweep_batches - 1
+        return gradient
 
-    def _along(self, directions: Floats, position: Floats, width: float) -> tuple[Point, Floats]:
+    def _along(self, directions: Floats, position: Floats, width: float) -> Floats:
         space, steps = self._space, width * directions
-        if self._goal.smooth:
-            # From just inside the bounds, a probe may go either way.
-            inside = np.minimum(np.maximum(position, space.lower + width), space.upper - width)
-            starts = space.clip(inside)[None]
-        else:
-            starts = space.clip(position - steps)
-        ends = space.clip((starts if self._goal.smooth else position) + steps)
-        readings = self._goal.read(np.concatenate([position[None], starts, ends]))
-        rises = readings.margins[1 + len(starts) :] - readings.margins[1 : 1 + len(starts)]
-        if not rises.any():
-            return readings.point(0), np.zeros(len(position))
-        steps = ends - starts
+        if self._width:  # From just inside the bounds, a probe may go either way.
+            position = np.minimum(np.maximum(position, space.lower + width), space.upper - width)
+            position = space.clip(position)
+        starts = position[None] if self._width else space.clip(position - steps)
+        ends = space.clip(position + steps)
+        measures = self._objective.probe(np.concatenate([starts, ends]))
+        rises, steps = measures[len(starts) :] - measures[: len(starts)], ends - starts
+        if not (rises.any() and steps.any()):
+            return 0 * self._estimate
         gram = steps @ steps.T
-        ridge = SMOOTH_RIDGE if self._goal.smooth else STEPPED_RIDGE
-        gram.flat[:: len(gram) + 1] += ridge * gram.max()
+        gram.flat[:: len(gram) + 1] += (SMOOTH_RIDGE if self._width else WIDE_RIDGE) * gram.max()
         factor = np.linalg.cholesky(gram)
         # In order, these are the slopes along the part of each direction that is new.
-        news = dtrtrs(factor, rises - steps @ self._estimate, lower=1)[0]
-        gradient = self._estimate + dtrtrs(factor, news, lower=1, trans=1)[0] @ steps
-        if self._n_checks:
-            missed = (news[-self._n_checks :] ** 2).mean() * (len(self._free) - self._count)
-            self.is_complete = missed <= MAX_MISSED * (gradient @ gradient)
-        return readings.point(0), gradient
+        slopes = dtrtrs(factor, rises - steps @ self._estimate, lower=1)[0]
+        self._estimate = self._estimate + dtrtrs(factor, slopes, lower=1, trans=1)[0] @ steps
+        if self._n_random:
+            missed = (slopes[-self._n_random :] ** 2).mean() * (len(self._free) - self._count)
+            self._is_complete = missed <= MAX_MISSED * (self._estimate @ self._estimate)
+        return self._estimate
 
     @property
-    def _n_checks(self) -> int:
+    def _n_random(self) -> int:
         return self._count // 8 if self._may_sweep else 0
 
     def _directions(self, position: Floats) -> Floats:
         leading = [row[None] for row in (self._estimate, position) if row.any()]
-        # Later steps leave more room for directions not seen yet.
+        # Later batches leave more room for directions not seen yet.
         room = self._count * (2 if leading else 3) // 4 or 1
-        others = self._surveyed[:2], self._prototypes - position, self._surveyed[2:room]
-        known = np.concatenate([*leading, *others])[:room]
-        checks = self._rng.random((self._n_checks, len(position))) - 0.5
-        directions = np.concatenate(
-            [known, self._waves(self._count - len(known) - len(checks)), checks]
-        )
-        if len(self._free) < len(position):
-            directions *= self._is_free
+        known = np.concatenate([*leading, self._basis[:room]])[:room]
+        random = self._objective.query.rng.random((self._n_random, len(position))) - 0.5
+        waves = self._waves(self._count - len(known) - len(random))
+        directions = np.concatenate([known, waves, random]) * self._is_free
         lengths = np.sqrt(np.einsum("ij,ij->i", directions, directions))
         return directions / np.maximum(lengths, 1e-300)[:, None]
 
@@ -157,46 +149,3 @@ class Probes:
         rows = np.arange(count)[:, None], channels[numbers % len(channels), None], times
         waves[rows] = np.cos(frequencies * phases)
         return waves.reshape(count, n_channels * length)
-
-
-class Autograd:
-    """The exact gradient of a torch module, for a search among the points themselves."""
-
-    def __init__(self, goal: Goal, scale: Floats) -> None:
-        self._goal, self._scale, self.is_complete = goal, scale, True
-
-    def __call__(self, position: Floats, max_steps: int) -> tuple[Point, Floats, int]:
-        goal, classifier = self._goal, self._goal.classifier
-        assert classifier.network and classifier.source
-        rows = classifier.layout.as_array(goal.space.series(position[None]))
-        output, gradient = classifier.network.gradient(rows, classifier.pick, self._output_slopes)
-        goal.n_rows += 1
-        margins, probabilities = goal.margins(classifier.source.columns(output))
-        gradient = np.nan_to_num(classifier.layout.from_model(gradient)[0] * self._scale).ravel()
-        return Point(position, margins[0], probabilities[0], margins[0] > 0), gradient, 1
-
-    def _output_slopes(self, output: Floats) -> Floats:
-        """Differentiate the margin by the module's few outputs, numerically and in float64."""
-        source, flat = self._goal.classifier.source, output.ravel()
-        assert source
-        size = (
-            np.minimum(flat, 1 - flat)
-            if source.is_probability
-            else np.abs(flat) + source.temperature
-        )
-        steps = 1e-6 * np.maximum(size, 1e-30)
-        margins = self._goal.margins(source.columns(np.vstack([flat, flat + np.diag(steps)])))[0]
-        return (margins[1:] - margins[0]) / steps
-
-
-def has_autograd(classifier: Classifier) -> bool:
-    """Tell whether the model is a torch module whose output has a gradient."""
-    if classifier.network is None or classifier.source is None:
-        return False
-    rows = classifier.layout.as_array(classifier.probes[-2:])
-    try:
-        noise = np.random.default_rng(0).normal
-        found = classifier.network.gradient(rows, classifier.pick, lambda o: noise(size=o.shape))
-        return bool(found and found[1].any())
-    except RuntimeError:  # It detaches its input, or has a step with no derivative.
-        return False

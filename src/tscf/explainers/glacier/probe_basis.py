@@ -1,44 +1,69 @@
-"""Directions worth probing, from the reference data and the model's scores on it."""
+"""How to probe a model that gives no gradient: how far, and along which directions.
+
+A model fitted to the reference data responds mostly within their span. With the centred data
+``Z = U @ diag(s) @ V``, the rows of ``V`` are worth probing, and best of all is the slope of a
+linear fit to the measure ``m`` of each series: ``(m @ U * s / (s**2 + ridge)) @ V``.
+"""
 
 import numpy as np
 
-from tscf.data.arrays import Floats, channel_spread
-from tscf.explainers.glacier.goal import log_scores
-from tscf.models.model import Classifier
+from tscf.data.arrays import Floats, Ints
+from tscf.models.model import Model
 
-MAX_SAMPLE = 200
-MAX_COMPONENTS = 64
-
-
-class Survey:
-    """Directions along which a model is likely to respond, worked out once from the data."""
-
-    def __init__(
-        self, classifier: Classifier, reference: Floats, scale: Floats, smooth: bool
-    ) -> None:
-        sample = reference[:: -(-len(reference) // MAX_SAMPLE)]
-        raw = (sample - sample.mean(axis=0)).reshape(len(sample), -1)
-        unit = np.repeat(scale, reference.shape[2])
-        self._components = _principal_components(raw / unit)[0][:MAX_COMPONENTS].copy()
-        self._slopes = []
-        if smooth:
-            logs = log_scores(classifier, classifier.scores(sample), None).clip(-1e6, 1e6)
-            spread = np.repeat(channel_spread(sample), reference.shape[2])
-            # Linear fits, for a model that standardises channels and one that does not.
-            for divisor in (spread, 1.0)[: len(scale)]:
-                components, mixes = _principal_components(raw / divisor)
-                self._slopes.append(logs.T @ mixes @ components * (unit / divisor))
-
-    def directions(self, target: int, label: int) -> Floats:
-        """Return directions for moving from one class number to another, best first."""
-        return np.vstack(
-            [*(slopes[target] - slopes[label] for slopes in self._slopes), self._components]
-        )
+# The most reference series and components. More are slower, and rarely needed.
+MAX_SAMPLE, MAX_COMPONENTS = 200, 64
+# No ridge recovers a linear model exactly, and some suits any other. In mean squared lengths.
+RIDGES = np.array([[0.0], [0.3]])
+# Probe lengths in standard deviations. The long one passes over small steps, as ROCKET has.
+PROBE_WIDTHS = (0.01, 0.3)
+# A model is smooth if, on this share of the lines tried, it bends by less than this share of its
+# rise. A looser test sends a forest down a descent that stalls.
+MIN_STRAIGHT, MAX_BEND, N_LINES = 0.6, 0.15, 8
 
 
-def _principal_components(centred: Floats) -> tuple[Floats, Floats]:
-    """Return unit components, and the mixes of rows that give them."""
-    variances, mixes = np.linalg.eigh(centred @ centred.T)
-    kept = np.flatnonzero(variances > 1e-9 * variances[-1])[::-1]
-    mixes = mixes[:, kept] / np.sqrt(variances[kept])
-    return mixes.T @ centred, mixes
+class ProbeBasis:
+    """The principal components of some `rows` of the reference series, in units of `scale`."""
+
+    def __init__(self, series: Floats, rows: Ints, scale: Floats) -> None:
+        self._rows = slice(None, None, -(-len(rows) // MAX_SAMPLE))
+        sample = series[rows[self._rows]] / scale
+        centred = (sample - sample.mean(axis=0)).reshape(len(sample), -1)
+        # scikit-learn's PCA takes several times as long where there are more points than series.
+        variances, mixes = np.linalg.eigh(centred @ centred.T)
+        kept = np.flatnonzero(variances > 1e-9 * variances[-1])[::-1]
+        self._lengths, self._mixes = np.sqrt(variances[kept]), mixes[:, kept]
+        self._components = (self._mixes / self._lengths).T @ centred
+        self._ridges = RIDGES * variances.mean()
+
+    def directions(self, measures: Floats) -> Floats:
+        """Return the two slopes for each series' measure, and then the components."""
+        gains = self._lengths / (self._lengths**2 + self._ridges)
+        slopes = (measures[self._rows].clip(-1e6, 1e6) @ self._mixes * gains) @ self._components
+        return np.concatenate([slopes, self._components[:MAX_COMPONENTS]])
+
+
+def probe_width(model: Model, scale: Floats) -> float | None:
+    """Return a length over which the scores are nearly straight; None if they move in steps."""
+    if model.readable is not None:
+        return None if model.readable.coefficients is None else PROBE_WIDTHS[0]
+    if not model.is_graded:
+        return None
+    exact = model.gradient(model.probes[-1], lambda outputs: outputs[:, 0])
+    if exact is not None and exact[1].any():
+        return PROBE_WIDTHS[0]
+    # The last probes lie between reference series, where scores rarely saturate.
+    starts = model.probes[len(model.probes) // 2 :][:N_LINES]
+    steps = (np.roll(starts, 1, axis=0) - starts) / scale
+    steps[~steps.any(axis=(1, 2))] = 1.0
+    steps *= scale / np.sqrt((steps**2).sum(axis=(1, 2), keepdims=True))
+    for width in PROBE_WIDTHS:
+        scores = model.scores(np.concatenate([starts + k * width * steps for k in range(3)]))
+        if model.saturates:
+            scores = np.diff(np.log(np.maximum(scores, 1e-300)))
+        first, middle, last = scores.reshape(3, len(starts), -1)
+        rise, bend = (np.abs(v).sum(axis=1) for v in (last - first, last - 2 * middle + first))
+        is_flat_end = model.saturates & (np.abs(first).max(axis=1) > 25)
+        straight = (bend < MAX_BEND * rise)[~is_flat_end]
+        if straight.any() and straight.mean() >= MIN_STRAIGHT:
+            return width
+    return None

@@ -1,15 +1,23 @@
-"""Proximal steps that turn a gradient into a sparse and even change."""
+"""Proximal steps that turn a gradient ``g`` into a sparse and even direction.
+
+::
+
+    minimise  |d - g|**2 / 2 + evenness * total_variation(d) + |penalty * d|_1
+
+This is the fused lasso. With one penalty for all points, its solution is the total-variation step
+followed by a threshold: Friedman, Hastie, Höfling and Tibshirani, "Pathwise coordinate
+optimization", Annals of Applied Statistics 1(2), 2007.
+"""
 
 import numpy as np
 
 from tscf.data.arrays import Floats
 
-# Weights of total variation, relative to the gradient's mean size, in the order tried.
-EVENNESS = (0.12, 0.3, 0.55)
-# The first is taken whose change is this much smoother than a plain Adam step of equal gain.
-MAX_ROUGHNESS = 0.8
-# The part of the threshold that a kept point loses. Losing all of it would lengthen the change.
+# The weight of total variation, relative to the gradient's mean size. More is smoother and longer.
+EVENNESS = 0.25
+# The part of the threshold that a kept point loses. More is sparser in L1, and longer in L2.
 SHRINKAGE = 0.1
+# Steps toward the total-variation solution. More are slower, and flatten longer stretches.
 N_FLATTENING_STEPS = 8
 
 
@@ -28,19 +36,14 @@ def sparse_direction(gradient: Floats, penalty: Floats) -> Floats:
         return gradient
     # Beside dearer points, even a free one needs a gradient worth moving for.
     penalty = np.maximum(penalty, min(penalty.max(), 1.0))
-    total, count = np.abs(gradient).sum(), np.count_nonzero(usable)
-    allowed = MAX_ROUGHNESS * _variation(np.sign(gradient)) / total
-    for evenness in EVENNESS:
-        even = flatten_variation(gradient, evenness * total / count) * usable
-        magnitude = np.abs(even)
-        middle = np.partition(magnitude[usable], (count - 1) // 2)[(count - 1) // 2]
-        threshold = max(magnitude.sum() / count, middle * (1 + 1e-9)) * penalty
-        # However high the penalty, the best point moves.
-        threshold *= min(1.0, 0.999 * (magnitude / np.maximum(threshold, 1e-200)).max())
-        direction = (magnitude > threshold) * (even - np.sign(even) * SHRINKAGE * threshold)
-        if _variation(direction) <= allowed * np.vdot(direction, gradient):
-            break
-    return direction
+    count = np.count_nonzero(usable)
+    even = flatten_variation(gradient, EVENNESS * np.abs(gradient).sum() / count) * usable
+    magnitude = np.abs(even)
+    middle = np.partition(magnitude[usable], (count - 1) // 2)[(count - 1) // 2]
+    threshold = max(magnitude.sum() / count, middle * (1 + 1e-9)) * penalty
+    # However high the penalty, the best point moves.
+    threshold *= min(1.0, 0.999 * (magnitude / np.maximum(threshold, 1e-200)).max())
+    return (magnitude > threshold) * (even - np.sign(even) * SHRINKAGE * threshold)
 
 
 def flatten_variation(values: Floats, weight: float, n_steps: int = N_FLATTENING_STEPS) -> Floats:
@@ -56,7 +59,3 @@ def flatten_variation(values: Floats, weight: float, n_steps: int = N_FLATTENING
         np.minimum(np.maximum(inner, -weight, out=inner), weight, out=inner)
         result = values + flow[:, 1:] - flow[:, :-1]
     return result
-
-
-def _variation(values: Floats) -> float:
-    return np.abs(values[:, 1:] - values[:, :-1]).sum()

@@ -1,116 +1,105 @@
-"""The whole search: descend, restart from a reference series if need be, tighten, and confirm."""
+"""Find a feasible position, or else the firmest one.
+
+A smooth model is descended from x. A piecewise constant one is flat there, so it starts on the
+lines to the nearest prototypes. Where both fail, the search restarts from ever less likely places,
+and last climbs by random moves. A prototype is feasible unless the constraints rule it out, or
+more is asked than it has.
+"""
 
 from collections.abc import Iterator
 
 import numpy as np
 
 from tscf.data.arrays import Floats
-from tscf.explainers.glacier.descent import Descent
-from tscf.explainers.glacier.goal import Goal, Point
-from tscf.explainers.glacier.refine import tighten
+from tscf.explainers.glacier.descent import descend
+from tscf.explainers.glacier.gradients import Gradients
+from tscf.explainers.glacier.objective import Objective
 from tscf.models.batching import chunks, rows_per_call
 from tscf.query import Query
 
-N_NEAREST = 6
-N_WILD_GUESSES = 256
-MAX_CLIMBS = 60
-CLIMBING_PATIENCE = 6
-# How far toward a prototype to look for the first valid point.
-SHARES = (0.05, 0.12, 0.25, 0.37, 0.5, 0.62, 0.75, 0.87)
-STRETCHES = 1 + 2.0 ** np.arange(-12, 2)
+# How far along a line to look. More shares cost rows, and start closer.
+SHARES = np.array([1.0, 0.05, 0.12, 0.25, 0.37, 0.5, 0.62, 0.75, 0.87])[:, None, None]
+# Random positions a batch, and batches in a climb. More find rarer answers, and fail more slowly.
+N_GUESSES, N_MOVES, N_COMBINED, MAX_CLIMBS, CLIMBING_PATIENCE = 256, 96, 16, 60, 4
 
 
 def reach_goal(
-    descent: Descent, query: Query, nearest: Floats, tolerance: float
-) -> tuple[Point, Point]:
-    """Return the reading at x, and the best point. This may lower the goal's `tau` to zero."""
-    goal = descent.goal
-    origin, point = _first_valid(descent, query, nearest)
-    if point.valid:
-        point = tighten(descent, origin, point, tolerance)
-        as_is, firmly = goal.confirms(point.position[None])
-        if as_is[0] or goal.asks_for_labels or goal.classifier.source is None:
-            return origin, point if firmly[0] else _clear_of_rounding(goal, point)
-        goal.asks_for_labels = True  # The scores misled, so from now on `predict` has the word.
-    elif goal.tau > 0 and goal.classifier.source is not None:
-        goal.tau = 0.0  # The label alone still makes a counterfactual.
-    else:
-        return origin, point
-    return reach_goal(descent, query, nearest, tolerance)
+    objective: Objective, gradients: Gradients, nearest: Floats, slopes: Floats, rate: float
+) -> None:
+    """Run each way to a feasible position in turn, until one arrives."""
+    if not objective.is_smooth:
+        _along_lines(objective, nearest)
+    if not objective.is_met:
+        descend(objective, gradients, rate)
+    for ends in () if objective.is_met else _restarts(objective, nearest, slopes):
+        if len(ends) and objective.offer(ends).max() >= objective.required:
+            return _along_lines(objective, objective.best.position[None])
+    if objective.query.goal.is_graded and not objective.is_smooth:
+        _climb(objective)
 
 
-def _first_valid(descent: Descent, query: Query, nearest: Floats) -> tuple[Point, Point]:
-    goal = descent.goal
-    if not goal.smooth and len(nearest):
-        # Far from its edge a stepped model is flat, so a descent from x would stall at once.
-        readings = goal.read(np.concatenate([0 * nearest[:1], _steps_toward(nearest)]))
-        if readings.valid.any():
-            return readings.point(0), goal.cheapest(readings)
-    origin, point = descent.run()
-    point = point if point.valid else _restart(goal, query, nearest) or point
-    is_graded = not goal.smooth and goal.classifier.source is not None
-    return origin, _climb(goal, query, point) if is_graded and not point.valid else point
+def _along_lines(objective: Objective, ends: Floats) -> None:
+    if len(ends):
+        objective.offer((SHARES * ends).reshape(-1, ends.shape[1]))
 
 
-def _restart(goal: Goal, query: Query, nearest: Floats) -> Point | None:
-    """Return a valid point on the way to a prototype or, failing that, anywhere at all.
-
-    A prototype is valid by definition, unless the constraints or `tau` rule it out.
-    """
-    for ends in _far_positions(goal, query, nearest):
-        rows = np.flatnonzero(goal.read(ends).valid)
-        if len(rows):
-            ends = ends[rows[np.argsort(goal.space.cost(ends[rows]), kind="stable")[:N_NEAREST]]]
-            readings = goal.read(_steps_toward(ends))
-            return goal.cheapest(readings) if readings.valid.any() else None
-    return None
-
-
-def _steps_toward(ends: Floats) -> Floats:
-    return np.concatenate([ends, *(share * ends for share in SHARES)])
-
-
-def _climb(goal: Goal, query: Query, point: Point) -> Point:
-    """Raise a stepped model's margin by moving random stretches, keeping each batch's best."""
-    space, rng, size = goal.space, query.rng, len(point.position)
-    count, coordinates = min(N_WILD_GUESSES // 2, rows_per_call(size)), np.arange(size)
-    n_failures = 0
-    for _ in range(MAX_CLIMBS):
-        starts = rng.integers(size, size=(count, 1))
-        lengths = (size / 2 + 1) ** rng.random((count, 1))
-        moved = np.abs(coordinates - starts) <= lengths / 2
-        shifts = rng.normal(size=(count, 1)) * 4.0 ** rng.uniform(-1, 1, (count, 1))
-        readings = goal.read(space.clip(point.position + moved * shifts))
-        if readings.valid.any():
-            return goal.cheapest(readings)
-        best = readings.point(readings.margins.argmax())
-        n_failures = 0 if best.margin > point.margin else n_failures + 1
-        point = point if n_failures else best
-        if n_failures == CLIMBING_PATIENCE:
-            break
-    return point
-
-
-def _clear_of_rounding(goal: Goal, point: Point) -> Point:
-    """Stretch the change until it survives rounding, if that can be had."""
-    readings = goal.read(goal.space.clip(STRETCHES[:, None] * point.position))
-    holds = readings.valid & goal.confirms(readings.positions)[1]
-    return readings.point(holds.argmax()) if holds.any() else point
-
-
-def _far_positions(goal: Goal, query: Query, nearest: Floats) -> Iterator[Floats]:
-    space, size = goal.space, query.x.size
-    if len(nearest):
-        yield nearest
+def _restarts(objective: Objective, nearest: Floats, slopes: Floats) -> Iterator[Floats]:
+    space, query = objective.space, objective.query
+    yield nearest
+    # Along the difference between the classes, out to the corner of the box.
+    sizes = np.abs(slopes).mean(axis=1, keepdims=True) + 1e-300
+    yield np.concatenate([length * slopes / sizes for length in 4.0 ** np.arange(-2, 4)])
+    if len(nearest) and not query.goal.is_graded and objective.best.measure <= 0:
+        signs = _normal_signs(query) * query.scale
+        yield space.toward(query.x + np.array([0.25, 1.0, 4.0, 100.0])[:, None, None] * signs)
     for factor in (1.0, 2.0, 5.0):
-        for rows in chunks(len(query.prototypes), size):
-            yield space.clip(factor * space.toward(query.prototypes[rows]))
-    # Shifts, walks and noise, out to the corners of the box.
-    n_channels, length = space.grid
-    count = min(N_WILD_GUESSES, rows_per_call(size))
-    for spread in (1.0, 3.0, 10.0, 100.0):
-        noise = query.rng.normal(size=(count, n_channels, length))
+        for rows in chunks(len(query.prototypes), query.x.size):
+            yield factor * space.toward(query.prototypes[rows])
+    # Shifts, walks and noise. These look like nothing real, so any valid answer is better.
+    count = min(N_GUESSES, rows_per_call(query.x.size))
+    for spread in (1.0, 3.0, 10.0, 100.0) if objective.best.measure <= 0 else ():
+        noise = query.rng.normal(size=(count, *space.grid))
         noise[::3] = noise[::3, :, :1]
-        noise[1::3] = noise[1::3].cumsum(axis=2) / np.sqrt(length) + noise[1::3, :, :1]
+        noise[1::3] = noise[1::3].cumsum(axis=2) / np.sqrt(space.grid[1]) + noise[1::3, :, :1]
         noise[:2] = np.array([1.0, -1.0])[:count, None, None]
-        yield space.clip(spread * noise.reshape(count, -1))
+        yield spread * noise.reshape(count, -1)
+
+
+def _normal_signs(query: Query) -> Floats:
+    """Return, from labels alone, which way each point moves x toward the target.
+
+    Right on the boundary, between x and a prototype, a nudge decides the label. This is the idea
+    of HopSkipJump (Chen, Jordan and Wainwright, arXiv:1904.02144), with blocks for directions.
+    """
+    ends = np.array([query.x, query.prototypes[query.prototype_robustness.argmax()]])
+    for _ in range(5):
+        line = np.linspace(ends[0], ends[1], 9)
+        first = np.append(query.goal.is_met(line[1:-1]), True).argmax()
+        ends = line[first : first + 2]
+    free = query.constraints.editable
+    count = min(N_GUESSES, rows_per_call(2 * free.size), free.sum())
+    block_of = np.where(free, (free.cumsum().reshape(free.shape) - 1) * count // free.sum(), -1)
+    nudges = 0.1 * query.scale * (block_of == np.arange(count)[:, None, None])
+    ups, downs = query.goal.is_met(ends[0] + np.concatenate([nudges, -nudges])).reshape(2, -1)
+    return free * (1.0 * ups - downs)[block_of]
+
+
+def _climb(objective: Objective) -> None:
+    """Raise the measure by shifting random stretches, and then the best of them together."""
+    space, rng, n_failures = objective.space, objective.query.rng, 0
+    free = np.flatnonzero(space.lower < space.upper)
+    count = min(N_MOVES, rows_per_call(len(space.lower)))
+    for _ in range(MAX_CLIMBS):
+        if objective.is_met or n_failures == CLIMBING_PATIENCE:
+            return
+        position, before = objective.best
+        lengths = (len(free) / 2 + 1) ** rng.random((count, 1))
+        distances = np.abs(np.arange(len(free)) - rng.integers(len(free), size=(count, 1)))
+        shifts = rng.choice([-1, 1], (count, 1)) * 4.0 ** rng.uniform(-1, 1, (count, 1))
+        moves = np.zeros((count, len(position)))
+        moves[:, free] = (distances <= lengths / 2) * shifts
+        rises = objective.offer(position + moves) - before
+        order = np.argsort(-rises / np.sqrt(lengths[:, 0]))[: np.count_nonzero(rises > 0)]
+        if len(order) > 1 and not objective.is_met:
+            objective.offer(position + np.cumsum(moves[order[:N_COMBINED]], axis=0)[1:])
+        n_failures = 0 if len(order) else n_failures + 1

@@ -1,4 +1,9 @@
-"""Cut one channel into segments at the changepoints of its matrix profile."""
+"""Cut one channel into segments at the changepoints of its matrix profile.
+
+Within a pattern, the next window's nearest neighbour is the next after this window's. Where that
+breaks, there may be a changepoint; those with the largest jump in mean and spread are taken. This
+is NNSegment, from Sivill and Flach, "LIMESegment", AISTATS 2022.
+"""
 
 import warnings
 
@@ -11,7 +16,7 @@ from tscf.models.batching import chunks
 # stumpy compiles for about 25 s in every process, which shorter series do not repay.
 STUMPY_MIN_LENGTH = 100_000
 MIN_WINDOW = 3
-# Correlations are worked out in blocks this many times smaller than a model call.
+# Correlations are worked out in blocks this many times smaller than a model call, to fit the cache.
 CACHE_FRIENDLY = 16
 
 

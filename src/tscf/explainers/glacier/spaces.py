@@ -1,6 +1,9 @@
 """Where the search moves: among the points themselves, or in an autoencoder's code.
 
-Either way a position is a flat vector, zero at x, and one unit is one standard deviation.
+Either way a position is a flat vector, zero at x, and one unit is one standard deviation. Feasible
+positions are ranked by the cost of their change ``d``, of ``N`` points::
+
+    |d|_2 + (|penalty * d|_1 + roughness * total_variation(d)) / sqrt(N)
 """
 
 from abc import ABC, abstractmethod
@@ -8,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from tscf.data.arrays import Floats, Ints
+from tscf.data.arrays import Floats
+from tscf.data.reference import Reference
 from tscf.explainers.glacier.proximal import sparse_direction
 from tscf.models.batching import call_in_chunks
 from tscf.models.declared import is_torch_module
@@ -16,10 +20,10 @@ from tscf.models.layouts import find_layout
 from tscf.models.networks import TorchNetwork
 from tscf.query import Query
 
-# The weight of roughness in the cost, relative to that of the L1 term.
+# The weight of roughness in the cost, relative to the L1 term's. More is smoother and longer.
 ROUGHNESS_SHARE = 0.3
 # Channels share a unit while their spreads differ by at most the first factor from one to the
-# next, and by the second in all.
+# next, and by the second in all. Wider limits let a channel of small values change unnoticed.
 UNIT_GAP, UNIT_RANGE = 4.0, 16.0
 
 
@@ -44,7 +48,7 @@ class Space(ABC):
     lower, upper : ndarray
         The box that positions stay in.
     penalty : ndarray
-        The L1 term's pull on each coordinate, where the model's typical pull is one.
+        The L1 term's slope on each coordinate, where the measure's typical slope is one.
     grid : (int, int)
         The shape in which neighbouring coordinates belong together.
     """
@@ -71,13 +75,11 @@ class Space(ABC):
 
     def series(self, positions: Floats) -> Floats:
         """Return the ``(n, C, T)`` series at `positions`. They obey the constraints exactly."""
-        return self._limits.clip(self._x + self._changes(positions) * self._scale)
+        return self._limits.project(self._x + self._changes(positions) * self._scale)
 
-    def variations(self, position: Floats, axes: Ints, values: Floats) -> Floats:
-        """Return the series at `position`, then with each of `axes` set to its value in turn."""
-        positions = np.tile(position, (len(axes) + 1, 1))
-        positions[np.arange(1, len(positions)), axes] = values
-        return self.series(positions)
+    def exact_gradient(self, position: Floats) -> Floats | None:
+        """Return the measure's gradient at a position, if the model gives it."""
+        return None
 
     def cost(self, positions: Floats) -> Floats:
         """Return what ranks valid positions: length, plus the L1 term and a little roughness."""
@@ -108,14 +110,11 @@ class PointSpace(Space):
         self.lower = ((self._limits.lower - query.x) / scale).ravel()
         self.upper = ((self._limits.upper - query.x) / scale).ravel()
         self.penalty, self.grid = point_penalty.ravel(), query.x.shape
+        self._gradient = query.gradient
 
-    def variations(self, position: Floats, axes: Ints, values: Floats) -> Floats:
-        # Each row differs from the first in one point, so only that series need be worked out.
-        series = np.repeat(self.series(position[None]).reshape(1, -1), len(axes) + 1, axis=0)
-        moved = self._x.ravel()[axes] + values * self._scale[axes // self.grid[1], 0]
-        lower, upper = self._limits.lower.ravel()[axes], self._limits.upper.ravel()[axes]
-        series[np.arange(1, len(series)), axes] = np.minimum(np.maximum(moved, lower), upper)
-        return series.reshape(-1, *self.grid)
+    def exact_gradient(self, position: Floats) -> Floats | None:
+        found = self._gradient(self.series(position[None])[0])
+        return None if found is None else (found[1] * self._scale).ravel()
 
     def toward(self, series: Floats) -> Floats:
         return self.clip(((series - self._x) / self._scale).reshape(len(series), self._x.size))
@@ -131,7 +130,7 @@ class PointSpace(Space):
 class Autoencoder:
     """A user's autoencoder, as functions between ``(n, C, T)`` batches and flat codes."""
 
-    def __init__(self, model: Any, reference: Any, sample: Floats) -> None:
+    def __init__(self, model: Any, reference: Reference, sample: Floats) -> None:
         pairs = [("transform", "inverse_transform"), ("encode", "decode")]
         names = next((pair for pair in pairs if all(hasattr(model, name) for name in pair)), None)
         if names is None:

@@ -1,4 +1,9 @@
-"""Step weights from importance: 0 on the stretches that may change freely, and 1 elsewhere."""
+"""Step weights from importance: 0 on the stretches that may change freely, and 1 elsewhere.
+
+Local importance is LIMESegment (Sivill and Flach, AISTATS 2022): swap random segments of one
+series for a background, and fit the score to which were kept, by weighted ridge regression. Global
+importance is how far the model's output moves when an interval is shuffled between series.
+"""
 
 import itertools
 from collections.abc import Callable
@@ -9,14 +14,12 @@ from tscf.data.arrays import Floats, Ints
 from tscf.explainers.glacier.segments import number_segments
 from tscf.models.batching import chunks
 
-FREED_SHARE = 0.25
-MAX_STFT_WINDOW = 40
-MIN_STFT_WINDOW = 4
-RIDGE_PENALTY = 1.0
-SAMPLES_PER_SEGMENT = 2
-N_INTERVALS = 10
-MAX_PERMUTED_SERIES = 100
-MAX_PERMUTED_ROWS = 20_000
+# The paper's settings: the share of segments that is freed, and the global intervals a channel.
+FREED_SHARE, N_INTERVALS = 0.25, 10
+# A longer window tells frequencies apart better, and times worse.
+MIN_STFT_WINDOW, MAX_STFT_WINDOW = 4, 40
+# More samples rank the segments more surely, and cost model rows.
+SAMPLES_PER_SEGMENT, MAX_PERMUTED_SERIES, MAX_PERMUTED_ROWS = 2, 100, 20_000
 
 Scorer = Callable[[Floats], Floats]
 
@@ -34,6 +37,8 @@ def local_importance(
     Segments are swapped for the STFT background, which shows what `x` has that holds it in its
     class, and for the first prototype, which shows what it lacks.
     """
+    from sklearn.linear_model import Ridge
+
     backgrounds = [np.array([stft_background(row) for row in x]), *prototypes[:1]]
     count = segment_of.max() + 1
     n_samples = max(n_perturbations // len(backgrounds), SAMPLES_PER_SEGMENT * count * (len(x) > 1))
@@ -43,16 +48,13 @@ def local_importance(
         scores[rows] += score(np.where(kept[rows][:, segment_of], x, background))
     distance = np.sqrt((~kept).sum(axis=1))
     closeness = np.exp(-np.abs(distance - distance.mean()) / (distance.std() or 1.0))
-    # Weighted ridge regression with an intercept.
-    bits = kept - np.average(kept, axis=0, weights=closeness)
-    weighted = bits.T * closeness
-    return np.linalg.solve(weighted @ bits + RIDGE_PENALTY * np.eye(count), weighted @ scores)
+    return Ridge().fit(kept, scores, sample_weight=closeness).coef_
 
 
 def global_importance(
-    reference: Floats, classes: Ints, probabilities: Scorer, rng: np.random.Generator
+    reference: Floats, outputs: Scorer, rng: np.random.Generator
 ) -> tuple[Ints, Floats]:
-    """Return each point's interval, and how far shuffling it lowers the predicted class's score."""
+    """Return each point's interval, and how far shuffling it moves the model's `outputs`."""
     n_channels, length = reference.shape[1:]
     edges = np.unique(np.linspace(0, length, N_INTERVALS + 1).round().astype(np.int64))
     interval_of = number_segments([edges] * n_channels)
@@ -60,13 +62,13 @@ def global_importance(
     # The cost is bounded in values as well as in rows, for many long channels.
     n_rows = min(MAX_PERMUTED_ROWS, 10_000 * MAX_PERMUTED_ROWS // reference[0].size)
     rows = rng.permutation(len(reference))[: min(max(n_rows // count, 8), MAX_PERMUTED_SERIES)]
-    sample, own = reference[rows], (np.arange(len(rows)), classes[rows])
-    donors, baseline = np.roll(sample, 1, axis=0), probabilities(sample)[own]
-    drops = [
-        (baseline - probabilities(np.where(interval_of == interval, donors, sample))[own]).mean()
+    sample = reference[rows]
+    donors, baseline = np.roll(sample, 1, axis=0), outputs(sample)
+    moves = [
+        np.abs(baseline - outputs(np.where(interval_of == interval, donors, sample))).mean()
         for interval in range(count)
     ]
-    return interval_of, np.array(drops)
+    return interval_of, np.array(moves)
 
 
 def free_top_quarter(segment_of: Ints, importance: Floats) -> Floats:

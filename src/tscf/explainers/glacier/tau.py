@@ -1,0 +1,53 @@
+"""The paper's goal: the target class is predicted, with a probability of at least `tau`."""
+
+from dataclasses import replace
+
+import numpy as np
+from scipy.special import logit
+
+from tscf.data.arrays import Floats
+from tscf.models.model import Model
+from tscf.query import Query
+from tscf.targets import ROUNDING, ClassTarget, JointTarget, ModelTarget
+
+
+class ProbabilityTarget(ClassTarget):
+    """A class whose margin also has to clear `tau`. It is in log-odds, or else in votes."""
+
+    def __init__(self, model: Model, label: object, tau: float, temperature: float | None) -> None:
+        self._tau, self._temperature = tau, temperature
+        super().__init__(model, label)
+        self.unit = 1.0
+
+    def margin_of(self, scores: Floats) -> Floats:
+        margin, source = super().margin_of(scores), self.model.source
+        assert source is not None
+        if self.model.saturates:
+            scores = np.log(np.maximum(scores, 1e-300))
+        elif source.is_probability:  # Votes can equal tau, and that is enough.
+            above = 2 * (scores[:, self.number] - self._tau)
+            return np.minimum(margin, np.where(above < -1e-12, above, above + 2 * ROUNDING))
+        else:
+            divisor = self._temperature or source.temperature
+            margin, scores = margin / divisor, scores / divisor
+        odds = scores[:, self.number] - np.logaddexp.reduce(scores[:, self._others], axis=1)
+        return np.minimum(margin, odds - logit(self._tau))
+
+
+def with_tau(
+    query: Query, models: tuple[Model, ...], tau: float, temperature: float | None
+) -> Query:
+    """Return the query with `tau` asked of each model that has class scores."""
+
+    def aim(part: ModelTarget, model: Model) -> ModelTarget:
+        view = part.model
+        if view.source is None or not isinstance(part, ClassTarget):
+            return part
+        if view.readable is not None and not view.readable.is_probability:
+            if len(view.classes) == 2 and tau <= 0.5 and not view.source.boundary:
+                return part  # The label implies it.
+            view = model.uncompiled.at(query.series, query.budget)
+        return ProbabilityTarget(view, part.label, tau, temperature)
+
+    parts = list(map(aim, query.goal.parts, models))
+    return replace(query, goal=parts[0] if len(parts) == 1 else JointTarget(parts))
