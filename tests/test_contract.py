@@ -275,8 +275,9 @@ def test_alternatives_are_valid_different_and_best_first(Explainer):
         results = Explainer(model, X).explain_k(X[0], 4, constraints=constraints)
         assert 3 <= len(results) <= 4
         lengths = [np.linalg.norm(result.change) for result in results]
-        # Splice's cost also counts points and pieces.
-        costs = [result.objective for result in results] if Explainer is Splice else lengths
+        # Splice's cost also counts points and pieces, and answers less firm than asked come last.
+        ranks = [(r.robustness < r.required_robustness, r.objective) for r in results]
+        costs = ranks if Explainer is Splice else lengths
         assert costs == sorted(costs)
         for rank, result in enumerate(results):
             assert_flips(model, result)

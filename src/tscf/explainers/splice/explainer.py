@@ -44,7 +44,9 @@ class Splice(AnytimeExplainer):
     def search(self, query: Query) -> SearchResult:
         """Return the cheapest pieces found that are as firm as asked, or else the firmest."""
         if not len(query.prototypes):
-            return SearchResult(None, meta={"pieces": []}, reason=no_prototypes(query))
+            return SearchResult(
+                None, meta=self._meta_without_search(query), reason=no_prototypes(query)
+            )
         chosen = _choose_donors(query)
         material = gather(query, chosen)
         best = Search(query, material, query.prototypes[chosen[0]]).run()
@@ -61,7 +63,7 @@ class Splice(AnytimeExplainer):
         )
 
     def _meta_without_search(self, query: Query) -> dict[str, Any]:
-        return {"pieces": []}
+        return {"pieces": [], "prototypes": []}
 
 
 def _choose_donors(query: Query) -> Ints:
