@@ -17,8 +17,9 @@ from tscf.explainers.glacier.objective import Objective
 from tscf.models.batching import chunks, rows_per_call
 from tscf.query import Query
 
-# How far along a line to look. More shares cost rows, and start closer.
-SHARES = np.array([1.0, 0.05, 0.12, 0.25, 0.37, 0.5, 0.62, 0.75, 0.87])[:, None, None]
+# How far along a line to look. More shares cost rows, and start closer. At exactly one half, a
+# nearest-neighbour model ties.
+SHARES = np.array([1.0, 0.05, 0.12, 0.25, 0.37, 0.51, 0.62, 0.75, 0.87])[:, None, None]
 # Random positions a batch, and batches in a climb. More find rarer answers, and fail more slowly.
 N_GUESSES, N_MOVES, N_COMBINED, MAX_CLIMBS, CLIMBING_PATIENCE = 256, 96, 16, 60, 4
 
