@@ -86,11 +86,12 @@ def test_a_function_gets_the_long_table_with_each_series_own_times():
 def test_sktime_gets_its_own_container(held):
     from sktime.classification.distance_based import KNeighborsTimeSeriesClassifier
 
-    plain = [pd.DataFrame(x.T, columns=SENSORS) for x in X]
+    plain = [pd.DataFrame(x.T) for x in X]
     data = {"frames": plain, "long": pd.concat(plain, keys=range(40)), "nested": nested()}[held]
     model = KNeighborsTimeSeriesClassifier(distance="euclidean").fit(data, y)
     batch = data.loc[[0, 1, 2]] if held == "long" else data[:3]
-    results = Blend(model, data, channels_last=held == "frames").explain_batch(batch)
+    results = Blend(model, data).explain_batch(batch)
+    assert results[0].axes.grid == (3, 8)
     back = [result.to_input() for result in results]
     assert model.predict(back if held == "frames" else pd.concat(back)).tolist() == [1, 0, 1]
     assert all(result.valid for result in results)
@@ -197,10 +198,36 @@ def test_lag_columns_are_channels(Explainer, interleaved):
         assert back.filter(like="temp").max() <= table.filter(like="temp").max(axis=None)
 
 
-@pytest.mark.parametrize("names", [["08:00", "08:15", "09:00", "09:15"], ["t0", "t1", "t2", "t3"]])
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["08:00", "08:15", "09:00", "09:15"],
+        ["t0", "t1", "t2", "t3"],
+        ["Jan 23", "Feb 23", "Jan 24", "Feb 24"],
+    ],
+)
 def test_other_columns_are_one_channel(names):
     table = pd.DataFrame(X[:, 0, :4], columns=names)
     assert Blend(LogisticRegression().fit(table, y), table).explain(table[:1]).axes.grid == (1, 4)
+
+
+def test_one_channel_name_overrides_what_looks_like_lags():
+    table = pd.DataFrame(X[:, 0, :4], columns=["am_1", "am_2", "pm_1", "pm_2"])
+    result = Blend(forest(table, y), table, channel_names=["load"]).explain(table[:1])
+    assert result.valid and result.axes.grid == (1, 4)
+
+
+def test_an_index_of_two_levels_is_long_or_wide_as_the_model_says():
+    wide = pd.DataFrame(X[:, 0], pd.MultiIndex.from_product([range(8), range(5)]))
+    results = Blend(forest(X[:, 0], y), wide).explain_batch(wide[:7])
+    assert len(results) == 7 and results[6].name == (1, 1) and results[6].axes.grid == (1, 8)
+    numbered = long_table().set_axis(["a_1", "a_2", "b_1"], axis=1).assign(b_2=0.5)
+    model = forest(np.concatenate([X, X[:, :1] * 0 + 0.5], axis=1), y)
+    assert Blend(model, numbered).explain(numbered.loc["pump 0"]).axes.grid == (4, 8)
+
+
+def test_a_function_of_arrays_gets_arrays_for_a_long_table():
+    assert_expected(Blend(lambda b: MODEL.predict(flat(np.asarray(b))), long_table()).explain(X[0]))
 
 
 def test_columns_in_another_order_than_the_models_reach_it_in_its_own():

@@ -20,13 +20,13 @@ from tscf.data.axes import Series
 from tscf.data.reference import read_reference
 from tscf.explanation import Explanation
 from tscf.models.batching import rows_per_call
-from tscf.models.declared import masking_value
+from tscf.models.declared import habits, masking_value
 from tscf.models.model import Classifier, Model
 from tscf.models.networks import reduce_torchscript
 from tscf.models.outputs import OUTPUTS
 from tscf.query import Query, SearchResult
 from tscf.questions import Request, Setting, no_prototypes
-from tscf.result import Deferred
+from tscf.result import DataForm, Deferred
 from tscf.settings import FixedSettings
 from tscf.utils.deadline import Allowance
 from tscf.utils.options import check_choice, check_count, check_limit, check_number
@@ -139,12 +139,17 @@ class Counterfactual(FixedSettings, ABC):
         elif pad_value == "auto" and masking_value(model) is not None:
             pad_value = masking_value(model)
         with show_progress("Reading the model"):
-            reference = read_reference(data, bool(channels_last), channel_names, pad_value)
+            reference = read_reference(
+                data, bool(channels_last), channel_names, pad_value, habits(model)
+            )
             allowance = self._allowance if self._samples_data else None
             first = Model(model, reference, output, batch_size, allowance)
             more = [Model(other, reference, output, batch_size, first.rows) for other in others]
         seed = int(np.random.default_rng(random_state).integers(2**63))
-        self._setting = Setting(reference, (first, *more), robustness, seed)
+        form = DataForm(
+            reference.reader, reference.container, reference.template, output, batch_size
+        )
+        self._setting = Setting(reference, (first, *more), robustness, seed, form)
         self._reference, self._seed, self._scale = reference, seed, reference.scale
         self._classifier: Any = Classifier(first)
         self._is_built = True
@@ -214,15 +219,17 @@ class Counterfactual(FixedSettings, ABC):
         check_count("k", k)
         series = self._setting.read(x)[0]
         request = self._request(series, class_of_interest, output_range, constraints, y_pred)
-        query = self._query(request)
 
         def answer(narrowed: Query) -> Explanation:
-            started, query.budget.n_rows = time.perf_counter(), 0
-            result = self._verify([query], [self._run_search(narrowed)])[0][0]
+            started, narrowed.budget.n_rows = time.perf_counter(), 0
+            result = self._verify([narrowed.whole or narrowed], [self._run_search(narrowed)])[0][0]
             return self._finished(request, replace(result, seconds=time.perf_counter() - started))
 
         with show_progress("Searching"):
-            first, found = find_alternatives(query, k, answer)
+            first, found = find_alternatives(query := self._query(request), k, answer)
+            attempt = np.where(query.gaps, query.x, query.axes.to_grid(first.counterfactual))
+            if not first.valid and _misled(query, attempt):
+                first, found = find_alternatives(self._query(request, trusted=False), k, answer)
         verification.warn_if_failed(first)
         return found
 
@@ -356,7 +363,9 @@ class Counterfactual(FixedSettings, ABC):
         shared = (time.perf_counter() - started - sum(seconds)) / len(requests)
         for row, (query, result) in enumerate(zip(queries, results)):
             is_same = expected is None or model.is_same(expected[row], real[row])
-            if trusted and not (is_same and (result.valid or not _misled(query, found[row]))):
+            if trusted and not (
+                is_same and (result.valid or not _misled(query, found[row].counterfactual))
+            ):
                 log.info("The model's scores and its predict disagree; searching by predict.")
                 result = self._explain_all([requests[row]], trusted=False)[0]
             results[row] = replace(result, seconds=result.seconds + seconds[row] + shared)
@@ -381,7 +390,7 @@ class Counterfactual(FixedSettings, ABC):
             return SearchResult(None, "infeasible", self._meta_without_search(query), reason)
         seconds, rows = self._allowance
         query.budget.restart(
-            Allowance(seconds * query.time_share, rows - verification.closing_rows(query))
+            Allowance(seconds * query.time_share, rows), verification.closing_rows(query)
         )
         try:
             found = self.search(query)
@@ -427,9 +436,9 @@ def _for_each_row(given: Any, batch: list[Series], name: str) -> list[Any]:
     return list(given)
 
 
-def _misled(query: Query, found: SearchResult) -> bool:
+def _misled(query: Query, attempt: Floats | None) -> bool:
     """Tell whether the scores call an attempt valid, though the model has rejected it."""
-    attempt, parts = found.counterfactual, query.goal.parts
+    parts = query.goal.parts
     if attempt is None or not any(part.model.readable or part.model.source for part in parts):
         return False
     return bool(query.constraints.allows(attempt) and query.goal.robustness(attempt[None])[0] > 0)

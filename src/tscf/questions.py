@@ -19,6 +19,7 @@ from tscf.data.reference import Reference
 from tscf.data.series import SeriesReader
 from tscf.models.model import Model
 from tscf.query import Query
+from tscf.result import DataForm
 from tscf.targets import ClassTarget, JointTarget, ModelTarget, RangeTarget
 from tscf.utils.deadline import Budget
 
@@ -44,6 +45,7 @@ class Setting:
     models: tuple[Model, ...]
     robustness: float
     seed: int
+    form: DataForm
 
     @property
     def model(self) -> Model:
@@ -128,7 +130,7 @@ class Setting:
         self, request: Request, output: NDArray[Any], trusted: bool, shared: dict[Any, Any]
     ) -> Query:
         series, label, output_range, constraints, y_pred = request
-        budget, x, missing = Budget(), self.filled(series), self.missing(series)
+        budget, x, missing = Budget(self.model.pace), self.filled(series), self.missing(series)
         budget.n_rows = 1
         parts: list[ModelTarget]
         if output_range is None:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from tscf.data.arrays import Floats, as_float32
 from tscf.data.axes import Series
+from tscf.data.containers import id_name, is_long
 from tscf.explanation import Explanation, NoCounterfactualWarning
 from tscf.models.model import Model
 from tscf.query import Query, SearchResult
@@ -128,6 +129,7 @@ def failed(setting: Setting, method: str, request: Request, error: Exception) ->
         reason=happened,
         error=happened,
         source=series.source,
+        **_names(setting, series),
     )
 
 
@@ -199,7 +201,18 @@ def _result(
         step_weights=found.step_weights,
         notes=tuple(found.notes),
         source=source,
+        **_names(setting, series),
     )
+
+
+def _names(setting: Setting, series: Series) -> dict[str, Any]:
+    reference, template = setting.reference, series.source and series.source.template
+    own = id_name(template) if is_long(template) else ""
+    return {
+        "form": setting.form,
+        "id_name": reference.id_name or own,
+        "output_names": reference.output_names,
+    }
 
 
 def _bound_holds(found: SearchResult) -> bool:

@@ -7,11 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tscf.data.arrays import Floats, Ints, as_float32, is_pandas
-from tscf.data.names import grid_of_columns, is_time_like
-
-# What an xarray dimension is called, if it is one of these.
-TIME_DIMENSIONS = {"time", "times", "t", "step", "steps", "timestep", "timestamp", "date"}
-CHANNEL_DIMENSIONS = {"channel", "channels", "sensor", "sensors", "variable", "feature", "features"}
+from tscf.data.names import are_steps
 
 
 class Source(NamedTuple):
@@ -20,7 +16,7 @@ class Source(NamedTuple):
     Attributes
     ----------
     template
-        The container itself, copied.
+        The container itself, copied; emptied if only its type matters.
     cells : ndarray of shape (C, T), or None
         Where each point stands in ``as_pandas(template)``, flattened; -1 for nowhere. None for
         an array or a list, which is in the shape of x.
@@ -70,13 +66,11 @@ class Source(NamedTuple):
         values, columns = grid[present], [column for _, column in frame.items()]
         for number in np.unique(numbers):
             old, here = columns[number], numbers == number
-            dtype = self._dtype(values[here], getattr(old.dtype, "numpy_dtype", old.dtype))
-            fits = dtype == getattr(old.dtype, "numpy_dtype", old.dtype)
-            new = old.astype(object).to_numpy(copy=True)
-            new[rows[here]] = values[here].astype(dtype)
-            columns[number] = pd.Series(new, old.index).astype(old.dtype if fits else "Float64")
-            if not fits and isinstance(old.dtype, np.dtype):
-                columns[number] = columns[number].astype(float)
+            stored = getattr(old.dtype, "numpy_dtype", old.dtype)
+            dtype = self._dtype(values[here], stored)
+            wider = float if stored is old.dtype else "Float64"
+            columns[number] = new = old.astype(old.dtype if dtype == stored else wider).copy()
+            new.iloc[rows[here]] = values[here].astype(dtype)
         filled = pd.concat(columns, axis=1).set_axis(frame.columns, axis=1)
         return filled.iloc[:, 0].rename(table.name) if table.ndim == 1 else filled
 
@@ -95,7 +89,10 @@ def source_of(x: Any, cells: Ints | None = None) -> Source:
     """Return the record of a container, which later changes to `x` do not reach."""
     if isinstance(x, np.ndarray) and not np.ma.isMaskedArray(x):
         return Source(np.empty(0, x.dtype))
-    return Source(x.detach().clone() if hasattr(x, "detach") else copy.deepcopy(x), cells)
+    if hasattr(x, "detach"):
+        return Source(x.new_empty(0))
+    is_plain = cells is None and isinstance(x, list | tuple)
+    return Source(x[:0] if is_plain else copy.deepcopy(x), cells)
 
 
 def is_xarray(values: Any) -> bool:
@@ -182,21 +179,31 @@ def _from_pandas(table: Any, template: Any) -> Any:
     ).to_native()
 
 
-def is_long(X: Any) -> bool:
+def is_long(X: Any, width: int | None = None) -> bool:
     """Tell whether a table is indexed by (id, time), with a row for each time.
 
-    A wide table may have such an index too. Its columns then count the steps or spell out lags.
+    A wide table may have such an index too. Then its columns are times, or it has the `width` that
+    a series is known to have.
     """
     if not is_pandas(X) or X.index.nlevels < 2 or is_nested(X):
         return False
     if X.ndim == 1:
-        return True
-    return not (is_time_like(X.columns) or grid_of_columns(X.columns, False))
+        return len(X) != width
+    return not (X.shape[1] == width or X.columns.nlevels > 1 or are_steps(X.columns))
 
 
-def split_rows(X: Any) -> Iterator[tuple[Any, Any]]:
+def id_name(X: Any) -> str:
+    """Return what a collection calls its series, such as "pump"."""
+    if is_pandas(X):
+        names = X.index.names[:-1] if is_long(X) else X.index.names
+    else:
+        names = [_first_dimension(X)] if is_xarray(X) else []
+    return " ".join(str(name) for name in names if name is not None)
+
+
+def split_rows(X: Any, width: int | None = None) -> Iterator[tuple[Any, Any]]:
     """Yield the name, if any, and the container of each series in a collection."""
-    if is_long(X):
+    if is_long(X, width):
         ids = X.index.droplevel(-1)
         numbers, names = ids.factorize()
         if numbers.min(initial=0) < 0:
@@ -209,7 +216,7 @@ def split_rows(X: Any) -> Iterator[tuple[Any, Any]]:
         for row, name in enumerate(X.index.tolist()):
             yield name, X.iloc[row] if X.ndim == 1 else X.iloc[row : row + 1]
     elif is_xarray(X):
-        first = next(iter(X[next(iter(X.data_vars))].dims if hasattr(X, "data_vars") else X.dims))
+        first = _first_dimension(X)
         names = X[first].values.tolist() if first in X.coords else [None] * X.sizes[first]
         yield from ((name, X.isel({first: row})) for row, name in enumerate(names))
     elif isinstance(X, Mapping):
@@ -218,3 +225,7 @@ def split_rows(X: Any) -> Iterator[tuple[Any, Any]]:
         yield from ((None, frame[row : row + 1].to_native()) for row in range(len(frame)))
     else:
         yield from ((None, row) for row in X)
+
+
+def _first_dimension(cube: Any) -> Any:
+    return (next(iter(cube.values())) if hasattr(cube, "data_vars") else cube).dims[0]

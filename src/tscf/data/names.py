@@ -11,6 +11,14 @@ from tscf.data.arrays import Ints
 # "temp_3", "temp lag3" and "temp_t-3" are step 3 of a channel. "08:15" is not.
 LAG_COLUMN = re.compile(r"([^\W\d].*?)(?:[_ .]?lag[_ ]?|[_ .]t[-+]?|[_ .-])?(?<![\d:])(\d+)")
 
+# These spell the times of one channel: "t3" or "08:15", and "Jan 2024" or "mon_8".
+STEP_COLUMN = re.compile(r"t[_ ]?[-+]?\d+|\d\d?:\d\d(:\d\d)?")
+CALENDAR_WORD = re.compile(
+    r"(jan|feb|mar|apr|may|jun|jul|aug|sept?|oct|nov|dec|mon|tue|wed|thu|fri|sat|sun|q[1-4])"
+    r"(uary|ruary|ch|il|e|y|ust|tember|ober|ember|day|sday|nesday|rsday|urday)?",
+    re.IGNORECASE,
+)
+
 
 def is_default(labels: Any) -> bool:
     """Tell whether labels are 0, 1, 2 and so on, which name nothing."""
@@ -28,6 +36,17 @@ def is_time_like(labels: Any) -> bool:
 def is_text(labels: Any) -> bool:
     """Tell whether labels are names, as opposed to numbers or times."""
     return any(isinstance(label, str | tuple) for label in labels)
+
+
+def are_steps(labels: Any) -> bool:
+    """Tell whether labels can only be times."""
+    spelled = (isinstance(label, str) and STEP_COLUMN.fullmatch(label) for label in labels)
+    return is_time_like(labels) or (len(labels) > 1 and all(spelled))
+
+
+def are_channels(labels: Any) -> bool:
+    """Tell whether labels can only be channels: they are words, with no number to order them."""
+    return all(isinstance(label, str) and not label[-1:].isdigit() for label in labels)
 
 
 def match(have: Any, wanted: Any, name: str, *, strict: bool = False) -> Ints | None:
@@ -90,7 +109,7 @@ def grid_of_columns(columns: Any, channels_last: bool) -> tuple[tuple[Any, ...],
     else:
         found = [isinstance(label, str) and LAG_COLUMN.fullmatch(label) for label in columns]
         sizes = Counter(lag[1] for lag in found if lag)
-        if sum(size > 1 for size in sizes.values()) < 2:
+        if sum(size > 1 for size in sizes.values()) < 2 or all(map(CALENDAR_WORD.fullmatch, sizes)):
             return None
         longest = sizes.most_common(1)[0][0]
         steps = [int(lag[2]) for lag in found if lag and lag[1] == longest]

@@ -3,14 +3,22 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tscf.data.arrays import Bools, Floats, Ints, channel_spread, is_pandas, to_floats
 from tscf.data.axes import Axes, Series
-from tscf.data.containers import as_pandas, is_long, is_nested, is_xarray, native_frame, split_rows
+from tscf.data.containers import (
+    as_pandas,
+    id_name,
+    is_long,
+    is_nested,
+    is_xarray,
+    native_frame,
+    split_rows,
+)
 from tscf.data.gaps import fill_gaps, find_padding, missing_points, resample
 from tscf.data.names import grid_of_columns, is_default, is_text
 from tscf.data.series import SeriesReader, has_time_rows, refuse_long_columns, table_values
@@ -19,6 +27,13 @@ from tscf.data.series import SeriesReader, has_time_rows, refuse_long_columns, t
 MAX_STATIC_CHANNELS = 7
 
 Container = Literal["array", "wide", "list", "frames", "long", "nested", "xarray"]
+
+
+class Habits(NamedTuple):
+    """What a model declares about its input, which settles how an unlabelled table is read."""
+
+    n_features: int | None = None
+    frames_have_time_rows: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +53,8 @@ class Reference:
     names, times, lengths
         Each series' label, time labels and length, where those differ between series.
     pad_value : float or None
+    id_name, output_names
+        What the user calls a series, and the columns of y.
     """
 
     given: Floats
@@ -49,6 +66,8 @@ class Reference:
     times: list[Any] | None = None
     lengths: Ints | None = None
     pad_value: float | None = None
+    id_name: str = ""
+    output_names: tuple[Any, ...] = ()
     _combinations: dict[tuple[int, ...], Floats] = field(default_factory=dict)
 
     @property
@@ -117,13 +136,19 @@ def read_reference(
     channels_last: bool = False,
     channel_names: Sequence[Any] | None = None,
     pad_value: float | str | None = "auto",
+    habits: Habits | None = None,
 ) -> Reference:
     """Read ``X`` or ``(X, y)``."""
     X, y = _split_labels(data)
-    reference = _read_collection(X, channels_last)
+    reference = _read_collection(X, channels_last, habits or Habits())
     axes = reference.axes
     if channel_names is not None:
         names = tuple(channel_names)
+        if len(names) == 1 and axes.positions is not None:  # The columns are no lags after all.
+            axes = Axes(axes.shape, channels_last, names, reference.reader.columns)
+            reference = replace(
+                reference, given=axes.to_grids(reference.axes.from_grids(reference.given))
+            )
         if isinstance(channel_names, str) or not len(set(names)) == len(names) == axes.grid[0]:
             raise ValueError(
                 f"channel_names must hold {axes.grid[0]} different names; got {channel_names!r}."
@@ -135,19 +160,28 @@ def read_reference(
         reference,
         reader=replace(reference.reader, axes=axes),
         y=None if y is None else _read_y(y, reference),
+        id_name=id_name(X),
+        output_names=_output_names(y),
         pad_value=find_padding(reference.given) if isinstance(pad_value, str) else pad_value,
     )
 
 
-def _read_collection(X: Any, channels_last: bool) -> Reference:
+def _read_collection(X: Any, channels_last: bool, habits: Habits) -> Reference:
     if isinstance(X, np.ndarray) and X.dtype == object and X.ndim == 1:
         X = list(X)
-    if isinstance(X, dict) or is_xarray(X) or (is_pandas(X) and (is_long(X) or is_nested(X))):
+    if (
+        isinstance(X, dict)
+        or is_xarray(X)
+        or is_long(X, habits.n_features)
+        or (is_pandas(X) and is_nested(X))
+    ):
         return _read_each(X, channels_last)
     if isinstance(X, list | tuple) and X:
         is_ragged = len({np.shape(row) for row in X if hasattr(row, "__len__")}) > 1
         if is_ragged or as_pandas(X[0]) is not None:
-            return _read_each(X, channels_last)
+            return _read_each(
+                X, channels_last or (habits.frames_have_time_rows and is_pandas(X[0]))
+            )
     elif (table := as_pandas(X)) is not None and table.ndim == 2 and table.size:
         return _read_wide(X, table, channels_last)
     values = to_floats(X, "data", gaps=True)
@@ -171,7 +205,7 @@ def _read_wide(X: Any, table: Any, channels_last: bool) -> Reference:
     values, columns = table_values(table, "data"), table.columns
     channels, times, positions = grid_of_columns(columns, channels_last) or ((0,), columns, None)
     axes = Axes(values.shape[1:], channels_last, channels, times, positions)
-    names = None if is_default(table.index) else table.index.tolist()
+    names = None if is_default(table.index) and not id_name(table) else table.index.tolist()
     template = None if is_pandas(X) else native_frame(X)[:1].to_native()
     return Reference(
         axes.to_grids(values), SeriesReader(axes, columns), "wide", template, None, names
@@ -221,7 +255,7 @@ def _read_each(X: Any, channels_last: bool) -> Reference:
         SeriesReader(longest, columns, is_ragged),
         container,
         read[0].source.template if read[0].source else None,
-        names=None if None in names or is_default(names) else names,
+        names=None if None in names or (is_default(names) and not id_name(X)) else names,
         times=times,
         lengths=lengths if is_ragged else None,
     )
@@ -274,6 +308,11 @@ def _alike(first: Any, second: Any) -> bool:
         len(first) == len(second)
         and (values.shape[1] == 1 or values.dtype.kind in "OU" or np.isin(values, (0, 1)).all())
     )
+
+
+def _output_names(y: Any) -> tuple[Any, ...]:
+    names = getattr(y, "columns", [getattr(y, "name", None)])
+    return tuple(names) if all(isinstance(name, str) and name for name in names) else ()
 
 
 def _read_y(y: Any, reference: Reference) -> NDArray[Any]:

@@ -8,8 +8,6 @@ import numpy as np
 from tscf.data.arrays import Floats, Ints, is_pandas, to_floats
 from tscf.data.axes import Axes, Series
 from tscf.data.containers import (
-    CHANNEL_DIMENSIONS,
-    TIME_DIMENSIONS,
     as_pandas,
     is_long,
     is_nested,
@@ -18,7 +16,19 @@ from tscf.data.containers import (
     source_of,
     split_rows,
 )
-from tscf.data.names import check_times, is_default, is_text, is_time_like, match
+from tscf.data.names import (
+    are_channels,
+    are_steps,
+    check_times,
+    is_default,
+    is_text,
+    is_time_like,
+    match,
+)
+
+# What users call an index or a dimension.
+TIME_NAMES = {"time", "times", "t", "step", "steps", "timestep", "timestamp", "date", "datetime"}
+CHANNEL_NAMES = {"channel", "channels", "sensor", "sensors", "variable", "feature", "features"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +58,7 @@ class SeriesReader:
             values = to_floats(x, name, gaps=True)
             axes = self._axes_for(values.shape, name)
             return Series(axes.to_grid(values), axes, label, source_of(x))
-        if is_long(table) and (table.ndim == 2 or self.columns is None):
+        if is_long(table) and self.columns is None:
             ids = table.index.droplevel(-1).unique()
             if len(ids) > 1:
                 raise ValueError(f"{name} holds {len(ids)} series: call explain_batch.")
@@ -71,20 +81,28 @@ class SeriesReader:
         """Check every series of a batch."""
         if not hasattr(X, "__len__"):
             X = list(X)
-        is_table = is_pandas(X) or is_xarray(X) or native_frame(X) is not None
-        if is_pandas(X) and X.ndim == 2 and not is_long(X) and not is_nested(X):
-            refuse_long_columns(X, "X")
-        is_ragged = isinstance(X, dict) or getattr(X, "dtype", None) == np.dtype(object)
-        if not is_ragged and not (isinstance(X, list | tuple) and all(map(np.ndim, X[:1]))):
-            shape = getattr(X, "shape", (0,)) if is_table else to_floats(X, "X", gaps=True).shape
-            is_flat = len(shape) < 2 and not (is_pandas(X) and (is_long(X) or is_nested(X)))
-            if all(shape) and (is_flat or (shape == self.axes.shape and self.axes.grid[0] > 1)):
-                raise ValueError(f"X has shape {shape}, which is one series: call explain.")
-            X = X.toarray() if hasattr(X, "toarray") else X
-        return [
-            self.read(row, f"X[{number}]", label)
-            for number, (label, row) in enumerate(split_rows(X))
-        ]
+        X = X.toarray() if hasattr(X, "toarray") else X
+        width = (
+            X.shape[1] if self.columns is not None and len(getattr(X, "shape", ())) == 2 else None
+        )
+        if not (is_long(X, width) or (is_pandas(X) and is_nested(X)) or isinstance(X, dict)):
+            self._check_batch(X)
+        rows = enumerate(split_rows(X, width))
+        return [self.read(row, f"X[{number}]", label) for number, (label, row) in rows]
+
+    def _check_batch(self, X: Any) -> None:
+        if is_pandas(X) or native_frame(X) is not None:
+            shape = X.shape
+            if len(shape) == 2 and self.columns is None:
+                refuse_long_columns(as_pandas(X), "X")
+        elif is_xarray(X) or not len(X):
+            shape = getattr(X, "shape", (0,))
+        elif isinstance(X, list | tuple) or getattr(X, "dtype", None) == np.dtype(object):
+            shape = (0,) if np.ndim(X[0]) else (len(X),)
+        else:
+            shape = to_floats(X, "X", gaps=True).shape
+        if all(shape) and (len(shape) < 2 or (shape == self.axes.shape and self.axes.grid[0] > 1)):
+            raise ValueError(f"X has shape {shape}, which is one series: call explain.")
 
     def _is_row(self, x: Any, table: Any) -> bool:
         """Tell whether the labels run along one axis, as in a row of a wide table."""
@@ -183,9 +201,10 @@ def has_time_rows(x: Any, table: Any, channels: tuple[Any, ...] = ()) -> bool | 
         return True
     for answer, (rows, columns) in ((True, table.axes), (False, table.axes[::-1])):
         if (
-            is_time_like(rows)
-            or str(rows.name).lower() in TIME_DIMENSIONS
-            or str(columns.name).lower() in CHANNEL_DIMENSIONS
+            are_steps(rows)
+            or (are_channels(columns) and not is_text(rows))
+            or str(rows.name).lower() in TIME_NAMES
+            or str(columns.name).lower() in CHANNEL_NAMES
             or (is_text(channels) and set(channels) & set(columns))
         ):
             return answer
@@ -196,7 +215,7 @@ def refuse_long_columns(table: Any, name: str) -> None:
     """Refuse a table with a row for each time whose ids and times are still columns."""
     kinds = {label: dtype.kind for label, dtype in table.dtypes.items()}
     times = [label for label in kinds if kinds[label] in "mM"]
-    times += [label for label in kinds if str(label).lower() in TIME_DIMENSIONS - {"t"}]
+    times += [label for label in kinds if str(label).lower() in TIME_NAMES - {"t"}]
     ids = [label for label in kinds if str(label).lower().split("_")[-1] == "id"]
     ids += [label for label in kinds if kinds[label] in "OUT"]
     if is_time_like(table.index) and ids and not times:

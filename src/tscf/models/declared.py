@@ -1,9 +1,12 @@
 """What a model says about itself, read without importing its library."""
 
+import json
 import sys
 from typing import Any
 
 import numpy as np
+
+from tscf.data.reference import Habits
 
 REGRESSION_LOSSES = ("mse", "mae", "mean_", "huber", "log_cosh", "poisson")
 
@@ -69,6 +72,12 @@ def layers_of(model: Any) -> list[Any]:
     return [layer for part in model.layers for layer in layers_of(part)]
 
 
+def habits(model: Any) -> Habits:
+    """Return what a model says about its input."""
+    model = getattr(model, "__self__", model)
+    return Habits(getattr(model, "n_features_in_", None), library(model) == "sktime")
+
+
 def masking_value(model: Any) -> float | None:
     """Return the value that a Keras `Masking` layer skips."""
     layers = layers_of(model) if is_keras(model) else ()
@@ -98,6 +107,4 @@ def check_fitted(model: Any) -> None:
 def _objective(booster: Any) -> str:
     if library(booster) == "lightgbm":
         return str(booster.dump_model(num_iteration=1).get("objective", ""))
-    import json
-
     return str(json.loads(booster.save_config())["learner"]["objective"]["name"])

@@ -28,7 +28,9 @@ def find_layout(
         # skorch, and frozen TorchScript, do not cast their input.
         for typed in (layout, replace(layout, dtype=np.float32)):
             try:
-                call(typed.for_model(sample))
+                output = call(typed.for_model(sample))
+                if typed.has_times and np.shape(output)[:1] != (len(sample),):
+                    raise ValueError(f"it gave {len(output)} outputs for {len(sample)} series")
                 return typed
             except Exception as error:  # The first, in the likeliest layout, is raised below.
                 errors.append(error)
@@ -39,8 +41,11 @@ def find_layout(
             f"to one length. It said: {errors[0]}"
         ) from errors[0]
     refuse_gaps(reference, errors[0])
+    axes = reference.axes
+    is_built = reference.container in ("long", "nested") and axes.grid[0] > 1
+    hint = f" (channels_last={not axes.channels_last} would turn them)" if is_built else ""
     raise ValueError(
-        f"{name} failed on reference series of shape {reference.axes.shape}: {errors[0]}"
+        f"{name} failed on reference series of shape {axes.shape}{hint}: {errors[0]}"
     ) from errors[0]
 
 
@@ -83,7 +88,7 @@ def _candidates(model: Any, reference: Reference) -> list[Layout]:
     if reference.lengths is None and n_features == arrays[1].axes.shape[0]:
         return [_flat(arrays[1], own, getattr(model, "feature_names_in_", None))]
     if is_keras(model) or is_torch_module(model):
-        return _for_network(model, arrays, axes.positions is not None)
+        return _for_network(model, arrays, container not in ("array", "list"))
     if container == "wide":
         return [own, arrays[0]]
     return [own, *arrays] if container != "array" else arrays[: len(axes.shape)]
@@ -103,16 +108,20 @@ def _flat(flat: Layout, own: Layout, names: Any) -> Layout:
     return Layout(replace(flat.axes, positions=positions), "wide", names, own.template)
 
 
-def _for_network(model: Any, arrays: list[Layout], is_spelled: bool) -> list[Layout]:
-    """Return a network's layouts: arrays, in which a wide table's channels may stand apart."""
+def _for_network(model: Any, arrays: list[Layout], from_tables: bool) -> list[Layout]:
+    """Return a network's layouts. A table becomes the array that a Keras input declares."""
     declared = getattr(model, "input_shape", None) if is_keras(model) else None
     if isinstance(declared, list | dict):
         raise ValueError(
             "model has several inputs, and only one can be explained. Pass a function of that "
             "input which supplies the others."
         )
-    axes = arrays[0].axes
-    if is_spelled:
-        shape = axes.grid[::-1] if axes.channels_last else axes.grid
-        arrays = [*arrays, Layout(replace(axes, shape=shape, positions=None))]
-    return arrays
+    axes, container = arrays[0].axes, arrays[0].container
+    if not from_tables:
+        return arrays
+    is_last = axes.channels_last
+    if declared is not None and len(declared) == 3 and np.ptp(axes.grid):
+        is_last = declared[2] == axes.grid[0]
+    shape = axes.grid[::-1] if is_last else axes.grid
+    panel = Layout(replace(axes, shape=shape, channels_last=is_last, positions=None), container)
+    return [panel, *arrays] if declared is not None and len(declared) == 3 else [*arrays, panel]

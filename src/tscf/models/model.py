@@ -42,6 +42,8 @@ class Model(Predictor):
         Whether those are probabilities that flatten toward 0 and 1, so that log-odds tell more.
     reference_scores : ndarray of shape (m, K)
         `scores` for each of `rows`.
+    pace : float
+        The seconds that one series took while the model was read.
     follows_predict : bool
         Whether the scores are known to mislead, so that each use must ask for labels as well.
     """
@@ -71,6 +73,7 @@ class Model(Predictor):
         if self.readable is None:
             check_alone(self, reference)
         check_orientation(self, reference)
+        self.pace = self._budget.pace if self.readable is None else 0.0
 
     @property
     def is_graded(self) -> bool:

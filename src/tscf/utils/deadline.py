@@ -37,18 +37,27 @@ class Deadline:
 class Budget(Deadline):
     """A deadline that also counts the series scored, and learns how long each takes."""
 
-    def __init__(self, seconds: float = math.inf, rows: float = math.inf) -> None:
-        super().__init__(seconds)
-        self.n_rows, self._max_rows, self._seconds_spent = 0, rows, 0.0
+    def __init__(self, pace: float = 0.0) -> None:
+        super().__init__(math.inf)
+        self.n_rows, self._max_rows = 0, math.inf
+        # The `pace` known beforehand counts as much as this many rows.
+        self._n_timed, self._seconds_spent = 8, 8 * pace
 
-    def restart(self, allowance: Allowance) -> None:
-        """Start the clock again. Rows already counted still count."""
-        self._end, self._max_rows = time.perf_counter() + allowance.seconds, allowance.rows
+    def restart(self, allowance: Allowance, reserved_rows: int = 0) -> None:
+        """Start the clock, keeping some rows and their time back. Rows counted so far count."""
+        reserved = min(reserved_rows * self.pace, allowance.seconds / 2)
+        self._end = time.perf_counter() + allowance.seconds - reserved
+        self._max_rows = allowance.rows - reserved_rows
+
+    @property
+    def pace(self) -> float:
+        """The seconds that one series takes."""
+        return self._seconds_spent / self._n_timed
 
     @property
     def affordable(self) -> int:
         """How many more series fit both limits, at the pace so far."""
-        in_time = self.remaining * max(self.n_rows, 1) / max(self._seconds_spent, 1e-9)
+        in_time = self.remaining / max(self.pace, 1e-9)
         return int(max(min(self._max_rows - self.n_rows, in_time, 1e9), 0))
 
     @property
@@ -62,4 +71,5 @@ class Budget(Deadline):
         started = time.perf_counter()
         yield
         self.n_rows += n_rows
+        self._n_timed += n_rows
         self._seconds_spent += time.perf_counter() - started
