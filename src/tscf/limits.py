@@ -194,7 +194,11 @@ class KeepTotal(Constraint):
         for _ in range(self.n_shifts):
             excess = change.sum(axis=2, keepdims=True)
             free = moved & np.where(excess > 0, change > lowest, change < highest)
-            shift = free * excess / np.maximum(free.sum(axis=2, keepdims=True), 1)
+            # Points that barely moved take less of the shift, so a tapered edge gets no step.
+            sizes = np.abs(batch - self.x) * free
+            count = np.maximum(free.sum(axis=2, keepdims=True), 1)
+            shares = np.minimum(sizes, sizes.sum(axis=2, keepdims=True) / count)
+            shift = excess * shares / np.maximum(shares.sum(axis=2, keepdims=True), 1e-300)
             change = np.clip(change - _round_keeping_sum(shift, step), lowest, highest)
         ups, downs = np.maximum(change, 0), np.maximum(-change, 0)
         total = np.minimum(ups.sum(axis=2, keepdims=True), downs.sum(axis=2, keepdims=True))
