@@ -23,6 +23,15 @@ from sklearn.tree import DecisionTreeClassifier
 from xgboost import XGBClassifier
 
 from tscf import Constraints, NoCounterfactualWarning, PrototypeMIQP
+from tscf.data.reference import read_reference
+from tscf.models.model import Model
+
+
+def read(model, data, **options):
+    view = Model(model, read_reference(data), **options)
+    if view.readable is None:
+        raise view.unreadable
+    return view.readable
 
 
 def lightgbm(**options):
@@ -69,7 +78,7 @@ def fitted(model, X, y):
 
 def assert_scores_match(model, X, tolerance=1e-5):
     """Compare on the data, and on and beside each cut in float64 and float32 steps."""
-    copy = PrototypeMIQP(model, X)._scores
+    copy = read(model, X)
     splits = np.flatnonzero(copy.forest.feature >= 0)[:300]
     points, cuts = copy.forest.feature[splits], copy.forest.threshold[splits]
     rounded, rows = cuts.astype("f4"), [flat(X)]
@@ -232,7 +241,7 @@ class Cautious(ensemble.RandomForestClassifier):
 def test_anything_else_is_refused_by_name(model, name):
     X, y = bumps(n_classes=3)
     X[:, 0] = y
-    with pytest.raises(TypeError, match=f"{name}.*Glacier"):
+    with pytest.raises(TypeError, match=f"{name}.*Splice"):
         PrototypeMIQP(fitted(model, X, y), X)
 
 
@@ -247,7 +256,7 @@ def test_categorical_boosters_and_functions_are_refused():
     ):
         with pytest.raises(TypeError, match="categorical"):
             PrototypeMIQP(model, table)
-    with pytest.raises(TypeError, match=r"<lambda>.*Glacier"):
+    with pytest.raises(TypeError, match=r"<lambda>.*Splice"):
         PrototypeMIQP(lambda batch: batch[:, 0] > 1, X)
 
 
@@ -307,7 +316,7 @@ def test_an_outlier_in_the_data_loosens_no_tolerance(scaled):
     model = make_pipeline(*steps, linear_model.LogisticRegression()).fit(X, y)
     data = X.copy()
     data[7, 3] = 1e12
-    copy = PrototypeMIQP(model, data)._scores
+    copy = read(model, data)
     missed = np.abs(np.diff(copy.scores(X))[:, 0] - model.decision_function(X))
     assert (missed <= copy.error(X)).all() and copy.error(X).max() < 1e-9
 
@@ -320,5 +329,5 @@ class LastClassTakesTies(ensemble.RandomForestClassifier):
 def test_a_rule_for_ties_is_trusted_only_if_the_model_follows_it():
     X, y = bumps(noise=3.0)
     for kind, follows in ((ensemble.RandomForestClassifier, True), (LastClassTakesTies, False)):
-        copy = PrototypeMIQP(kind(4, random_state=0).fit(X, y), X)._scores
+        copy = read(kind(4, random_state=0).fit(X, y), X)
         assert copy.exact[copy.forest.feature < 0].all() == copy.exact.any() == follows

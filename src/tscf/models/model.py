@@ -113,12 +113,10 @@ class Model(Predictor):
 
     def expected_output(self, series: Sequence[Series]) -> NDArray[Any] | None:
         """Return the output that the compiled copy foretells, if it does so beyond doubt."""
-        batch = None if self.readable is None else np.array([row.values for row in series])
-        if self.readable is None or batch is None or np.isnan(batch).any():
+        # Values are foretold only to rounding, which cannot place one on the end of a range.
+        if self.readable is None or self.kind != "labels":
             return None
-        if self.kind != "labels":
-            return self.readable.scores(batch) if self.kind == "values" else None
-        numbers = self.readable.clear_winners(batch)
+        numbers = self.readable.clear_winners(np.array([row.values for row in series]))
         return None if -1 in numbers else np.array(self.classes, object)[numbers, None]
 
     def is_same(self, expected: NDArray[Any], real: NDArray[Any]) -> bool:
@@ -133,10 +131,14 @@ class Model(Predictor):
         Unless `trusted`, the model's own `predict` is asked at every step.
         """
         gaps = np.isnan(series.values)
-        readable = self.readable if trusted else None
+        readable, unreadable = self.readable if trusted else None, self.unreadable
         if readable is not None and gaps.any():
-            readable = None
+            try:
+                readable = readable.at_gaps(gaps)
+            except UnsupportedModelError as error:
+                readable, unreadable = None, error.with_traceback(None)
         view = copy.copy(self.uncompiled if readable is None else self)
+        view.unreadable = unreadable
         view._series, view._budget, view._gaps = series, budget, gaps if gaps.any() else None
         view.readable, view.follows_predict = readable, self.follows_predict or not trusted
         return view
@@ -206,6 +208,9 @@ class Model(Predictor):
     def _read(self) -> None:
         from tscf.models.trees.reading import read_model
 
+        if self._reference.lengths is not None:
+            self.unreadable = unsupported(self.model, "the series are of unequal length")
+            return
         try:
             self.readable = read_model(self, self._reference.take(self.rows))
         except UnsupportedModelError as error:
@@ -225,9 +230,7 @@ class Model(Predictor):
     def _score_reference(self) -> None:
         reference, source = self._reference, self.source
         if self.readable is not None:
-            has_gaps = reference.observed is not reference.given
-            batch = reference.take(self.rows)
-            self.reference_scores = self.scores(np.nan_to_num(batch) if has_gaps else batch)
+            self.reference_scores = self.scores(reference.take(self.rows))
         elif self.is_multi_label or (self.kind == "labels" and source is not None):
             self.reference_scores = self.own_scores(reference.rows(self.rows))
         else:

@@ -1,24 +1,10 @@
-"""Additive trees as flat arrays, and their compiled scorer."""
-
-from typing import NamedTuple
+"""The compiled scorer of additive trees."""
 
 import numpy as np
 
-from tscf.data.arrays import Floats, Ints
+from tscf.data.arrays import Floats
+from tscf.models.trees.nodes import LEAF, Forest
 from tscf.utils.jit import kernel
-
-LEAF = -1
-
-
-class Forest(NamedTuple):
-    """Additive trees. The scores are `bias` plus the `value` of the leaf reached in each tree."""
-
-    roots: Ints
-    feature: Ints  # the point that a node tests, or LEAF
-    threshold: Floats  # the largest float64 that goes to the first child
-    children: Ints  # (nodes, 2)
-    value: Floats  # (nodes, scores)
-    bias: Floats
 
 
 @kernel

@@ -1,7 +1,9 @@
-"""Take the wrappers off a model, and measure what its preprocessing does to each point."""
+"""Measure what a model's preprocessing does to each point, and to a gap there."""
 
-import warnings
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -14,59 +16,49 @@ from tscf.models.trees.readers.parsed import unsupported
 AFFINE_TOLERANCE = 1e-5
 # Probes go this many ranges beyond the data, where any clipping or curving shows.
 FAR = 100.0
-# More rows would make the median slower and no more ordinary.
-CENTRE_ROWS = 64
+# The rule for gaps is checked on this many series, from a tenth missing to all.
+N_GAPPED = 16
 _SIGN_BIT = np.int64(-(2**63))
 
 
-class Unwrapped(NamedTuple):
-    """A bare estimator, the steps before it, and the wrapper that moves its threshold, if any."""
-
-    estimator: Any
-    steps: list[Any]
-    thresholded: Any
-
-
-def unwrap(model: Any) -> Unwrapped:
-    """Look through pipelines, fitted searches and decision thresholds."""
-    steps: list[Any] = []
-    thresholded = None
-    while True:
-        kinds = {kind.__name__ for kind in type(model).__mro__}
-        if "Pipeline" in kinds:
-            steps += [step for _, step in model.steps[:-1] if hasattr(step, "transform")]
-            model = model.steps[-1][1]
-        elif "BaseThresholdClassifier" in kinds:
-            thresholded, model = model, getattr(model, "estimator_", model.estimator)
-        elif "FrozenEstimator" in kinds:
-            model = model.estimator
-        elif hasattr(model, "best_estimator_"):
-            model = model.best_estimator_
-        else:
-            return Unwrapped(model, steps, thresholded)
-
-
 class Preprocessing:
-    """The affine map from a flat series to an estimator's features, found by probing it."""
+    """The affine map from a flat series to an estimator's features, found by probing it.
 
-    def __init__(self, steps: list[Any], layout: Layout, reference: Floats) -> None:
-        self._steps, self._layout = steps, layout
+    Attributes
+    ----------
+    steps : tuple
+        The transformers.
+    probes, gapped : ndarray of shape (p, P)
+        Series to try the estimator on, and some of them with gaps.
+    """
+
+    def __init__(self, steps: tuple[Any, ...], layout: Layout, probes: Floats, span: Floats):
+        self.steps, self._layout, self.probes = steps, layout, probes
         # The median stays among ordinary values, however far an outlier lies.
-        self._centre = np.median(reference[:: len(reference) // CENTRE_ROWS + 1], axis=0)
-        self._span = np.ptp(reference, axis=0) + 1e-3 * np.abs(self._centre)
+        self._centre = np.median(probes, axis=0)
+        self._span = span + 1e-3 * np.abs(self._centre)
         self._span[self._span == 0] = 1.0
         for count in range(1, len(steps) + 1):
             if not self._is_affine(count):
                 raise unsupported(steps[count - 1], "it clips or is otherwise not a linear step")
         self._origin = self.features(self._centre[None])[0]
         self._source, self._slope = self._find_sources()
+        shares = np.linspace(0.1, 1.0, N_GAPPED)[:, None]
+        gaps = np.random.default_rng(0).random((N_GAPPED, len(span))) < shares
+        self.gapped = np.where(gaps, np.nan, probes[np.arange(N_GAPPED) % len(probes)])
 
     def estimator_input(self, series: Floats, n_steps: int | None = None) -> Any:
-        """Return what the estimator itself receives for flat series."""
-        rows = self._layout.for_model(series.reshape(len(series), *self._layout.axes.grid))
-        for step in self._steps[:n_steps]:
+        """Return what the estimator itself receives for flat series, in their own precision."""
+        layout = replace(self._layout, dtype=series.dtype)
+        rows = layout.for_model(series.reshape(len(series), *layout.axes.grid))
+        for step in self.steps[:n_steps]:
             rows = step.transform(rows)
         return rows
+
+    def call(self, method: Callable[[Any], Any], series: Floats) -> Floats:
+        """Return what one of the estimator's methods gives for flat series, as ``(n, outputs)``."""
+        output = call_in_chunks(lambda part: method(self.estimator_input(part)), series)
+        return np.asarray(output, dtype=float).reshape(len(series), -1)
 
     def features(self, series: Floats, n_steps: int | None = None) -> Floats:
         """Return `estimator_input` as a flat float array."""
@@ -78,18 +70,36 @@ class Preprocessing:
 
         return call_in_chunks(transform, series)
 
+    @cached_property
+    def fills(self) -> Floats:
+        """Each feature of a series that is all gaps: NaN, or what an imputer puts there."""
+        missing = np.full((1, len(self._centre)), np.nan)
+        fills = self.features(missing)[0]
+        if self._source is None or not self.steps:
+            return fills
+        if (is_flag := self._slope == 0).any():  # An imputer's indicator follows only its gap.
+            found = self.features(np.where(self._bits, np.nan, self._centre))
+            self._source[is_flag] = self._spelled(found != self._origin)[is_flag]
+        gaps = np.isnan(self.gapped)
+        whole = self.features(np.where(gaps, self._centre, self.gapped))
+        expected = np.where(gaps[:, self._source], fills, whole)
+        if not np.allclose(self.features(self.gapped), expected, 1e-12, 0.0, equal_nan=True):
+            raise unsupported(self._imputer(), "it fills a gap from the rest of the series")
+        return fills
+
     def pull_back_weights(self, weights: Floats) -> Floats:
-        """Return the weights on points that match ``(classes, features)`` weights on features."""
-        n_points = len(self._centre)
+        """Return the weights on points that match ``(scores, features)`` weights on features."""
         if self._source is not None:
-            return np.array(
-                [np.bincount(self._source, row * self._slope, n_points) for row in weights]
-            )
-        pulled = np.empty((len(weights), n_points))
-        for points in chunks(n_points, n_points):
-            steps = np.eye(points.stop - points.start, n_points, points.start) * self._span
-            pulled[:, points] = weights @ (self.features(self._centre + steps) - self._origin).T
-        return pulled / self._span
+            return self._by_point(weights * self._slope)
+        return self._point_effects(weights, self._centre + self._span) / self._span
+
+    def pull_back_gaps(self, weights: Floats, pulled: Floats) -> Floats:
+        """Return what a gap at each point adds to the scores, given the `pulled` weights."""
+        if np.isnan(self.fills).any():
+            raise ValueError("it takes no NaN")
+        if self._source is not None:
+            return self._by_point(weights * (self.fills - self._origin)) + pulled * self._centre
+        return self._point_effects(weights, np.nan * self._centre) + pulled * self._centre
 
     def pull_back_splits(
         self, features: Ints, thresholds: Floats, dtype: type
@@ -101,12 +111,12 @@ class Preprocessing:
         if self._source is None:
             mixing = next(
                 step
-                for count, step in enumerate(self._steps, 1)
+                for count, step in enumerate(self.steps, 1)
                 if self._find_sources(count)[0] is None
             )
             raise unsupported(mixing, "it mixes several points into one feature of a tree")
         points, slope = self._source[features], self._slope[features]
-        if not self._steps:
+        if not self.steps:
             return points, thresholds, slope < 0
         with np.errstate(all="ignore"):
             guess = self._centre[points] + (thresholds - self._origin[features]) / slope
@@ -140,30 +150,64 @@ class Preprocessing:
             low, high = np.where(before, middle, low), np.where(before, high, middle)
         return _ranks(low).view(np.float64)
 
+    def _by_point(self, amounts: Floats) -> Floats:
+        return np.array([np.bincount(self._source, row, len(self._centre)) for row in amounts])
+
+    def _point_effects(self, weights: Floats, values: Floats) -> Floats:
+        """Return how the scores move when one point of the centre takes its value in `values`."""
+        n_points = len(self._centre)
+        effects = np.empty((len(weights), n_points))
+        for points in chunks(n_points, n_points):
+            is_moved = np.eye(points.stop - points.start, n_points, points.start, dtype=bool)
+            found = self.features(np.where(is_moved, values, self._centre))
+            effects[:, points] = weights @ (found - self._origin).T
+        return effects
+
+    def _imputer(self) -> Any:
+        """Return the first step that takes NaN away, or else the last."""
+        for count, step in enumerate(self.steps, 1):
+            if not np.isnan(self.features(self.gapped[:1], count)).any():
+                return step
+        return self.steps[-1]
+
     def _is_affine(self, n_steps: int) -> bool:
-        rng = np.random.default_rng(0)
-        steps = rng.uniform(-0.5, 0.5, (2, len(self._span))) * self._span
-        shares = np.array([[0, 0], [1, 0], [0, 1], [1, 1], [-1, 0.5], [FAR, 0], [-FAR, FAR]])
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                found = self.features(self._centre + shares @ steps, n_steps)
-        except ValueError:  # An affine step takes any finite input.
-            return False
-        expected = found[0] + shares @ (found[1:3] - found[0])
-        size = np.abs(found[:3]).max(axis=0) * (1 + np.abs(shares).sum(axis=1, keepdims=True))
-        return bool((np.abs(found - expected) <= AFFINE_TOLERANCE * size + 1e-9 * size.max()).all())
+        steps = np.random.default_rng(0).uniform(-0.5, 0.5, (2, len(self._span))) * self._span
+        # A step that makes features may be slow, and three series on a line give it away.
+        on_line = np.array([[0], [1], [-0.7]])
+        in_plane = np.array([[0, 0], [1, 0], [0, 1], [1, 1], [-1, 0.5], [FAR, 0], [-FAR, FAR]])
+        for shares in (on_line, in_plane):
+            rank = shares.shape[1]
+            try:
+                found = self.features(self._centre + shares @ steps[:rank], n_steps)
+            except ValueError:  # An affine step takes any finite input.
+                return False
+            expected = found[0] + shares @ (found[1 : rank + 1] - found[0])
+            size = np.abs(found[:3]).max(axis=0) * (1 + np.abs(shares).sum(axis=1, keepdims=True))
+            if not (np.abs(found - expected) <= AFFINE_TOLERANCE * size + 1e-9 * size.max()).all():
+                return False
+        return True
+
+    @cached_property
+    def _bits(self) -> Ints:
+        """The binary digits of each point's number, a row a digit."""
+        n_points = len(self._centre)
+        return (np.arange(n_points) >> np.arange(n_points.bit_length())[:, None]) & 1
+
+    def _spelled(self, followed: Bools) -> Ints:
+        """Return each feature's point. It follows exactly those rows of `_bits` that move it."""
+        return np.minimum((1 << np.arange(len(followed))) @ followed, len(self._centre) - 1)
 
     def _find_sources(self, n_steps: int | None = None) -> tuple[Any, Any]:
         """Return the point behind each feature and its slope, or None if features mix points."""
         n_points = len(self._centre)
-        # A feature follows exactly those probes that move its point, which spells out its number.
-        bits = (np.arange(n_points) >> np.arange(n_points.bit_length())[:, None]) & 1
+        if not self.steps:
+            source = self.features(np.arange(n_points, dtype=float)[None])[0].astype(np.int64)
+            return source, np.ones(len(source))
         trial = np.random.default_rng(0).uniform(0.5, 1.0, n_points)
-        moves = np.vstack([np.zeros(n_points), np.ones(n_points), trial, bits])
+        moves = np.vstack([np.zeros(n_points), np.ones(n_points), trial, self._bits])
         found = self.features(self._centre + moves * self._span, n_steps)
         shifts = found[1:] - found[0]
-        followed = np.abs(shifts[2:]) > 0.5 * np.abs(shifts[0])
-        source = np.minimum((1 << np.arange(len(bits))) @ followed, n_points - 1)
+        source = self._spelled(np.abs(shifts[2:]) > 0.5 * np.abs(shifts[0]))
         expected = moves[1:, source] * shifts[0]
         if (np.abs(shifts - expected) > 100 * AFFINE_TOLERANCE * np.abs(shifts[0])).any():
             return None, None

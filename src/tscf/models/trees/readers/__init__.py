@@ -3,39 +3,43 @@
 from collections.abc import Callable
 from typing import Any
 
+from tscf.models.trees.readers import sklearn
+from tscf.models.trees.readers.catboost import read_catboost
 from tscf.models.trees.readers.lightgbm import read_lightgbm
-from tscf.models.trees.readers.parsed import ParsedModel, unsupported
-from tscf.models.trees.readers.sklearn import (
-    read_adaboost,
-    read_bagging,
-    read_forest,
-    read_gradient_boosting,
-    read_hist_gradient_boosting,
-    read_linear,
-    read_svc,
-)
+from tscf.models.trees.readers.parsed import ParsedModel, lineage, unsupported
 from tscf.models.trees.readers.xgboost import read_xgboost
 
-# Keyed by the name of a class, or of one that it inherits from, so no library need be imported.
+# Keyed by a model's class, or by one that it inherits from.
 READERS: dict[str, Callable[[Any], ParsedModel]] = {
-    "DecisionTreeClassifier": read_forest,
-    "ForestClassifier": read_forest,
-    "BaggingClassifier": read_bagging,
-    "AdaBoostClassifier": read_adaboost,
-    "GradientBoostingClassifier": read_gradient_boosting,
-    "HistGradientBoostingClassifier": read_hist_gradient_boosting,
-    "XGBClassifier": read_xgboost,
-    "LGBMClassifier": read_lightgbm,
-    "LinearClassifierMixin": read_linear,
-    "BaseSVC": read_svc,
+    "sklearn.BaseDecisionTree": sklearn.read_forest,
+    "sklearn.BaseForest": sklearn.read_forest,
+    "sklearn.IsolationForest": sklearn.read_isolation_forest,
+    "sklearn.BaseBagging": sklearn.read_bagging,
+    "sklearn.AdaBoostClassifier": sklearn.read_adaboost,
+    "sklearn.AdaBoostRegressor": sklearn.read_adaboost_regressor,
+    "sklearn.BaseGradientBoosting": sklearn.read_gradient_boosting,
+    "sklearn.BaseHistGradientBoosting": sklearn.read_hist_gradient_boosting,
+    "sklearn.LinearClassifierMixin": sklearn.read_linear,
+    "sklearn.LinearModel": sklearn.read_linear,
+    "sklearn.BaseSGDRegressor": sklearn.read_linear,
+    "sklearn._GeneralizedLinearRegressor": sklearn.read_linear,
+    "sklearn.PLSRegression": sklearn.read_linear,
+    "sklearn.BaseSVC": sklearn.read_svm,
+    "sklearn.SVR": sklearn.read_svm,
+    "sklearn.NuSVR": sklearn.read_svm,
+    "xgboost.XGBModel": read_xgboost,
+    "xgboost.Booster": read_xgboost,
+    "lightgbm.LGBMModel": read_lightgbm,
+    "lightgbm.Booster": read_lightgbm,
+    "catboost.CatBoost": read_catboost,
 }
 
 
 def read_estimator(estimator: Any) -> ParsedModel:
     """Return the trees or coefficients of a bare estimator, or refuse it by name."""
-    for kind in type(estimator).__mro__:
-        if kind.__name__ in READERS:
-            return READERS[kind.__name__](estimator)
+    for kind in lineage(estimator):
+        if kind in READERS:
+            return READERS[kind](estimator)
     raise unsupported(
-        estimator, "it is not among the tree ensembles and linear classifiers that it knows"
+        estimator, "it is not among the tree ensembles and linear models that it knows"
     )

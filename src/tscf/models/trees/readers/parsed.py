@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from tscf.data.arrays import Floats
+
+Link = Literal["identity", "log", "logit"]
 
 
 class UnsupportedModelError(TypeError, ValueError):
@@ -21,45 +23,63 @@ class Tree(NamedTuple):
     threshold: ArrayLike  # a feature up to and including this goes left
     left: ArrayLike
     right: ArrayLike
-    value: Floats  # (nodes, classes)
+    gap_goes_left: ArrayLike
+    value: Floats  # (nodes, scores)
 
 
 @dataclass(frozen=True)
 class ParsedModel:
-    """An estimator's class scores, less a constant that is measured afterwards.
+    """An estimator's scores, less a constant that is measured afterwards.
+
+    A classifier with one score gives the second class's margin.
 
     Attributes
     ----------
     own_scores : callable
-        The library's own scores for a batch of features. One column is the second class's margin.
+        The library's own scores for a batch of features.
     trees, coefficients
-        The additive trees, or else the ``(classes, features)`` linear weights.
-    casts_to_float32 : bool
-        Whether features are rounded before they meet the thresholds.
-    rounding : float
-        A margin that the library's own arithmetic cannot lose.
+        The additive trees, or else the ``(scores, features)`` linear weights.
+    link : str or None
+        What turns the output of `predict` into the scores. None if that is a label.
+    casts_to_float32, adds_in_float32 : bool
+        Whether features are rounded before they meet the thresholds, and sums after each tree.
     is_probability : bool
         Whether the scores are the model's probabilities, which are the mean over its trees.
+    median_weights : ndarray or None
+        The trees' weights, if the model takes their median and not their sum.
     """
 
     own_scores: Callable[[Any], Any]
     trees: Sequence[Tree] = ()
     coefficients: Floats | None = None
+    link: Link | None = None
     casts_to_float32: bool = False
-    rounding: float = 1e-9
+    adds_in_float32: bool = False
     is_probability: bool = False
+    median_weights: Floats | None = None
 
 
-def one_class_values(values: ArrayLike, group: int, n_groups: int) -> Floats:
-    """Return a boosted tree's leaf values as class scores. A lone group is the second class."""
-    table = np.zeros((np.size(values), max(n_groups, 2)))
-    table[:, group if n_groups > 1 else 1] = np.ravel(values)
+def one_column(values: ArrayLike, column: int, n_columns: int) -> Floats:
+    """Return the leaf values of a boosted tree that adds to one score only."""
+    table = np.zeros((np.size(values), n_columns))
+    table[:, column] = np.ravel(values)
     return table
+
+
+def linked(predict: Callable[[Any], Any], link: Link) -> Callable[[Any], Any]:
+    """Return the function that gives a regressor's scores."""
+    return (lambda rows: np.log(predict(rows), dtype=float)) if link == "log" else predict
+
+
+def lineage(model: Any) -> list[str]:
+    """Return a model's class and its bases as "library.Class", so that none need be imported."""
+    return [f"{kind.__module__.split('.')[0]}.{kind.__name__}" for kind in type(model).__mro__]
 
 
 def unsupported(model: Any, why: str) -> UnsupportedModelError:
     """Return the error that refuses `model` by name."""
     name = getattr(model, "__name__", type(model).__name__)
     return UnsupportedModelError(
-        f"PrototypeMIQP cannot read this {name}: {why}. Use Glacier, which takes any classifier."
+        f"PrototypeMIQP cannot read this {name}: {why}. "
+        "Use Splice or Glacier, which take any model."
     )

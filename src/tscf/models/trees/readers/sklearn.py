@@ -1,28 +1,36 @@
 """Readers for scikit-learn's tree ensembles and linear models."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from tscf.data.arrays import Floats
-from tscf.models.trees.readers.parsed import ParsedModel, Tree, one_class_values, unsupported
+from tscf.data.arrays import Floats, Ints
+from tscf.models.trees.readers.parsed import (
+    Link,
+    ParsedModel,
+    Tree,
+    linked,
+    one_column,
+    unsupported,
+)
 
 
 def read_forest(model: Any) -> ParsedModel:
-    """Read a decision tree, random forest or extra trees: the mean of the leaves' shares."""
+    """Read a decision tree, random forest or extra trees: the mean of the leaves."""
     members = getattr(model, "estimators_", [model])
-    trees = [_tree(member, member.tree_.value[:, 0] / len(members)) for member in members]
-    return ParsedModel(model.predict_proba, trees, casts_to_float32=True, is_probability=True)
+    return _averaged(model, [_tree(member, _values(member) / len(members)) for member in members])
 
 
 def read_bagging(model: Any) -> ParsedModel:
     """Read bagged trees, each of which saw only some of the features and classes."""
     trees = []
     for member, features in zip(_tree_members(model), model.estimators_features_):
-        value = np.zeros((member.tree_.node_count, len(model.classes_)))
-        value[:, member.classes_.astype(int)] = member.tree_.value[:, 0] / len(model.estimators_)
-        trees.append(_tree(member, value)._replace(feature=features[member.tree_.feature.clip(0)]))
-    return ParsedModel(model.predict_proba, trees, casts_to_float32=True, is_probability=True)
+        value = _values(member) / len(model.estimators_)
+        if hasattr(model, "classes_"):
+            value = value @ np.eye(len(model.classes_))[member.classes_.astype(int)]
+        trees.append(_tree(member, value, features))
+    return _averaged(model, trees)
 
 
 def read_adaboost(model: Any) -> ParsedModel:
@@ -30,55 +38,93 @@ def read_adaboost(model: Any) -> ParsedModel:
     n_classes, trees = len(model.classes_), []
     shares = model.estimator_weights_ / model.estimator_weights_.sum()
     for member, share in zip(_tree_members(model), shares):
-        winners = member.tree_.value[:, 0].argmax(axis=1)[:, None] == np.arange(n_classes)
+        winners = _values(member).argmax(axis=1)[:, None] == np.arange(n_classes)
         trees.append(_tree(member, np.where(winners, share, -share / (n_classes - 1))))
     return ParsedModel(model.decision_function, trees, casts_to_float32=True)
 
 
+def read_adaboost_regressor(model: Any) -> ParsedModel:
+    """Read AdaBoost.R2, which predicts the weighted median of its trees."""
+    trees = [_tree(member, _values(member)) for member in _tree_members(model)]
+    weights = model.estimator_weights_[: len(trees)]
+    return _scored(model, trees, casts_to_float32=True, median_weights=weights)
+
+
 def read_gradient_boosting(model: Any) -> ParsedModel:
-    """Read GradientBoostingClassifier."""
+    """Read GradientBoostingClassifier or GradientBoostingRegressor."""
     if model.init not in (None, "zero"):
         raise unsupported(model, "it has a custom init estimator")
     trees = [
-        _tree(member, one_class_values(model.learning_rate * member.tree_.value, group, len(stage)))
+        _tree(member, one_column(model.learning_rate * member.tree_.value, column, len(stage)))
         for stage in model.estimators_
-        for group, member in enumerate(stage)
+        for column, member in enumerate(stage)
     ]
-    return ParsedModel(model.decision_function, trees, casts_to_float32=True)
+    return _scored(model, trees, casts_to_float32=True)
 
 
 def read_hist_gradient_boosting(model: Any) -> ParsedModel:
-    """Read HistGradientBoostingClassifier, whose trees have no public form."""
+    """Read histogram gradient boosting, whose trees have no public form."""
     if model.is_categorical_ is not None and model.is_categorical_.any():
         raise unsupported(model, "it has categorical splits")
     trees = []
     for stage in model._predictors:
-        for group, predictor in enumerate(stage):
+        for column, predictor in enumerate(stage):
             nodes = predictor.nodes
             left = np.where(nodes["is_leaf"], -1, nodes["left"].astype(np.int64))
-            value = one_class_values(nodes["value"], group, len(stage))
-            trees.append(
-                Tree(nodes["feature_idx"], nodes["num_threshold"], left, nodes["right"], value)
-            )
-    return ParsedModel(model.decision_function, trees)
+            tests = nodes["feature_idx"], nodes["num_threshold"]
+            value = one_column(nodes["value"], column, len(stage))
+            trees.append(Tree(*tests, left, nodes["right"], nodes["missing_go_to_left"], value))
+    return _scored(model, trees)
+
+
+def read_isolation_forest(model: Any) -> ParsedModel:
+    """Read IsolationForest, whose anomaly score is ``2 ** -(mean path length / c(n))``.
+
+    The margin of the normal class is that exponent's distance from the one at the threshold.
+    """
+    from sklearn.ensemble._iforest import _average_path_length
+
+    trees, total = [], len(model.estimators_) * _average_path_length([model.max_samples_])[0]
+    for member, features in zip(model.estimators_, model.estimators_features_):
+        tree = member.tree_
+        lengths = tree.compute_node_depths() - 1 + _average_path_length(tree.n_node_samples)
+        is_subset = len(features) < model.n_features_in_
+        trees.append(_tree(member, lengths[:, None] / total, features if is_subset else None))
+    return ParsedModel(
+        lambda rows: np.log2(model.offset_ / model.score_samples(rows)),
+        trees,
+        casts_to_float32=True,
+    )
 
 
 def read_linear(model: Any) -> ParsedModel:
     """Read a model that scores ``X @ coef_.T + intercept_``."""
     coefficients = model.coef_.toarray() if hasattr(model.coef_, "toarray") else model.coef_
-    coefficients = np.atleast_2d(coefficients).astype(float)
-    if len(coefficients) == 1:
-        coefficients = np.vstack([np.zeros_like(coefficients), coefficients])
-    return ParsedModel(model.decision_function, coefficients=coefficients)
+    return _scored(model, coefficients=np.atleast_2d(coefficients))
 
 
-def read_svc(model: Any) -> ParsedModel:
-    """Read a two-class SVC or NuSVC with a linear kernel."""
+def read_svm(model: Any) -> ParsedModel:
+    """Read a support vector regressor or two-class classifier with a linear kernel."""
     if model.kernel != "linear":
         raise unsupported(model, f"its kernel is {model.kernel!r}, not 'linear'")
-    if len(model.classes_) > 2:
+    if len(getattr(model, "classes_", ())) > 2:
         raise unsupported(model, "with several classes it votes pair by pair, unlike LinearSVC")
     return read_linear(model)
+
+
+def _averaged(model: Any, trees: list[Tree]) -> ParsedModel:
+    if hasattr(model, "classes_"):
+        return ParsedModel(model.predict_proba, trees, casts_to_float32=True, is_probability=True)
+    return _scored(model, trees, casts_to_float32=True)
+
+
+def _scored(model: Any, trees: Sequence[Tree] = (), **fields: Any) -> ParsedModel:
+    """Return a classifier that follows its `decision_function`, or a regressor with its link."""
+    if hasattr(model, "classes_"):
+        return ParsedModel(model.decision_function, trees, **fields)
+    loss = getattr(model, "_loss", getattr(model, "_base_loss", None))
+    link: Link = "log" if type(getattr(loss, "link", None)).__name__ == "LogLink" else "identity"
+    return ParsedModel(linked(model.predict, link), trees, link=link, **fields)
 
 
 def _tree_members(model: Any) -> list[Any]:
@@ -89,6 +135,13 @@ def _tree_members(model: Any) -> list[Any]:
     return model.estimators_
 
 
-def _tree(member: Any, value: Floats) -> Tree:
+def _values(member: Any) -> Floats:
+    """Return each node's class shares, or its outputs."""
+    return member.tree_.value.reshape(member.tree_.node_count, -1)
+
+
+def _tree(member: Any, value: Floats, features: Ints | None = None) -> Tree:
     tree = member.tree_
-    return Tree(tree.feature, tree.threshold, tree.children_left, tree.children_right, value)
+    tested = tree.feature if features is None else features[tree.feature.clip(0)]
+    children = tree.children_left, tree.children_right
+    return Tree(tested, tree.threshold, *children, tree.missing_go_to_left, value)
