@@ -44,7 +44,7 @@ from tscf import Glacier
 def test_tabular_models_flip_closer_than_any_reference_series(model, n_classes):
     X, y = bumps(channels=2, length=32, n_classes=n_classes)
     labels = model.fit(flat(X), y).predict(flat(X))
-    for result in Glacier(model, X).explain_batch(X[:4]):
+    for result in Glacier(model, X, robustness=0).explain_batch(X[:4]):
         assert_flips(model, result)
         nearest = np.linalg.norm(flat(X[labels == result.target] - result.original), axis=1).min()
         assert np.linalg.norm(result.change) < 0.8 * nearest
@@ -78,7 +78,7 @@ def test_time_series_libraries(path, options, has_scores):
     model = getattr(importlib.import_module(module), name)(**options).fit(
         X, np.array(["a", "b"])[y]
     )
-    for result in Glacier(model, X).explain_batch(X[:2]):
+    for result in Glacier(model, X, tau=0.5).explain_batch(X[:2]):
         assert result.valid and model.predict(result.counterfactual[None]) == result.target
         assert (0.5 <= result.confidence < 0.9) == has_scores
 
@@ -139,7 +139,7 @@ def test_a_threshold_that_the_reference_data_hides():
 
 
 def test_a_function_that_returns_nonsense_is_named():
-    with pytest.raises(ValueError, match="for each of the 60 series"):
+    with pytest.raises(ValueError, match="for each of the 2 series"):
         Glacier(lambda batch: np.zeros(3), X)
     with pytest.raises(ValueError, match="NaN"):
         Glacier(lambda batch: np.full((len(batch), 2), np.nan), X)

@@ -276,9 +276,9 @@ def test_alternatives_are_valid_different_and_best_first(Explainer):
         assert 3 <= len(results) <= 4
         lengths = [np.linalg.norm(result.change) for result in results]
         # Splice's cost also counts points and pieces, and answers less firm than asked come last.
-        ranks = [(r.robustness < r.required_robustness, r.objective) for r in results]
-        costs = ranks if Explainer is Splice else lengths
-        assert costs == sorted(costs)
+        costs = [r.objective for r in results] if Explainer is Splice else lengths
+        ranks = [(r.robustness < r.required_robustness, cost) for r, cost in zip(results, costs)]
+        assert ranks == sorted(ranks)
         for rank, result in enumerate(results):
             assert_flips(model, result)
             assert not result.change[:, 0].any()

@@ -1,4 +1,6 @@
-"""Glacier's closeness, and the documented effect of each parameter."""
+"""Glacier on the paper's problem: its closeness, and the documented effect of each parameter."""
+
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,9 +13,11 @@ from sklearn.dummy import DummyClassifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.svm import LinearSVC
 
-from tscf import Constraints, Glacier, NoCounterfactualWarning
+import tscf
+from tscf import Constraints, NoCounterfactualWarning
 from tscf.explainers.glacier import proximal, segments, weights
 
+Glacier = partial(tscf.Glacier, tau=0.5, stretch_penalty=0)
 X, y = bumps(100, length=40)
 MODEL = LogisticRegression().fit(X, y)
 
@@ -247,6 +251,8 @@ def test_a_latent_change_is_a_decoded_difference(model):
         {"learning_rate": 0},
         {"max_iter": 0},
         {"tau": 1},
+        {"robustness": -1},
+        {"stretch_penalty": -1},
         {"tolerance": -1},
         {"weight_type": "best"},
         {"weight_type": np.ones(7)},

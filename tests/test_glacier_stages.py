@@ -9,7 +9,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.svm import SVC
 
 from tscf import Glacier
-from tscf.explainers.glacier import descent, explainer, probe_basis, proximal, refine
+from tscf.explainers.glacier import descent, explainer, probe_basis, proximal, refine, search
 
 
 @cache
@@ -35,9 +35,9 @@ def problem(kind):
 
 def figures(kind):
     model, X = problem(kind)
-    results = Glacier(model, X, learning_rate=0.1 if kind == "hidden" else 0.01).explain_batch(
-        X[:6]
-    )
+    results = Glacier(
+        model, X, tau=0.5, stretch_penalty=0, learning_rate=0.1 if kind == "hidden" else 0.01
+    ).explain_batch(X[:6])
     assert all(result.valid for result in results)
     return {
         "distance": sum(np.linalg.norm(result.change) for result in results),
@@ -56,7 +56,7 @@ def skip(*_):
         (refine, "_solve_as_linear", skip, "linear", "rows"),
         (refine, "_turn", skip, "forest", "distance"),
         (refine, "_undo_pieces", skip, "forest", "distance"),
-        (explainer, "pull_back", skip, "cornered", "distance"),
+        (search, "pull_back", skip, "cornered", "distance"),
         (explainer, "shared_units", np.copy, "even", "distance"),
         (descent, "STRAIGHTNESS", 0, "linear", "rows"),
         (probe_basis, "RIDGES", np.full((2, 1), np.inf), "hidden", "rows"),

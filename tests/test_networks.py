@@ -90,8 +90,9 @@ def test_every_kind_of_output_means_the_same_class(cnn, finish):
 
 
 def test_autograd_matches_finite_differences_with_far_fewer_rows(cnn):
-    exact = Glacier(cnn, X).explain(X[0])
-    probed = Glacier(Then(cnn, lambda out: out, torch.Tensor.detach), X).explain(X[0])
+    exact = Glacier(cnn, X, tau=0.5, stretch_penalty=0).explain(X[0])
+    detached = Then(cnn, lambda out: out, torch.Tensor.detach)
+    probed = Glacier(detached, X, tau=0.5, stretch_penalty=0).explain(X[0])
     assert np.linalg.norm(probed.change) == pytest.approx(np.linalg.norm(exact.change), rel=0.05)
     assert exact.meta["n_model_rows"] < probed.meta["n_model_rows"] - 30
 

@@ -70,8 +70,9 @@ def descend(objective: Objective, gradients: Gradients, learning_rate: float) ->
         estimate = gap / slope if gap < limit * slope else limit
         lengths = np.minimum(estimate * AROUND_ESTIMATE, limit)[:, None]
         moves = space.clip(soft_threshold(position + lengths * step, lengths * threshold))
-        rises = objective.offer(moves) - objective.at_x - gained
-        if objective.is_met or rises.max() >= gap:
+        measures = objective.offer(moves)
+        rises = measures - objective.at_x - gained
+        if measures.max() >= objective.required:
             expected = (moves - position) @ gradient
             if (np.abs(rises - expected) < STRAIGHTNESS * expected).all():
                 gradients.reuse(gradient)

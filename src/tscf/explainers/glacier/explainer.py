@@ -1,29 +1,26 @@
 """The `Glacier` explainer."""
 
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tscf.base import CommonOptions, Counterfactual
+from tscf.base import CommonOptions
 from tscf.data.arrays import Floats
-from tscf.explainers.anytime import stretch_for_float32
+from tscf.data.gaps import resample
+from tscf.explainers.anytime import AnytimeExplainer, stretch_for_float32
 from tscf.explainers.glacier import weights
-from tscf.explainers.glacier.gradients import Gradients
-from tscf.explainers.glacier.objective import Objective
 from tscf.explainers.glacier.probe_basis import ProbeBasis, probe_width
-from tscf.explainers.glacier.refine import pull_back, refine
-from tscf.explainers.glacier.search import reach_goal
+from tscf.explainers.glacier.search import Options, Search
 from tscf.explainers.glacier.segments import number_segments, segment_edges
 from tscf.explainers.glacier.spaces import Autoencoder, LatentSpace, PointSpace, Space, shared_units
-from tscf.explainers.glacier.tau import with_tau
+from tscf.explainers.glacier.tau import probability, with_tau
 from tscf.explanation import Explanation
 from tscf.models.batching import call_in_chunks
 from tscf.query import Query, SearchResult
 from tscf.questions import Request
-from tscf.targets import ClassTarget
 from tscf.utils.options import check_choice, check_count, check_limit, check_number
 
 WEIGHT_TYPES = ("uniform", "local", "global", "unconstrained")
@@ -31,34 +28,43 @@ WEIGHT_TYPES = ("uniform", "local", "global", "unconstrained")
 PENALTY_SCALE = 3.0
 # How much dearer the weighted points get beside free ones. More keeps the change in the free ones.
 MAX_CONTRAST = 8.0
-# Prototypes to start from. More cost rows, and start closer.
-N_NEAREST = 6
+# Prototypes to follow. More give closer answers, which cost rows and look less like any one.
+N_NEAREST = 12
 
 
-class Glacier(Counterfactual):
-    """Guided gradient search, for any classifier.
+class Glacier(AnytimeExplainer):
+    """Guided gradient search, for any model.
 
     From `x`, with ``w = pred_margin_weight``, Adam minimises::
 
         w * (tau - P(target))**2 + (1 - w) * mean(step_weights * |counterfactual - x|)
 
-    A descent that stalls restarts from a reference series in the target class. The result is then
-    made as close and as sparse as the model allows.
+    By default the goal is a `robustness` in place of `tau`, and the change is kept to a few
+    stretches that are shaped like the data. ``Glacier(tau=0.5, stretch_penalty=0)`` solves the
+    paper's problem: the closest change that flips this very model.
 
     Parameters
     ----------
     model, data
         See `Counterfactual`.
+    robustness : float
+        How far past the boundary the answer must lie: 0 is on it, and 1 is as clear as the median
+        reference series of the target class. Out of reach, the firmest answer comes back.
+    tau : float in [0, 1), optional
+        The probability that the target must reach, in place of `robustness`. If that is out of
+        reach, the most probable answer comes back, and ``meta["converged"]`` is False.
+    stretch_penalty : float
+        The share of the distance that one more stretch of change must save. With 0, any points may
+        move in any way.
+    time_limit, max_model_rows : float and int, or None
+        The seconds, and the series put to the model, after which the best answer so far comes back.
     pred_margin_weight : float in (0, 1]
         ``w``. Lower values change fewer points, by more.
     learning_rate : float
         The base length of a step, in standard deviations; channels of like spread share one. Steps
         stretch up to 128 times this at first, and four times further with each iteration.
     max_iter : int
-        The most gradients taken in a descent and the tightening after it.
-    tau : float in [0, 1)
-        The probability that the target must reach. Where it cannot, the result only has the
-        target's label, and ``meta["converged"]`` is False.
+        The most gradients taken in one search.
     tolerance : float
         How large ``(P(target) - tau)**2`` may stay, for a model with smooth scores.
     weight_type : {"uniform", "local", "global", "unconstrained"} or array like x
@@ -75,7 +81,7 @@ class Glacier(Counterfactual):
         Which quarter local weights free: the one that holds `x` in its class, or the opposite.
     autoencoder : object, optional
         With `transform` and `inverse_transform`, or `encode` and `decode`. The search then moves
-        in its code, and applies the decoded difference to `x`.
+        in its code, and applies the decoded difference to `x`. `stretch_penalty` does not apply.
     **options
         See `Counterfactual`.
 
@@ -98,10 +104,14 @@ class Glacier(Counterfactual):
         model: Any,
         data: Any,
         *,
+        robustness: float = 0.5,
+        tau: float | None = None,
+        stretch_penalty: float = 0.08,
+        time_limit: float | None = 30.0,
+        max_model_rows: int | None = None,
         pred_margin_weight: float = 0.75,
         learning_rate: float = 0.01,
         max_iter: int = 300,
-        tau: float = 0.5,
         tolerance: float = 1e-4,
         weight_type: str | ArrayLike = "uniform",
         gradient_subsample: int | None = 50,
@@ -118,7 +128,9 @@ class Glacier(Counterfactual):
         )
         self.learning_rate = check_number("learning_rate", learning_rate, ends="()")
         self.max_iter = check_count("max_iter", max_iter)
-        self.tau = check_number("tau", tau, high=1)
+        self.tau = None if tau is None else check_number("tau", tau, high=1)
+        self.stretch_penalty = check_number("stretch_penalty", stretch_penalty)
+        self.robustness = check_number("robustness", robustness)
         self.tolerance = check_number("tolerance", tolerance)
         named = isinstance(weight_type, str)
         self.weight_type = (
@@ -135,81 +147,87 @@ class Glacier(Counterfactual):
             "free_segments", free_segments, ("most_important", "least_important")
         )
         self.autoencoder = autoencoder
-        super().__init__(model, data, **options)
+        super().__init__(
+            model,
+            data,
+            robustness=robustness if tau is None else 0.0,
+            time_limit=time_limit,
+            max_model_rows=max_model_rows,
+            **options,
+        )
         seen, reference = self._setting.model, self._setting.reference
         self._units = shared_units(reference.scale)
         self._coder = (
             None if autoencoder is None else Autoencoder(autoencoder, reference, seen.probes)
         )
         widths = [probe_width(each, self._units) for each in self._setting.models]
-        self._probe_width = None if None in widths else max(filter(None, widths))
+        width = None if None in widths else max(filter(None, widths))
+        self._options = Options(self.learning_rate, self.max_iter, self.gradient_subsample, width)
         self._fixed_weights = self._weights_for_all(weight_type)
 
     def search(self, query: Query) -> SearchResult:
         """Reach the goal, or come as near as may be, and then lower the cost."""
         rows_before, prototypes = query.budget.n_rows, self._nearest_prototypes(query)
         step_weights = self._step_weights(query, prototypes)
-        space = self._space(query, step_weights)
-        objective, gradients = self._reach(self._aim(query, self.tau), space, prototypes)
-        notes = []
-        if not objective.is_met and query.goal.is_graded and query.goal.parts[0].model.classes:
-            # The label alone still makes a counterfactual, so ask for what has been reached.
-            best, spent = objective.best.position[None], gradients.n_iterations
-            tau = self._probability(query, space.series(best))[0] - 1e-4
-            tau = max(tau, 0.0) if query.measure(space.series(best))[0] > 0 else 0.0
-            objective, gradients = self._reach(
-                self._aim(query, tau), space, prototypes, best, spent
-            )
-            notes = [f"A probability of {self.tau:g} was out of reach; this is the highest found."]
-        if objective.is_met:
-            refine(objective, gradients)
-            pull_back(objective, 4 * np.sqrt(self.tolerance) / objective.query.goal.parts[0].unit)
-        series = space.series(objective.best.position[None])[0]
-        if objective.is_met:
-            series = stretch_for_float32(objective.query, series)[0]
-        meta = self._meta(query, step_weights, gradients.n_iterations)
+        aim, space = self._aim(query, self.tau), self._space(query, step_weights)
+        search = Search(aim, space, self._options, prototypes, partial(self._directions, aim))
+        search.reach_goal()
+        notes = () if search.objective.is_met else self._lower_goal(query, search)
+        series = search.best_series()
+        if search.objective.is_met:
+            # A probability rises by at most a quarter of its log-odds.
+            search.improve(4 * np.sqrt(self.tolerance) / aim.goal.parts[0].unit)
+            series = stretch_for_float32(search.objective.query, search.best_series())[0]
+        confidence = None
+        if self.temperature is not None:
+            before, after = probability(query, np.array([query.x, series]), self.temperature)
+            confidence = before, after
+        meta = self._meta(query, step_weights, search.n_iterations)
+        meta["n_model_rows"] = query.budget.n_rows - rows_before
         reason = (
             "Neither the descent nor any reference series reached it within the constraints. "
             "Loosen them (by default, values stay in the data's range), add reference series that "
             f"reach it{', or drop the autoencoder' if self._coder else ''}."
         )
-        pair = np.array([query.x, series])
+        if not search.objective.affordable:
+            reason = "The search ran out of time_limit or max_model_rows. Raise them."
         return SearchResult(
-            series,
-            reason=reason,
-            confidence=tuple(self._probability(query, pair)) if self.temperature else None,
-            meta=meta | {"n_model_rows": query.budget.n_rows - rows_before},
-            step_weights=step_weights,
-            notes=tuple(notes) if objective.is_met else (),
+            series, "found", meta, reason, confidence, step_weights=step_weights, notes=notes
         )
 
-    def _aim(self, query: Query, tau: float) -> Query:
+    def _aim(self, query: Query, tau: float | None) -> Query:
+        if tau is None:
+            return query
+        if not query.goal.parts[0].model.classes:
+            raise ValueError("tau is a class's probability. Leave it out with an output_range.")
         return with_tau(query, self._setting.models, tau, self.temperature)
 
-    def _probability(self, query: Query, batch: Floats) -> Floats:
-        part = query.goal.parts[0]
-        if not (part.is_graded and isinstance(part, ClassTarget)):
-            return np.full(len(batch), np.nan)
-        return part.model.probabilities(batch, self.temperature)[:, part.number]
+    def _lower_goal(self, query: Query, search: Search) -> tuple[str, ...]:
+        """Ask for no more than has been reached, if that is valid. Return a note for the words."""
+        best = search.objective.best
+        if best.measure > 0:
+            search.objective.accept(best)
+        elif self.tau and query.goal.is_graded and search.objective.affordable > 2:
+            reached = probability(query, best.series[None], self.temperature)[0] - 1e-4
+            is_valid = query.measure(best.series)[0] > 0
+            search.retarget(self._aim(query, max(reached, 0.0) * is_valid))
+            search.reach_goal()
+            if search.objective.is_met:
+                return (f"A probability of {self.tau:g} was out of reach; this is the most found.",)
+        return ()
 
-    def _reach(
-        self, query: Query, space: Space, prototypes: Floats, start: Any = None, spent: int = 0
-    ) -> tuple[Objective, Gradients]:
-        objective = Objective(query, space, self._probe_width is not None)
-        nearest = space.toward(prototypes)
-        basis = nearest
-        if self._coder is None and query.x.shape == self._fixed_weights.shape:
-            known = self._basis.directions(query.goal.reference)
-            basis = np.concatenate([known[:2], nearest[:1], known[2:]])
-        gradients = Gradients(
-            objective, basis, self.gradient_subsample, self._probe_width, self.max_iter
-        )
-        gradients.n_iterations = spent
-        if start is not None:
-            objective.offer(start)
-        if not objective.is_met:
-            reach_goal(objective, gradients, nearest, basis[:2], self.learning_rate)
-        return objective, gradients
+    def _directions(self, query: Query) -> Floats:
+        if self._coder is not None:
+            return np.zeros((0, 0))
+        directions = self._basis.directions(query.goal.reference)
+        return self._on_steps(directions, query).reshape(len(directions), -1)
+
+    def _on_steps(self, values: Floats, query: Query) -> Floats:
+        """Return rows of values for the reference series' steps, resampled to those of x."""
+        values = values.reshape(-1, *self._fixed_weights.shape)
+        if values.shape[1:] == query.x.shape:
+            return values
+        return resample(values, np.full(len(values), values.shape[2]), query.x.shape[1])
 
     @cached_property
     def _basis(self) -> ProbeBasis:
@@ -222,7 +240,7 @@ class Glacier(Counterfactual):
             # Where some points are cheaper than others, the change goes to those first.
             penalty *= min((penalty.max() / penalty.mean()) ** 4, MAX_CONTRAST)
         if self._coder is None:
-            return PointSpace(query, self._units, penalty)
+            return PointSpace(query, self._units, penalty, self.stretch_penalty)
         return LatentSpace(query, self._units, penalty, self._coder)
 
     def _nearest_prototypes(self, query: Query) -> Floats:
@@ -232,7 +250,9 @@ class Glacier(Counterfactual):
         distances = call_in_chunks(
             lambda part: ((part - query.x) ** 2).reshape(len(part), -1) @ weight, query.prototypes
         )
-        return query.prototypes[np.argsort(distances, kind="stable")[:N_NEAREST]]
+        # The nearest that are firm enough come first.
+        order = np.lexsort((distances, query.prototype_robustness < query.required))
+        return query.prototypes[order[:N_NEAREST]]
 
     def _weights_for_all(self, weight_type: str | ArrayLike) -> Floats:
         reference, model = self._setting.reference, self._setting.model
@@ -249,7 +269,7 @@ class Glacier(Counterfactual):
 
     def _step_weights(self, query: Query, prototypes: Floats) -> Floats:
         if self.weight_type != "local":
-            return self._fixed_weights
+            return self._on_steps(self._fixed_weights, query)[0]
         edges = [segment_edges(row, self.n_segments, self.segment_window) for row in query.x]
         segment_of = number_segments(edges)
         importance = weights.local_importance(
@@ -260,7 +280,9 @@ class Glacier(Counterfactual):
         return weights.free_top_quarter(segment_of, sign * importance)
 
     def _meta_without_search(self, query: Query) -> dict[str, Any]:
-        return self._meta(query, self._fixed_weights, 0) | {"n_model_rows": 1}
+        return self._meta(query, self._on_steps(self._fixed_weights, query)[0], 0) | {
+            "n_model_rows": 1
+        }
 
     def _meta(self, query: Query, step_weights: Floats, n_iterations: int) -> dict[str, Any]:
         return {
@@ -275,14 +297,16 @@ class Glacier(Counterfactual):
     def _finished(self, request: Request, result: Explanation) -> Explanation:
         """Add the keys that rest on the model's own check of the answer."""
         if "step_weights" in result.meta:
-            probability, share = result.confidence, self.pred_margin_weight
-            # Labels alone show only that the probability is past one half.
-            known = 0.5 * result.valid if np.isnan(probability) else probability
+            if self.tau is None:
+                shortfall = result.required_robustness * (1 - 1e-6) - result.robustness
+            else:  # Labels alone show only that the probability is past one half.
+                shortfall = self.tau - np.nan_to_num(result.confidence, nan=0.5 * result.valid)
+            share, miss = self.pred_margin_weight, shortfall if self.tau else max(shortfall, 0.0)
             size = result.axes.to_grid(result.meta["step_weights"]) * np.abs(result.change)
             meta = {
-                "converged": bool(result.valid and known >= self.tau - 1e-12),
-                "final_target_prob": probability,
-                "final_loss": float(share * (self.tau - known) ** 2 + (1 - share) * size.mean()),
+                "converged": bool(result.valid and shortfall <= 1e-12),
+                "final_target_prob": result.confidence,
+                "final_loss": float(share * miss**2 + (1 - share) * size.mean()),
                 "validity": result.valid,
                 "model_cf_prediction": result.label,
             }

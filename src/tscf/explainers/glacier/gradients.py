@@ -15,7 +15,7 @@ import numpy as np
 from scipy.linalg.lapack import dtrtrs
 
 from tscf.data.arrays import Floats
-from tscf.explainers.glacier.objective import Objective
+from tscf.explainers.glacier.objective import Objective, OutOfBudgetError
 from tscf.explainers.glacier.probe_basis import PROBE_WIDTHS
 from tscf.models.batching import rows_per_call
 
@@ -36,7 +36,7 @@ class Gradients:
     ----------
     basis : ndarray of shape (m, size)
         Directions worth probing, best first.
-    count : int or None
+    count : int
         The most directions in one batch.
     width : float or None
         The length of a probe; None for a piecewise constant model.
@@ -46,7 +46,7 @@ class Gradients:
         self,
         objective: Objective,
         basis: Floats,
-        count: int | None,
+        count: int,
         width: float | None,
         max_iter: int,
     ) -> None:
@@ -54,7 +54,7 @@ class Gradients:
         self._basis, self._width, self._max_iter = basis, width, max_iter
         self._is_free = self._space.lower < self._space.upper
         self._free = np.flatnonzero(self._is_free)
-        self._count = min(count or len(self._free), len(self._free))
+        self._count = min(count, len(self._free))
         self._n_sweep_batches = -(-len(self._free) // self._count)
         self._may_sweep = width == PROBE_WIDTHS[0] and self._n_sweep_batches <= MAX_SWEEP_BATCHES
         self._estimate, self._is_complete = np.zeros(len(self._is_free)), True
@@ -71,12 +71,15 @@ class Gradients:
         spare = self._max_iter - self.n_iterations
         if gradient is not None or spare <= 0:
             return 0 * self._estimate if gradient is None else gradient
+        if not self._objective.affordable:
+            raise OutOfBudgetError
         self.n_iterations += 1
         gradient = self._space.exact_gradient(position)
         if gradient is not None and gradient.any():
             return gradient
         width = self._width or WIDE_PROBE_SHARE * float(np.linalg.norm(position) or 4.0)
-        if self._n_sweep_batches <= (1 if self._is_complete else spare):
+        spare = min(spare, self._objective.affordable // (self._count + 1))
+        if self._n_sweep_batches <= (1 if self._is_complete else max(spare, 1)):
             self._may_sweep, self._is_complete = False, True
             self._estimate = self._along_axes(position, width)
             return self._estimate

@@ -56,11 +56,17 @@ def pull_back(objective: Objective, overshoot: float) -> None:
             shares = np.array([0.7 * root, *(root + (1 - root) * np.array([0.002, 0.05, 0.4]))])
         elif not objective.is_smooth and high - low > RESOLUTION * high:
             # Closely spaced near the far end, where the boundary most likely is.
-            shares = 1 - np.linspace(0.95, 0.08, 16) ** 2
+            count = np.clip(objective.affordable // 2, 1, 16)
+            shares = (
+                1
+                - np.linspace(0.95 * np.sqrt(count / 16), 0.08 * 16 / (count + 8) * 1.5, count) ** 2
+            )
         else:
             return
         shares = low + (high - low) * shares
         margins = objective.offer(shares[:, None] * end) - objective.required
+        if np.isinf(margins).any():  # The budget is spent.
+            return
         first = int(np.append(margins >= 0, True).argmax())
         if first < len(shares):
             high, above = shares[first], margins[first]
@@ -93,7 +99,7 @@ def _turn(objective: Objective, direction: Floats) -> None:
 
 def _undo_pieces(objective: Objective) -> None:
     """Undo the pieces that add least to the measure, and lengthen the rest to make up for it."""
-    position, measure = objective.best
+    position, _, measure = objective.best
     moved = np.flatnonzero(position)
     # Pieces hold equal shares of the change, so a large one is examined more finely.
     running = np.cumsum(np.abs(position[moved]))
@@ -104,6 +110,8 @@ def _undo_pieces(objective: Objective) -> None:
     # Labels alone show nothing at the very boundary, where every piece is needed.
     slack = 1.0 if objective.query.goal.is_graded else 1.15
     trials = np.concatenate([slack * (position - pieces), position + pieces])
+    if len(trials) > objective.affordable:
+        return
     without, doubled = objective.offer(trials).reshape(2, -1)
     worth = measure - without + 0.5 * (doubled - measure)
     order = np.argsort(

@@ -1,106 +1,170 @@
-"""Find a feasible position, or else the firmest one.
+"""Glacier's stages, in order: reach the goal, lower the cost, and finish.
 
-A smooth model is descended from x. A piecewise constant one is flat there, so it starts on the
-lines to the nearest prototypes. Where both fail, the search restarts from ever less likely places,
-and last climbs by random moves. A prototype is feasible unless the constraints rule it out, or
-more is asked than it has.
+Without a price on stretches this solves the paper's problem: Adam descends among the points
+themselves, and `refine` makes the change short and sparse. Such a change leans on what is peculiar
+to one fit of the model. With a price, Adam descends only along the ways to the nearest prototypes,
+and `reshape` keeps a few stretches of the result. Every stage ends when the budget does.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from tscf.data.arrays import Floats
+from tscf.explainers.glacier import restarts
 from tscf.explainers.glacier.descent import descend
+from tscf.explainers.glacier.finish import outlast_noise, prune
 from tscf.explainers.glacier.gradients import Gradients
 from tscf.explainers.glacier.objective import Objective
-from tscf.models.batching import chunks, rows_per_call
+from tscf.explainers.glacier.refine import pull_back, refine
+from tscf.explainers.glacier.spaces import Space, SpanSpace
+from tscf.explainers.glacier.stretches import blend_width, reshape
+from tscf.models.batching import rows_per_call
 from tscf.query import Query
 
-# How far along a line to look. More shares cost rows, and start closer. At exactly one half, a
-# nearest-neighbour model ties.
-SHARES = np.array([1.0, 0.05, 0.12, 0.25, 0.37, 0.51, 0.62, 0.75, 0.87])[:, None, None]
-# Random positions a batch, and batches in a climb. More find rarer answers, and fail more slowly.
-N_GUESSES, N_MOVES, N_COMBINED, MAX_CLIMBS, CLIMBING_PATIENCE = 256, 96, 16, 60, 4
+# Rounds of `reshape` go on until this many in a row save less than this share of the cost. More
+# rounds spend rows on distance, and fit the one model more closely.
+MAX_ROUNDS, PATIENCE, MIN_PROGRESS = 8, 2, 0.02
+# Rows that earlier stages leave for the line search and the pruning, and that a round takes beside
+# its probes.
+LAST_ROWS, ROUND_ROWS = 8, 8
+# With fewer rows than this, a descent may not arrive, and it must leave some to later stages.
+SMALL_BUDGET = 200
 
 
-def reach_goal(
-    objective: Objective, gradients: Gradients, nearest: Floats, slopes: Floats, rate: float
-) -> None:
-    """Run each way to a feasible position in turn, until one arrives."""
-    if not objective.is_smooth:
-        _along_lines(objective, nearest)
-    if not objective.is_met:
-        descend(objective, gradients, rate)
-    for ends in () if objective.is_met else _restarts(objective, nearest, slopes):
-        if len(ends) and objective.offer(ends).max() >= objective.required:
-            return _along_lines(objective, objective.best.position[None])
-    if objective.query.goal.is_graded and not objective.is_smooth:
-        _climb(objective)
+class Options(NamedTuple):
+    """The explainer's settings that a search reads. `probe_width` is None unless it is smooth."""
+
+    learning_rate: float
+    max_iter: int
+    gradient_subsample: int | None
+    probe_width: float | None
 
 
-def _along_lines(objective: Objective, ends: Floats) -> None:
-    if len(ends):
-        objective.offer((SHARES * ends).reshape(-1, ends.shape[1]))
+class Search:
+    """The search for one series.
 
-
-def _restarts(objective: Objective, nearest: Floats, slopes: Floats) -> Iterator[Floats]:
-    space, query = objective.space, objective.query
-    yield nearest
-    # Along the difference between the classes, out to the corner of the box.
-    sizes = np.abs(slopes).mean(axis=1, keepdims=True) + 1e-300
-    yield np.concatenate([length * slopes / sizes for length in 4.0 ** np.arange(-2, 4)])
-    if len(nearest) and not query.goal.is_graded and objective.best.measure <= 0:
-        signs = _normal_signs(query) * query.scale
-        yield space.toward(query.x + np.array([0.25, 1.0, 4.0, 100.0])[:, None, None] * signs)
-    for factor in (1.0, 2.0, 5.0):
-        for rows in chunks(len(query.prototypes), query.x.size):
-            yield factor * space.toward(query.prototypes[rows])
-    # Shifts, walks and noise. These look like nothing real, so any valid answer is better.
-    count = min(N_GUESSES, rows_per_call(query.x.size))
-    for spread in (1.0, 3.0, 10.0, 100.0) if objective.best.measure <= 0 else ():
-        noise = query.rng.normal(size=(count, *space.grid))
-        noise[::3] = noise[::3, :, :1]
-        noise[1::3] = noise[1::3].cumsum(axis=2) / np.sqrt(space.grid[1]) + noise[1::3, :, :1]
-        noise[:2] = np.array([1.0, -1.0])[:count, None, None]
-        yield spread * noise.reshape(count, -1)
-
-
-def _normal_signs(query: Query) -> Floats:
-    """Return, from labels alone, which way each point moves x toward the target.
-
-    Right on the boundary, between x and a prototype, a nudge decides the label. This is the idea
-    of HopSkipJump (Chen, Jordan and Wainwright, arXiv:1904.02144), with blocks for directions.
+    Parameters
+    ----------
+    prototypes : ndarray of shape (n, C, T)
+        The ones to start from and to follow, best first.
+    known_directions : callable
+        Returns the directions of `ProbeBasis`, which few searches with a price on stretches need.
     """
-    ends = np.array([query.x, query.prototypes[query.prototype_robustness.argmax()]])
-    for _ in range(5):
-        line = np.linspace(ends[0], ends[1], 9)
-        first = np.append(query.goal.is_met(line[1:-1]), True).argmax()
-        ends = line[first : first + 2]
-    free = query.constraints.editable
-    count = min(N_GUESSES, rows_per_call(2 * free.size), free.sum())
-    block_of = np.where(free, (free.cumsum().reshape(free.shape) - 1) * count // free.sum(), -1)
-    nudges = 0.1 * query.scale * (block_of == np.arange(count)[:, None, None])
-    ups, downs = query.goal.is_met(ends[0] + np.concatenate([nudges, -nudges])).reshape(2, -1)
-    return free * (1.0 * ups - downs)[block_of]
 
+    def __init__(
+        self,
+        query: Query,
+        space: Space,
+        options: Options,
+        prototypes: Floats,
+        known_directions: Callable[[], Floats],
+    ) -> None:
+        self.objective = Objective(query, space, options.probe_width is not None)
+        self._space, self._options, self._known = space, options, known_directions
+        self._prototypes, self._nearest = prototypes, space.toward(prototypes)
+        self._spent = 0
+        self._gradients: Gradients | None = None
 
-def _climb(objective: Objective) -> None:
-    """Raise the measure by shifting random stretches, and then the best of them together."""
-    space, rng, n_failures = objective.space, objective.query.rng, 0
-    free = np.flatnonzero(space.lower < space.upper)
-    count = min(N_MOVES, rows_per_call(len(space.lower)))
-    for _ in range(MAX_CLIMBS):
-        if objective.is_met or n_failures == CLIMBING_PATIENCE:
+    @property
+    def n_iterations(self) -> int:
+        """The gradients taken so far, of which a round of `reshape` takes one."""
+        return self._spent + (self._gradients.n_iterations if self._gradients else 0)
+
+    def retarget(self, query: Query) -> None:
+        """Go on from the incumbent, toward an easier goal."""
+        best, self._spent, self._gradients = self.objective.best, self.n_iterations, None
+        self.objective = Objective(query, self._space, self.objective.is_smooth)
+        self.objective.best = best._replace(measure=-np.inf)
+        with self.objective.stage():
+            self.objective.offer(best.position[None])
+
+    def reach_goal(self) -> None:
+        """Try each way to a feasible position in turn, until one arrives."""
+        objective, has_price = self.objective, self._space.stretch_penalty > 0
+        if objective.is_met:
             return
-        position, before = objective.best
-        lengths = (len(free) / 2 + 1) ** rng.random((count, 1))
-        distances = np.abs(np.arange(len(free)) - rng.integers(len(free), size=(count, 1)))
-        shifts = rng.choice([-1, 1], (count, 1)) * 4.0 ** rng.uniform(-1, 1, (count, 1))
-        moves = np.zeros((count, len(position)))
-        moves[:, free] = (distances <= lengths / 2) * shifts
-        rises = objective.offer(position + moves) - before
-        order = np.argsort(-rises / np.sqrt(lengths[:, 0]))[: np.count_nonzero(rises > 0)]
-        if len(order) > 1 and not objective.is_met:
-            objective.offer(position + np.cumsum(moves[order[:N_COMBINED]], axis=0)[1:])
-        n_failures = 0 if len(order) else n_failures + 1
+        # A piecewise constant model is flat at x, and a descent may not fit a small budget.
+        if has_price or not objective.is_smooth or objective.affordable < SMALL_BUDGET:
+            with objective.stage():
+                restarts.along_lines(objective, self._nearest, coarse=has_price)
+        if has_price and objective.is_smooth and len(self._nearest):
+            self._descend_in_span()
+        if not objective.is_met or (objective.is_smooth and not has_price):
+            with objective.stage(2 * LAST_ROWS):
+                descend(objective, self._point_gradients(), self._options.learning_rate)
+        with objective.stage(LAST_ROWS):
+            if not objective.is_met:
+                restarts.restart(objective, self._nearest, self._basis[:2])
+
+    def improve(self, overshoot: float) -> None:
+        """Lower the cost of a feasible incumbent. A smooth measure ends within `overshoot`."""
+        objective, query = self.objective, self.objective.query
+        with objective.stage(LAST_ROWS):
+            if self._space.stretch_penalty:
+                self._reshape()
+            else:
+                refine(objective, self._point_gradients())
+        with objective.stage():
+            pull_back(objective, overshoot)
+            while self._space.stretch_penalty and prune(objective):
+                pull_back(objective, overshoot)
+            # From labels alone, the measure has noise in it already.
+            while query.required and query.goal.is_graded and outlast_noise(objective):
+                if not (self._space.stretch_penalty and prune(objective)):
+                    break
+
+    def best_series(self) -> Floats:
+        """Return the incumbent or, if the budget ended before any was valid, a prototype."""
+        allowed = self._prototypes[self.objective.query.constraints.allows(self._prototypes)]
+        is_cut_short = self.objective.best.measure <= 0 and self.objective.affordable <= LAST_ROWS
+        return allowed[0] if is_cut_short and len(allowed) else self.objective.best.series
+
+    @cached_property
+    def _basis(self) -> Floats:
+        known = self._known()
+        return (
+            np.concatenate([known[:2], self._nearest[:1], known[2:]])
+            if len(known)
+            else self._nearest
+        )
+
+    def _new_gradients(self, objective: Objective, basis: Floats) -> Gradients:
+        _, max_iter, count, width = self._options
+        count = min(count or len(objective.space.lower), max(objective.affordable // 3, 1))
+        return Gradients(objective, basis, count, width, max_iter - self.n_iterations)
+
+    def _point_gradients(self) -> Gradients:
+        self._gradients = self._gradients or self._new_gradients(self.objective, self._basis)
+        return self._gradients
+
+    def _descend_in_span(self) -> None:
+        """Solve the problem among the mixes of the ways to the prototypes."""
+        span = SpanSpace(self._space, self._nearest)
+        inner = Objective(self.objective.query, span, True)
+        gradients = self._new_gradients(inner, np.zeros((0, len(span.lower))))
+        with inner.stage(min(inner.query.budget.affordable // 2, SMALL_BUDGET)):
+            descend(inner, gradients, self._options.learning_rate)
+            if inner.is_met:
+                refine(inner, gradients)
+        self._spent += gradients.n_iterations
+        series = inner.best.series[None]
+        self.objective.consider(self._space.toward(series), series, np.array([inner.best.measure]))
+
+    def _reshape(self) -> None:
+        objective, space, n_failures = self.objective, self._space, 0
+        x = objective.query.x / space.scale
+        width = blend_width(x + np.vstack([0 * space.lower, self._nearest]).reshape(-1, *x.shape))
+        most = self._options.gradient_subsample or max(rows_per_call(x.size), 50)
+        for number in range(min(MAX_ROUNDS, self._options.max_iter - self.n_iterations)):
+            # A small budget is shared between two rounds.
+            rows = objective.affordable // (2 if objective.affordable > 50 else 1) - ROUND_ROWS
+            if n_failures == PATIENCE or rows < 2:
+                return
+            cost, ways = objective.cost, self._nearest
+            donor = ways[number % len(ways)] if len(ways) else 1.5 * objective.best.position
+            self._spent += 1
+            reshape(objective, donor, max(min(most, rows) // 2, 1), width)
+            n_failures = n_failures + 1 if objective.cost > (1 - MIN_PROGRESS) * cost else 0

@@ -51,3 +51,11 @@ def with_tau(
 
     parts = list(map(aim, query.goal.parts, models))
     return replace(query, goal=parts[0] if len(parts) == 1 else JointTarget(parts))
+
+
+def probability(query: Query, batch: Floats, temperature: float | None) -> Floats:
+    """Return the target's probability for each series; NaN from labels alone, or for a range."""
+    part = query.goal.parts[0]
+    if not (part.is_graded and isinstance(part, ClassTarget)):
+        return np.full(len(batch), np.nan)
+    return part.model.probabilities(batch, temperature)[:, part.number]

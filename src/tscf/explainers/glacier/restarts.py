@@ -1,0 +1,105 @@
+"""Find a feasible position where the descent does not, or else the firmest one.
+
+A prototype is feasible unless the constraints rule it out, or more is asked than it has. Then the
+search restarts from ever less likely places, and last climbs by random moves.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tscf.data.arrays import Floats
+from tscf.explainers.glacier.objective import Objective
+from tscf.models.batching import chunks, rows_per_call
+from tscf.query import Query
+
+# How far along a line to look. More shares cost rows, and start closer. At exactly one half, a
+# nearest-neighbour model ties.
+SHARES, COARSE_SHARES = (1.0, 0.51, 0.75, 0.25, 0.62, 0.37, 0.87, 0.12, 0.05), (1.0, 0.7, 0.45)
+N_LINES = 6
+# Random positions a batch, and batches in a climb. More find rarer answers, and fail more slowly.
+N_GUESSES, N_MOVES, N_COMBINED, MAX_CLIMBS, CLIMBING_PATIENCE = 256, 96, 16, 60, 4
+
+
+def along_lines(objective: Objective, ends: Floats, coarse: bool = False) -> None:
+    """Try positions on the lines from x to the first few `ends`, the likeliest first."""
+    shares = np.array(COARSE_SHARES if coarse else SHARES)[:, None, None]
+    # A tenth of a small budget.
+    ends = ends[: np.clip(objective.affordable // (10 * len(shares)), 1, N_LINES)]
+    if len(ends):
+        objective.offer((shares * ends).reshape(-1, ends.shape[1]))
+
+
+def restart(objective: Objective, nearest: Floats, slopes: Floats) -> None:
+    """Look anywhere for a feasible position. `slopes` are ways from one class to the other."""
+    for ends in _restarts(objective, nearest, slopes):
+        if len(ends) and objective.offer(ends).max() >= objective.required:
+            return along_lines(objective, objective.best.position[None])
+    if objective.query.goal.is_graded and not objective.is_smooth:
+        _climb(objective)
+
+
+def _restarts(objective: Objective, nearest: Floats, slopes: Floats) -> Iterator[Floats]:
+    space, query = objective.space, objective.query
+    yield nearest
+    # Along the difference between the classes, out to the corner of the box.
+    sizes = np.abs(slopes).mean(axis=1, keepdims=True) + 1e-300
+    yield np.concatenate([length * slopes / sizes for length in 4.0 ** np.arange(-2, 4)])
+    if (
+        len(nearest)
+        and not query.goal.is_graded
+        and objective.best.measure <= 0 < objective.affordable // (3 * N_GUESSES)
+    ):
+        signs = _normal_signs(query) * query.scale
+        yield space.toward(query.x + np.array([0.25, 1.0, 4.0, 100.0])[:, None, None] * signs)
+    for factor in (1.0, 2.0, 5.0):
+        for rows in chunks(len(query.prototypes), query.x.size):
+            yield factor * space.toward(query.prototypes[rows])
+    # Shifts, walks and noise. These look like nothing real, so any valid answer is better.
+    count = min(N_GUESSES, rows_per_call(query.x.size))
+    for spread in (1.0, 3.0, 10.0, 100.0) if objective.best.measure <= 0 else ():
+        noise = query.rng.normal(size=(count, *space.grid))
+        noise[::3] = noise[::3, :, :1]
+        noise[1::3] = noise[1::3].cumsum(axis=2) / np.sqrt(space.grid[1]) + noise[1::3, :, :1]
+        noise[:2] = np.array([1.0, -1.0])[:count, None, None]
+        yield spread * noise.reshape(count, -1)
+
+
+def _normal_signs(query: Query) -> Floats:
+    """Return, from labels alone, which way each point moves x toward the target.
+
+    Right on the boundary, between x and a prototype, a nudge decides the label. This is the idea
+    of HopSkipJump (Chen, Jordan and Wainwright, arXiv:1904.02144), with blocks for directions.
+    """
+    ends = np.array([query.x, query.prototypes[query.prototype_robustness.argmax()]])
+    for _ in range(5):
+        line = np.linspace(ends[0], ends[1], 9)
+        first = np.append(query.goal.is_met(line[1:-1]), True).argmax()
+        ends = line[first : first + 2]
+    free = query.constraints.editable
+    count = min(N_GUESSES, rows_per_call(2 * free.size), free.sum())
+    block_of = np.where(free, (free.cumsum().reshape(free.shape) - 1) * count // free.sum(), -1)
+    nudges = 0.1 * query.scale * (block_of == np.arange(count)[:, None, None])
+    ups, downs = query.goal.is_met(ends[0] + np.concatenate([nudges, -nudges])).reshape(2, -1)
+    return free * (1.0 * ups - downs)[block_of]
+
+
+def _climb(objective: Objective) -> None:
+    """Raise the measure by shifting random stretches, and then the best of them together."""
+    space, rng, n_failures = objective.space, objective.query.rng, 0
+    free = np.flatnonzero(space.lower < space.upper)
+    count = min(N_MOVES, rows_per_call(len(space.lower)))
+    for _ in range(MAX_CLIMBS):
+        if objective.is_met or n_failures == CLIMBING_PATIENCE:
+            return
+        position, _, before = objective.best
+        lengths = (len(free) / 2 + 1) ** rng.random((count, 1))
+        distances = np.abs(np.arange(len(free)) - rng.integers(len(free), size=(count, 1)))
+        shifts = rng.choice([-1, 1], (count, 1)) * 4.0 ** rng.uniform(-1, 1, (count, 1))
+        moves = np.zeros((count, len(position)))
+        moves[:, free] = (distances <= lengths / 2) * shifts
+        rises = objective.offer(position + moves) - before
+        order = np.argsort(-rises / np.sqrt(lengths[:, 0]))[: np.count_nonzero(rises > 0)]
+        if len(order) > 1 and not objective.is_met:
+            objective.offer(position + np.cumsum(moves[order[:N_COMBINED]], axis=0)[1:])
+        n_failures = 0 if len(order) else n_failures + 1

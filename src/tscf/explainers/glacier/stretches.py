@@ -1,0 +1,149 @@
+"""Reshape a feasible change into a few stretches that follow real series.
+
+Each round cuts the changed points into pieces, and measures for each piece ``j`` what two moves
+gain: back to x, and on to a prototype. Taking gains as additive, and linear along a move, it picks
+one option ``o`` for each piece (undo, keep, follow the prototype, or half of either) to::
+
+    maximise  sum_j (mu * gain[o, j] - cost[o, j]) - price * number of stretches
+
+That is a shortest path, solved by the Viterbi algorithm, for a range of Lagrange multipliers
+``mu``. The model then judges the choices that should land nearest the goal. Options are blended
+over a few steps, so that no seam shows. As the change shrinks, the pieces get finer: the first
+round may choose among groups of channels, and the last among single steps.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.ndimage import maximum_filter1d, uniform_filter1d
+
+from tscf.data.arrays import Bools, Floats, Ints
+from tscf.explainers.glacier.objective import Objective
+from tscf.explainers.glacier.spaces import POINTS_PRICE
+
+# Multipliers, relative to the incumbent's cost for each unit of measure.
+MULTIPLIERS = np.geomspace(0.25, 16, 20)[:, None, None]
+# Choices that a round puts to the model, and those that it then tries at other lengths. Both are
+# rows spent against distance.
+N_CHOICES, N_RESCALED = 6, 2
+# Those lengths: about the estimate, but within these shares of the incumbent's cost.
+AROUND_ESTIMATE, MAX_COSTS = np.array([0.92, 1.02, 1.15]), np.array([0.85, 0.93, 0.98])
+# A blend takes the steps in which the data moves by this many spreads, within this share of the
+# length. Longer blends are harder to see, and change more points.
+BLEND_SPREADS, MAX_BLEND_SHARE = 1.5, 0.04
+
+
+class Pieces(NamedTuple):
+    """A partition of some points, in the order of channels and time."""
+
+    number_of: Ints  # (C, T); the points left out have the number after the last
+    n_stretches: Ints  # for each piece, in how many stretches it lies
+    continues: Bools  # and whether it goes on from the piece before
+
+
+def blend_width(series: Floats) -> int:
+    """Return the odd number of steps over which to blend ``(n, C, T)`` series, in spreads."""
+    pace = np.abs(np.diff(series)).sum() / series.size
+    return (
+        2 * int(min(BLEND_SPREADS / (pace + 1e-12), MAX_BLEND_SHARE * series.shape[2] + 1) / 2) + 1
+    )
+
+
+def reshape(objective: Objective, donor: Floats, n_pieces: int, width: int) -> None:
+    """Run one round, in which the change may move toward the position `donor`."""
+    space, position = objective.space, objective.best.position
+    change, free = position.reshape(space.grid), (space.lower < space.upper).reshape(space.grid)
+    pieces = cut(maximum_filter1d(change != 0, width + 2) & free, n_pieces, width / 2)
+    count = len(pieces.continues)
+    ends = np.array([0 * change, donor.reshape(space.grid)])
+    gains = _gains(objective, pieces, ends - change, width)
+    options = np.concatenate([ends, [change], (ends + change) / 2])
+    gains = np.concatenate([gains, np.zeros((1, count)), gains / 2])
+    choices = _choose(objective, pieces, options, gains)
+    if not len(choices):
+        return
+    option_of = np.pad(choices, ((0, 0), (0, 1)))[:, pieces.number_of]
+    changes = sum(_blended(option_of == o, width) * options[o] for o in range(1, len(options)))
+    candidates = np.reshape(changes, (len(choices), -1))
+    _rescale(objective, candidates, objective.offer(candidates))
+
+
+def cut(marked: Bools, count: int, min_length: float) -> Pieces:
+    """Cut the marked points into about `count` pieces: parts of a run, or several whole runs."""
+    starts = (np.diff(marked, prepend=False) & marked)[marked]
+    run_of = np.cumsum(starts) - 1
+    lengths = np.bincount(run_of)
+    n_parts = np.maximum(lengths // max(len(run_of) / count, min_length, 1), 1).astype(int)
+    within = np.arange(len(run_of)) - (np.cumsum(lengths) - lengths)[run_of]
+    numbers = (np.cumsum(n_parts) - n_parts)[run_of] + within * n_parts[run_of] // lengths[run_of]
+    if n_parts.sum() > count:  # There are too many runs, so neighbours share a piece.
+        numbers = numbers * count // n_parts.sum()
+    number_of = np.full(marked.shape, numbers[-1] + 1)
+    number_of[marked] = numbers
+    continues = ~starts[np.flatnonzero(np.diff(numbers, prepend=-1))]
+    return Pieces(number_of, np.bincount(numbers, starts).astype(int) + continues, continues)
+
+
+def best_runs(values: Floats, continues: Bools, price: float) -> Bools:
+    """Mark, in each row, the pieces whose values less a `price` for each run add up to most."""
+    on, off, paths = np.full(len(values), -np.inf), np.zeros(len(values)), []
+    for column, may_continue in zip(values.T, continues):
+        best = np.maximum(on, off)
+        extends = (on >= best - price) & may_continue
+        paths.append((on > off, extends))
+        on, off = np.where(extends, on, best - price) + column, best
+    kept, is_on = np.zeros(values.shape, dtype=bool), on > off
+    for number, (was_better_on, extends) in reversed(list(enumerate(paths))):
+        kept[:, number], is_on = is_on, was_better_on | (is_on & extends)
+    return kept
+
+
+def _gains(objective: Objective, pieces: Pieces, moves: Floats, width: int) -> Floats:
+    """Return what the measure gains from each of some ``(C, T)`` moves, on each piece alone.
+
+    Even where there is an exact gradient, these secants give a network's answers a fifth less L2.
+    """
+    (position, _, measure), count = objective.best, len(pieces.continues)
+    shares = _blended(pieces.number_of == np.arange(count)[:, None, None], width)
+    probes = position + (shares * moves[:, None]).reshape(-1, len(position))
+    return objective.probe(probes).reshape(-1, count) - measure
+
+
+def _choose(objective: Objective, pieces: Pieces, options: Floats, gains: Floats) -> Ints:
+    """Return a few rows of options, one for each piece, that should be just about feasible."""
+    space, (position, _, measure) = objective.space, objective.best
+    count, options = len(pieces.continues), options.reshape(len(options), -1)
+    # The cost, linearised at the incumbent, before its factor for stretches.
+    factor = space.stretch_factor(position.reshape(1, *space.grid))[0]
+    size = objective.cost / factor
+    price = size * space.stretch_penalty / factor
+    by_point = options**2 / (2 * np.linalg.norm(position))
+    by_point += space.penalty * np.abs(options) / np.sqrt(len(position))
+    by_point += price * POINTS_PRICE / space.grid[1] * (options != 0)
+    costs = np.array([np.bincount(pieces.number_of.ravel(), row)[:count] for row in by_point])
+    values = MULTIPLIERS * size / (measure - objective.at_x) * (gains - gains[0]) - costs
+    worth = values[:, 1:].max(axis=1) - price * (pieces.n_stretches - 1)
+    choices = (1 + values[:, 1:].argmax(axis=1)) * best_runs(worth, pieces.continues, price)
+    choices = choices[np.diff(choices, axis=0, prepend=0).any(axis=1) & choices.any(axis=1)]
+    misses = measure + gains[choices, np.arange(count)].sum(axis=1) - objective.required
+    return choices[np.argsort(np.abs(misses), kind="stable")[: min(N_CHOICES, 2 + count // 4)]]
+
+
+def _rescale(objective: Objective, candidates: Floats, measures: Floats) -> None:
+    """Try the most promising candidates at lengths that should just be feasible."""
+    costs = objective.space.cost(candidates) + 1e-100
+    rises = np.maximum(measures - objective.at_x, 1e-9)
+    lengths = (objective.required - objective.at_x) / rises
+    # Most models saturate, so lengthening gains less than in proportion.
+    rows = np.argsort(costs * lengths * np.maximum(lengths, 1))[
+        : N_RESCALED if len(costs) > 5 else 1
+    ]
+    tried = np.minimum(
+        lengths[rows, None] * AROUND_ESTIMATE, objective.cost / costs[rows, None] * MAX_COSTS
+    )
+    objective.offer((tried[:, :, None] * candidates[rows, None]).reshape(tried.size, -1))
+
+
+def _blended(marked: Bools, width: int) -> Floats:
+    """Return weights that ramp from 0 to 1 across each edge of the marked points."""
+    return uniform_filter1d(marked, width, output=float, mode="nearest").round(12)
