@@ -7,24 +7,35 @@ beyond the data and the model; the two largest cases also report the whole proce
 import argparse
 import functools
 import io
+import re
 import resource
 import subprocess
 import sys
+import tempfile
 import tracemalloc
 import warnings
+from pathlib import Path
 
 import matplotlib
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
+import polars as pl
+import xarray as xr
 from common import flat, show, timed
 from lightgbm import LGBMClassifier
 from sklearn.decomposition import PCA
-from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier
+from sklearn.ensemble import (
+    HistGradientBoostingClassifier,
+    RandomForestClassifier,
+    RandomForestRegressor,
+)
 from sklearn.linear_model import LogisticRegression
 from sklearn.neural_network import MLPClassifier
 from xgboost import XGBClassifier
 
-from tscf import Constraints, Glacier, PrototypeMIQP
+import tscf
+from tscf import Constraints, Glacier, PrototypeMIQP, Splice
 from tscf.metrics import evaluate
 from tscf.plotting import plot_change_map
 
@@ -38,6 +49,9 @@ MODELS = {
     "xgboost": lambda trees: XGBClassifier(n_estimators=trees, max_bin=32),
     "lightgbm": lambda trees: LGBMClassifier(n_estimators=trees, max_bin=32, verbose=-1),
     "histogram boosting": lambda trees: HistGradientBoostingClassifier(max_iter=trees, max_bins=32),
+    "regression forest": lambda trees: RandomForestRegressor(
+        trees, max_features="sqrt", random_state=0
+    ),
     "logistic": lambda trees: LogisticRegression(max_iter=300),
     "MLP": lambda trees: MLPClassifier(max_iter=60, random_state=0),
 }
@@ -53,7 +67,7 @@ def problem(kind, length, channels, series, trees):
     X += rng.normal(0, 0.2, X.shape)
     X[:, : max(1, channels // 5)] += 1.5 * y[:, None, None] * np.exp(-(((times - 0.6) / 0.1) ** 2))
     model = MODELS[kind](trees)
-    if kind == "forest":
+    if kind.endswith("forest"):
         model.set_params(max_samples=min(series, 2000), n_jobs=2).fit(flat(X[:series]), y[:series])
         return model.set_params(n_jobs=None), X[:series], y[:series], X[series:]
     return model.fit(flat(X[:series]), y[:series]), X[:series], y[:series], X[series:]
@@ -87,9 +101,100 @@ def late_window(X):
     return Constraints(window=(X.shape[2] // 3, X.shape[2]), max_change=2.0)
 
 
+def limited(name):
+    """Return constraints with one further limit, in proportion to the data."""
+    return lambda X: Constraints(
+        **{
+            name: {
+                "max_channels": 1 + X.shape[1] // 5,
+                "max_stretches": 1 + X.shape[1] // 5,
+                "max_points": X[0].size // 8,
+                "step": 0.25,
+                "max_rate": 0.3,
+                "keep_total": True,
+                "derive": {2: lambda series: 0.1 * series[0] * series[1]},
+                "linked_channels": [[0, 1]],
+            }[name]
+        }
+    )
+
+
+def in_range(explainer, new):
+    return [explainer.explain(x, output_range=(0.7, None)) for x in new[:6:2]]
+
+
+def with_gaps(Explainer):
+    def prepare(model, X, y, new):
+        gaps = np.random.default_rng(0).random(X.shape) < 0.05
+        X, new = np.where(gaps, np.nan, X), np.where(gaps[: len(new)], np.nan, new)
+        return explaining(Explainer)(model, X, y, new)
+
+    return prepare
+
+
+def with_lengths(Explainer):
+    def bump(batch):
+        return [x[0, int(0.5 * x.shape[1]) : int(0.7 * x.shape[1])].mean() - 0.5 for x in batch]
+
+    def prepare(model, X, y, new):
+        X, new = ([x[:, : x.shape[1] - row % 9] for row, x in enumerate(part)] for part in (X, new))
+        return explaining(Explainer)(bump, X, y, new)
+
+    return prepare
+
+
+def with_a_second_model(Explainer):
+    return lambda model, X, y, new: explaining(Explainer, also_valid_for=[model])(model, X, y, new)
+
+
+def frames(X):
+    times = pd.date_range("2024", periods=X.shape[2], freq="min")
+    return [pd.DataFrame(x.T, times + pd.Timedelta(days=row)) for row, x in enumerate(X)]
+
+
+def lag_names(X):
+    return [f"sensor{c}_{t}" for c in range(X.shape[1]) for t in range(X.shape[2])]
+
+
+CONTAINERS = {
+    "long table": lambda X: pd.concat(dict(enumerate(frames(X)))),
+    "list of frames": lambda X: [frame.T for frame in frames(X)],
+    "lag columns": lambda X: pd.DataFrame(flat(X), columns=lag_names(X)),
+    "polars": lambda X: pl.DataFrame(flat(X), lag_names(X), orient="row"),
+    "xarray": lambda X: xr.DataArray(X, dims=("pump", "sensor", "time")),
+    "array": lambda X: X,
+}
+
+
+def held_as(container):
+    """Read the data, explain a batch, and hand each answer back."""
+
+    def prepare(model, X, y, new):
+        data, batch = CONTAINERS[container](X), CONTAINERS[container](new)
+        return lambda: [r.to_input() for r in PrototypeMIQP(model, data).explain_batch(batch)]
+
+    return prepare
+
+
+def written(write, read=None):
+    def present(results, data):
+        with tempfile.TemporaryDirectory() as folder:
+            write(results, Path(folder, "results"))
+            return read and read(Path(folder, "results"))
+
+    return presenting(present)
+
+
+EXPLAINERS = {"Splice": Splice, "Glacier": Glacier, "MIQP": PrototypeMIQP}
+LIMITS = ("max_channels", "max_stretches", "max_points", "step", "max_rate", "keep_total")
+LIMITS += ("derive", "linked_channels")
 searching = functools.partial(explaining, PrototypeMIQP, solver="search")
 FEATURES = {
-    **{f"MIQP, {kind}": (kind, searching()) for kind in MODELS if kind != "MLP"},
+    **{
+        f"MIQP, {kind}": (kind, searching())
+        for kind in MODELS
+        if kind not in ("MLP", "regression forest")
+    },
     "MIQP, constructor": ("forest", lambda model, X, y, new: lambda: PrototypeMIQP(model, X)),
     "MIQP, lambda_0": ("forest", searching(lambda_0=10)),
     "MIQP, DTW": ("forest", searching(distance="dtw")),
@@ -117,6 +222,41 @@ FEATURES = {
         explaining(Glacier, lambda explainer, new: explainer.explain_k(new[0])),
     ),
     "Glacier, explain_batch": ("logistic", explaining(Glacier, Glacier.explain_batch)),
+    **{f"Splice, {kind}": (kind, explaining(Splice)) for kind in ("forest", "logistic", "MLP")},
+    "Splice, labels alone": (
+        "logistic",
+        lambda model, *data: explaining(Splice)(model.predict, *data),
+    ),
+    "Splice, constructor": ("forest", lambda model, X, y, new: lambda: Splice(model, X)),
+    "Splice, explain_k": (
+        "logistic",
+        explaining(Splice, lambda explainer, new: explainer.explain_k(new[0])),
+    ),
+    "Splice, explain_batch": ("logistic", explaining(Splice, Splice.explain_batch)),
+    "MIQP, robustness": ("forest", searching(robustness=0.5)),
+    **{
+        f"{name}, also_valid_for": ("forest", with_a_second_model(E))
+        for name, E in EXPLAINERS.items()
+    },
+    **{
+        f"{name}, range": ("regression forest", explaining(E, in_range))
+        for name, E in EXPLAINERS.items()
+    },
+    **{f"{name}, gaps": ("forest", with_gaps(E)) for name, E in EXPLAINERS.items()},
+    "Splice, unequal lengths": ("logistic", with_lengths(Splice)),
+    "Glacier, unequal lengths": ("logistic", with_lengths(Glacier)),
+    **{
+        f"{name}, {limit}": ("logistic", explaining(E, constraints=limited(limit)), 3)
+        for name, E in EXPLAINERS.items()
+        for limit in LIMITS
+        if limit not in E.refuses
+    },
+    **{f"data as {name}": ("logistic", held_as(name), 3) for name in CONTAINERS},
+    "save and load": (
+        "logistic",
+        written(lambda *given: tscf.save(*given), lambda path: tscf.load(path)),
+    ),
+    "report": ("logistic", written(lambda *given: tscf.report(*given))),
     "plot": ("logistic", presenting(lambda results, data: drawn(results[0].plot()))),
     "change map": ("logistic", presenting(lambda results, data: drawn(plot_change_map(results)))),
     "metrics": ("logistic", presenting(evaluate)),
@@ -134,17 +274,18 @@ def measure(call):
 
 def grid(pattern):
     lines = []
-    for name, (kind, prepare) in FEATURES.items():
-        if pattern not in name:
+    for name, (kind, prepare, *channels) in FEATURES.items():
+        if not re.search(pattern, name):
             continue
-        prepare(*problem(kind, **USUAL))()
-        seconds, peak = measure(prepare(*problem(kind, **USUAL)))
+        size = USUAL | dict(zip(["channels"], channels))
+        prepare(*problem(kind, **size))()
+        seconds, peak = measure(prepare(*problem(kind, **size)))
         line = {"feature": name, "ms": 1e3 * seconds, "MB": peak / 1e6}
-        for dimension, usual in USUAL.items():
+        for dimension, usual in size.items():
             if dimension == "trees" and kind in ("logistic", "MLP"):
                 line[dimension] = "-"
                 continue
-            larger = measure(prepare(*problem(kind, **USUAL | {dimension: 10 * usual})))
+            larger = measure(prepare(*problem(kind, **size | {dimension: 10 * usual})))
             line[dimension] = f"{larger[0] / seconds:.1f} / {larger[1] / peak:.1f}"
         lines.append(line)
         print(line, file=sys.stderr, flush=True)
@@ -156,7 +297,7 @@ def largest(case):
     resource.setrlimit(resource.RLIMIT_AS, (8 * 2**30, 8 * 2**30))
     model, X, _, new = problem("forest", **LARGEST[case])
     before, lines = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, []
-    for Explainer in (PrototypeMIQP, Glacier):
+    for Explainer in (PrototypeMIQP, Glacier, Splice):
         explainer, building = timed(lambda E=Explainer: E(model, X))
         results = [explainer.explain(x) for x in new[:4]]
         lines.append(
@@ -175,7 +316,7 @@ def largest(case):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--features", help="run only the features whose name holds this")
+    parser.add_argument("--features", help="run only the features whose name matches this")
     parser.add_argument("--largest", choices=LARGEST, help="run only this large case")
     options = parser.parse_args()
     matplotlib.use("agg")
