@@ -362,7 +362,7 @@ class Counterfactual(FixedSettings, ABC):
         results, real = self._verify(queries, found, expected is not None)
         shared = (time.perf_counter() - started - sum(seconds)) / len(requests)
         for row, (query, result) in enumerate(zip(queries, results)):
-            is_same = expected is None or model.is_same(expected[row], real[row])
+            is_same = expected is None or query.goal.parts[0].is_same(query.output, real[[row]])
             if trusted and not (
                 is_same and (result.valid or not _misled(query, found[row].counterfactual))
             ):
@@ -410,9 +410,12 @@ class Counterfactual(FixedSettings, ABC):
         return replace(record, counterfactual=series)
 
     def _finished(self, request: Request, result: Explanation) -> Explanation:
+        """Return a result as the user gets it. This runs in the caller's own process."""
         if not result.valid:
             return result
-        work = partial(verification.noise_survival, self._setting, request, result)
+        answer = result.axes.to_grid(result.counterfactual).copy()
+        asked = request._replace(label=None if result.is_range else result.target, y_pred=None)
+        work = partial(verification.noise_survival, self._setting, asked, answer)
         return replace(result, noise_survival=Deferred(work=work))
 
 

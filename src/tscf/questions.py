@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ from tscf.data.series import SeriesReader
 from tscf.models.model import Model
 from tscf.query import Query
 from tscf.result import DataForm
-from tscf.targets import ClassTarget, JointTarget, ModelTarget, RangeTarget
+from tscf.targets import ClassTarget, JointTarget, RangeTarget
 from tscf.utils.deadline import Budget
 
 # A channel that mostly lies this many spreads outside the data's range is in other units.
@@ -46,6 +46,11 @@ class Setting:
     robustness: float
     seed: int
     form: DataForm
+    # What depends only on the target class is worked out once.
+    _by_class: dict[Any, Any] = field(default_factory=dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_by_class": {}}
 
     @property
     def model(self) -> Model:
@@ -92,7 +97,7 @@ class Setting:
         self, requests: Sequence[Request], outputs: NDArray[Any], trusted: bool = True
     ) -> list[Query]:
         """Return the query for each request, given the model's output for each series."""
-        shared: dict[Any, tuple[Floats, ...]] = {}
+        shared: dict[Any, Any] = {}
         return [
             self._query(r, output[None], trusted, shared) for r, output in zip(requests, outputs)
         ]
@@ -132,23 +137,26 @@ class Setting:
         series, label, output_range, constraints, y_pred = request
         budget, x, missing = Budget(self.model.pace), self.filled(series), self.missing(series)
         budget.n_rows = 1
-        parts: list[ModelTarget]
+        kind: Any
         if output_range is None:
             views = [model.at(series, budget, trusted) for model in self.models]
             own = views[0].labels(output)[0]
             label = self._runner_up(views[0], x, own) if label is None else label
-            parts = [ClassTarget(view, label) for view in views]
+            kind, wish, key, shared = ClassTarget, label, label, self._by_class
         else:
             views = [model.of_values.at(series, budget, trusted) for model in self.models]
-            parts = [RangeTarget(view, output_range) for view in views]
+            kind, wish, key = RangeTarget, output_range, id(output_range)
+        # A model's scores are in other units without its compiled copy.
+        key = key, *(view.readable is None for view in views)
+        if key not in shared:
+            parts = [kind(view, wish) for view in views]
+            rows = read_only(self.model.rows[parts[0].is_prototype])
+            shared[key] = parts, rows, read_only(self.reference.observed[rows])
+        parts, rows, donors = shared[key]
+        parts = [part.on(view) for part, view in zip(parts, views)]
         goal, own = parts[0] if len(parts) == 1 else JointTarget(parts), parts[0].shown(output)[0]
         if y_pred is not None and not _same(y_pred, own):
             raise ValueError(f"y_pred is {y_pred!r}, but the model predicts {own!r} for x.")
-        key = label if output_range is None else id(output_range)
-        if key not in shared:
-            rows = read_only(self.model.rows[parts[0].is_prototype])
-            shared[key] = rows, read_only(self.reference.observed[rows])
-        rows, donors = shared[key]
         return Query(
             x=read_only(x),
             label=own,

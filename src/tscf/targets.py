@@ -4,6 +4,7 @@ A target's *margin* is positive where the wish is met. Its *robustness* is the m
 the median margin of the reference series that meet it, so that 1 is as clear as a typical one.
 """
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
@@ -66,7 +67,7 @@ class ModelTarget(Target):
     def __init__(self, model: Model, label: Any) -> None:
         self.model, self.label, self.is_graded, self.parts = model, label, model.is_graded, (self,)
         self.is_prototype = self.accepts(model.reference_output)
-        margins = self._reference_margins()
+        margins = self.margin_of(model.reference_scores)
         sizes = np.abs(margins[self.is_prototype] if self.is_prototype.any() else margins)
         sizes = np.minimum(sizes, MAX_LOG_ODDS) if model.saturates else sizes
         self.unit = float(np.median(sizes) or sizes.max())
@@ -80,6 +81,16 @@ class ModelTarget(Target):
     @abstractmethod
     def margin_of(self, scores: Floats) -> Floats:
         """Return the margin for ``(n, K)`` results of `Model.scores`."""
+
+    def is_same(self, one: NDArray[Any], other: NDArray[Any]) -> bool:
+        """Tell whether two outputs for a series pose the same question."""
+        return self.shown(one) == self.shown(other)
+
+    def on(self, view: Model) -> "ModelTarget":
+        """Return this wish for another view of the same model."""
+        target = copy.copy(self)
+        target.model, target.parts = view, (target,)
+        return target
 
     def shown(self, output: NDArray[Any]) -> list[Any]:
         """Return the model's output for each series as a user reads it."""
@@ -123,9 +134,6 @@ class ModelTarget(Target):
 
         found = self.model.gradient(series, robustness) if self.is_graded else None
         return found and (0.0 if 0 < found[0] < ROUNDING else found[0], found[1])
-
-    def _reference_margins(self) -> Floats:
-        return self.margin_of(self.model.reference_scores)
 
     @staticmethod
     def _signed(values: Floats, met: Bools) -> Floats:
@@ -205,6 +213,9 @@ class RangeTarget(ModelTarget):
             inside = np.minimum(scores - low, high - scores) / self.spread
         outside = np.sqrt((np.minimum(inside, 0) ** 2).sum(axis=1))
         return np.where(outside > 0, -outside, inside.min(axis=1))
+
+    def is_same(self, one: NDArray[Any], other: NDArray[Any]) -> bool:
+        return bool(self.accepts(one) == self.accepts(other))
 
     def shown(self, output: NDArray[Any]) -> list[Any]:
         return [row.item() if len(row) == 1 else row for row in output.astype(float)]

@@ -133,11 +133,10 @@ def failed(setting: Setting, method: str, request: Request, error: Exception) ->
     )
 
 
-def noise_survival(setting: Setting, request: Request, result: Explanation) -> float:
+def noise_survival(setting: Setting, request: Request, answer: Floats) -> float:
     """Return the share of noisy copies of an answer that still meet its target."""
-    request = request._replace(label=None if result.is_range else result.target, y_pred=None)
     query = setting.queries([request], setting.model.reference_output[:1])[0]
-    answer = np.where(query.missing, query.x, result.axes.to_grid(result.counterfactual))
+    answer = np.where(query.missing, query.x, answer)
     return float(query.goal.is_met(answer + query.noise(N_NOISY_COPIES)).mean())
 
 

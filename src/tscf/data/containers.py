@@ -63,7 +63,13 @@ class Source(NamedTuple):
         frame = table.to_frame() if table.ndim == 1 else table
         present = (self.cells >= 0) & ~np.isnan(grid)
         rows, numbers = np.divmod(self.cells[present], frame.shape[1])
-        values, columns = grid[present], [column for _, column in frame.items()]
+        values, dtypes = grid[present], set(frame.dtypes)
+        if len(dtypes) == 1 and isinstance(dtype := dtypes.pop(), np.dtype):
+            block = frame.to_numpy().astype(self._dtype(values, dtype))
+            block[rows, numbers] = values
+            filled = pd.DataFrame(block, frame.index, frame.columns)
+            return filled.iloc[:, 0].rename(table.name) if table.ndim == 1 else filled
+        columns = [column for _, column in frame.items()]
         for number in np.unique(numbers):
             old, here = columns[number], numbers == number
             stored = getattr(old.dtype, "numpy_dtype", old.dtype)
@@ -140,6 +146,8 @@ def as_pandas(values: Any) -> Any:
     if isinstance(values, list | tuple):
         return pd.concat(values, axis=1, sort=False) if values[0].ndim == 1 else None
     if (frame := native_frame(values)) is not None:
+        if _is_one_block(frame):
+            return pd.DataFrame(frame.to_numpy(), columns=frame.columns)
         return pd.DataFrame({name: frame[name].to_numpy() for name in frame.columns})
     return None
 
@@ -170,6 +178,10 @@ def _from_pandas(table: Any, template: Any) -> Any:
             new.rename(old.name) for old, (_, new) in zip(template, table.items())
         )
     frame, before = native_frame(template), as_pandas(template)
+    if _is_one_block(frame) and not before.isna().any(axis=None):
+        return nw.from_numpy(
+            table.to_numpy(), frame.columns, backend=frame.implementation
+        ).to_native()
     changed = [name for name in frame.columns if not table[name].equals(before[name])]
     return frame.with_columns(
         nw.new_series(name, table[name].to_numpy(), backend=frame.implementation).zip_with(
@@ -225,6 +237,12 @@ def split_rows(X: Any, width: int | None = None) -> Iterator[tuple[Any, Any]]:
         yield from ((None, frame[row : row + 1].to_native()) for row in range(len(frame)))
     else:
         yield from ((None, row) for row in X)
+
+
+def _is_one_block(frame: Any) -> bool:
+    """Tell whether a table converts as one array, far quicker than column by column."""
+    dtypes = set(frame.schema.dtypes())
+    return len(dtypes) == 1 and dtypes.pop().is_numeric()
 
 
 def _first_dimension(cube: Any) -> Any:

@@ -35,7 +35,8 @@ def is_time_like(labels: Any) -> bool:
 
 def is_text(labels: Any) -> bool:
     """Tell whether labels are names, as opposed to numbers or times."""
-    return any(isinstance(label, str | tuple) for label in labels)
+    may_be = getattr(labels, "dtype", np.dtype(object)).kind in "OUT"
+    return may_be and any(isinstance(label, str | tuple) for label in labels)
 
 
 def are_steps(labels: Any) -> bool:

@@ -33,14 +33,18 @@ def is_booster(model: Any) -> bool:
     return type(model).__name__ == "Booster" and library(model) in ("xgboost", "lightgbm")
 
 
+def has_classes(model: Any) -> bool:
+    """Tell whether a model lists classes, for one label or for several."""
+    return len(getattr(model, "classes_", ())) > 0
+
+
 def declared_classes(model: Any) -> list[Any] | None:
     """Return the labels of a classifier or a detector, if the model says that it is one."""
     if estimator_type(model) == "outlier_detector":
         return [-1, 1]
-    classes = getattr(model, "classes_", None)
-    if classes is None or not len(classes) or np.ndim(classes[0]):
+    if not has_classes(model) or np.ndim(model.classes_[0]):
         return None
-    return [label.item() if isinstance(label, np.generic) else label for label in classes]
+    return [label.item() if isinstance(label, np.generic) else label for label in model.classes_]
 
 
 def declares_values(model: Any) -> bool:

@@ -14,7 +14,7 @@ from tscf.data.axes import Series
 from tscf.data.layout import Batch
 from tscf.data.reference import Reference
 from tscf.models.checks import check_alone, check_orientation
-from tscf.models.declared import is_booster
+from tscf.models.declared import has_classes, is_booster
 from tscf.models.predictor import Predictor
 from tscf.models.scores import ScoreSource, describe_scores, find_source, label_probabilities
 from tscf.models.trees.readers.parsed import UnsupportedModelError, unsupported
@@ -62,8 +62,10 @@ class Model(Predictor):
         super().__init__(model, reference, output, batch_size, rows)
         self.readable: ScoreModel | None = None
         self.unreadable = unsupported(model, "it is no tree or linear estimator")
-        self.is_multi_label = self.kind == "values" and hasattr(model, "classes_")
-        if (hasattr(model, "fit") or is_booster(model)) and not self.is_multi_label:
+        self.is_multi_label = self.kind == "values" and has_classes(model)
+        if self.is_multi_label:
+            self.unreadable = unsupported(model, "it predicts several labels at once")
+        elif hasattr(model, "fit") or is_booster(model):
             self._read()
         self.source: ScoreSource | None = None
         self._probe_scores: Floats | None = None
@@ -112,18 +114,14 @@ class Model(Predictor):
         return view
 
     def expected_output(self, series: Sequence[Series]) -> NDArray[Any] | None:
-        """Return the output that the compiled copy foretells, if it does so beyond doubt."""
-        # Values are foretold only to rounding, which cannot place one on the end of a range.
-        if self.readable is None or self.kind != "labels":
+        """Return the output that the compiled copy foretells, unless a tie leaves doubt."""
+        if self.readable is None or self.kind not in ("labels", "values"):
             return None
-        numbers = self.readable.clear_winners(np.array([row.values for row in series]))
+        batch = np.array([row.values for row in series])
+        if self.kind == "values":
+            return self.readable.scores(batch)
+        numbers = self.readable.clear_winners(batch)
         return None if -1 in numbers else np.array(self.classes, object)[numbers, None]
-
-    def is_same(self, expected: NDArray[Any], real: NDArray[Any]) -> bool:
-        """Tell whether an `expected_output` came true."""
-        if self.kind != "values" or self.readable is None:
-            return expected.tolist() == real.tolist()
-        return bool(np.allclose(expected, real, 1e-6, 1e-6 * np.abs(self.reference_scores).max()))
 
     def at(self, series: Series, budget: Budget, trusted: bool = True) -> "Model":
         """Return the model for variants of one series: with its gaps and times, counting rows.

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tscf.data.labels import matching_labels
-from tscf.models.declared import declared_classes, declares_values
+from tscf.models.declared import declared_classes, declares_values, has_classes
 
 OUTPUTS = ("auto", "labels", "probabilities", "logits", "values")
 # Wide enough for a softmax in bfloat16, whose entries have three digits.
@@ -123,7 +123,7 @@ def _infer(
         return "labels"
     if declares_values(model) and not (known and width > 1 and are_probabilities(output)):
         return "values"
-    if hasattr(model, "classes_"):  # A multi-label estimator.
+    if has_classes(model):  # A multi-label estimator.
         return "values"
     if y is not None and not known:
         if y[0].size != width:
