@@ -71,9 +71,8 @@ FAMILIES = TREES | LINEAR
 
 def fitted(model, X, y):
     model = clone(model)
-    if "random_state" in model.get_params():
-        model.set_params(random_state=0)
-    return model.fit(X, y)
+    seeds = {name: 0 for name in model.get_params() if name.endswith("random_state")}
+    return model.set_params(**seeds).fit(X, y)
 
 
 def assert_scores_match(model, X, tolerance=1e-5):

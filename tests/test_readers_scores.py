@@ -26,6 +26,8 @@ from test_readers import LINEAR, TREES, fitted, lightgbm, read, xgboost
 from tscf import Glacier, PrototypeMIQP, UnsupportedModelError
 from tscf.data.reference import read_reference
 from tscf.models.model import Model
+from tscf.models.trees.forest import BLOCK, forest_scores
+from tscf.models.trees.nodes import Forest
 
 CAT = {"iterations": 8, "depth": 3, "verbose": 0, "thread_count": 1, "allow_writing_files": False}
 LIGHT = {"n_estimators": 8, "min_child_samples": 3, "verbose": -1, "n_jobs": 1}
@@ -124,6 +126,12 @@ def test_one_huge_target_loosens_the_error_only_where_it_counts():
     model = fitted(FOREST, X, np.append(1e12, VALUES[1:, 0]))
     copy, is_ordinary = assert_follows(model, X), model.predict(X) < 1e3
     assert is_ordinary.any() and copy.error(X[is_ordinary]).max() < 1e-9 < copy.error(X[:1])[0]
+
+
+def test_outputs_that_are_mostly_zero():
+    for seed in range(4):
+        y = VALUES[:, 0] * (X[:, seed] > 1)
+        assert_follows(fitted(FOREST, X, y), X)
 
 
 def test_the_slope_under_a_log_link():
@@ -236,7 +244,6 @@ TWO_CLASSES = {
 )
 def test_ensembles_and_calibration_give_the_models_label_and_a_proof(family, n_classes):
     data, y = bumps(90, n_classes=n_classes, noise=0.9)
-    np.random.seed(0)  # noqa: NPY002 - members draw from it
     model = fitted((ANY_CLASSES | TWO_CLASSES)[family], data, y)
     assert_follows(model, data)
     results = PrototypeMIQP(model, data, solver="search").explain_batch(data[:3] + 0.01)
@@ -322,3 +329,30 @@ assert tscf.Glacier(LogisticRegression().fit(X, X[:, 3] > 0), X).explain(X[0]).v
 assert "tscf.models.trees.reading" in sys.modules and "numba" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def walk_each_tree(forest, row):
+    """The slow twin of the compiled scorer."""
+    total = forest.bias.copy()
+    for node in forest.roots:
+        while forest.feature[node] >= 0:
+            if np.isnan(point := row[forest.feature[node]]):
+                return np.nan * total
+            node = forest.children[node][0 if point <= forest.threshold[node] else 1]
+        total += forest.value[node]
+    return total
+
+
+@pytest.mark.parametrize("n_rows", [0, 1, 7, BLOCK, 2 * BLOCK + 3])
+def test_the_compiled_scorer_adds_the_leaves_that_a_plain_walk_reaches(n_rows):
+    rng, n_nodes = np.random.default_rng(n_rows), 200
+    # Children come later than their parent, and the last nodes, one of them a root, are leaves.
+    nodes = np.arange(n_nodes)
+    feature = np.where((rng.random(n_nodes) < 0.85) & (nodes < 180), nodes % 9, -1)
+    children = nodes[:, None] + rng.integers(1, 20, (n_nodes, 2))
+    levels = [-np.inf, -1.0, 0.0, 0.0, 1.0, np.inf]
+    tests = feature, rng.choice(levels, n_nodes), children
+    forest = Forest(np.array([0, 199, 3, 90]), *tests, rng.random((n_nodes, 3)), rng.random(3))
+    rows = rng.choice([*levels * 9, np.nan], (n_rows, 9))
+    expected = np.reshape([walk_each_tree(forest, row) for row in rows], (n_rows, 3))
+    np.testing.assert_array_equal(forest_scores(forest, rows), expected)

@@ -185,7 +185,7 @@ class Model(Predictor):
         """
         if self.readable is not None and self.readable.coefficients is not None:
             scores = self.scores(series[None])
-            gradient = _slopes(function, scores) @ self.readable.coefficients
+            gradient = _slopes(function, scores) @ self.readable.jacobian(series)
             return function(scores)[0], gradient.reshape(series.shape)
         if self.network is None or self.layout.container != "array" or self.kind == "labels":
             return None

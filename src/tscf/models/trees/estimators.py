@@ -7,7 +7,7 @@ import numpy as np
 
 from tscf.data.arrays import Floats
 from tscf.models.trees.nodes import LEAF, Forest
-from tscf.models.trees.preprocessing import Preprocessing
+from tscf.models.trees.preprocessing import Preprocessing, before_float32
 from tscf.models.trees.readers.parsed import ParsedModel, UnsupportedModelError, unsupported
 from tscf.models.trees.score_model import FLOAT64_ERROR, LogModel, MedianModel, ScoreModel
 
@@ -132,13 +132,14 @@ def _match(
     missing -= missing[:, :1] * has_classes
     constant = np.median(missing[: len(steps.probes)], axis=0)
     errors = np.abs(missing - constant).max(axis=1)
+    sizes = np.abs(own).max(axis=1)
+    typical = np.median(sizes[sizes > 0]) if sizes.any() else np.finfo(float).tiny
     # An output's relative error is an absolute one in its logarithm.
-    offset = np.abs(constant).max() + (parsed.link == "log") + np.finfo(float).tiny
-    typical = np.median(np.abs(own).max(axis=1))
+    offset = np.abs(constant).max() + typical + (parsed.link == "log")
     n_terms = len(parsed.trees) / parsed.trees[0].value.shape[1] if parsed.trees else 0
     if model.coefficients is not None:
         weights = np.abs(model.coefficients).max(axis=0)
-        offset += typical + (0 if model.gap_rule is None else np.abs(model.gap_rule).sum(1).max())
+        offset += 0 if model.gap_rule is None else np.abs(model.gap_rule).sum(axis=1).max()
         sizes = np.nan_to_num(np.abs(probes)) @ weights + offset
         share, allowed = max(FLOAT64_ERROR, 4 * (errors / sizes).max()), SCORE_TOLERANCE * sizes
         model = replace(model, point_error=share * weights, rounding=float(share * offset))
@@ -146,7 +147,7 @@ def _match(
         least = MARGIN_ERROR
         if parsed.adds_in_float32:
             least = FLOAT32_MARGIN_ERROR * max(1.0, n_terms / 100) ** 0.5
-        allowed = 10 * least + SCORE_TOLERANCE * (np.abs(own).max(axis=1) + typical)
+        allowed = 10 * least + SCORE_TOLERANCE * (sizes + typical)
         model = replace(model, rounding=float(max(least, 4 * errors.max())))
     elif parsed.median_weights is not None:
         allowed = np.zeros(len(probes))
@@ -175,14 +176,3 @@ def _bound_sum(
     rounding = share * (np.minimum(largest, cap).sum(axis=0).max() + offset)
     leaf_error = share * (largest.max() > cap)
     return replace(model, rounding=float(rounding), leaf_error=float(leaf_error)), sizes
-
-
-def before_float32(threshold: Floats) -> Floats:
-    """Return the largest float64 that is still at most `threshold` once rounded to float32."""
-    with np.errstate(over="ignore", invalid="ignore"):
-        below = threshold.astype(np.float32)
-        below = np.where(below > threshold, np.nextafter(below, np.float32(-np.inf)), below)
-        halfway = (below.astype(float) + np.nextafter(below, np.float32(np.inf))) / 2
-        return np.where(
-            halfway.astype(np.float32) > threshold, np.nextafter(halfway, -np.inf), halfway
-        )

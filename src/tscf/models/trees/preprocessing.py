@@ -18,7 +18,6 @@ AFFINE_TOLERANCE = 1e-5
 FAR = 100.0
 # The rule for gaps is checked on this many series, from a tenth missing to all.
 N_GAPPED = 16
-_SIGN_BIT = np.int64(-(2**63))
 
 
 class Preprocessing:
@@ -123,32 +122,49 @@ class Preprocessing:
         guess[slope == 0] = np.where(self._origin[features] <= thresholds, np.inf, -np.inf)[
             slope == 0
         ]
-        near = np.abs(guess) < 1e30
-        splits, split_of = np.unique(
-            np.column_stack([points, features, thresholds, guess])[near],
-            axis=0,
-            return_inverse=True,
-        )
-        if len(splits):
-            guess[near] = self._bisect(splits, dtype)[split_of.ravel()]  # 2-D in NumPy 2.0.0
+        near = np.flatnonzero(np.abs(guess) < 1e30)
+        near = near[np.lexsort((thresholds[near], features[near], points[near]))]
+        is_new = np.ones(len(near), bool)
+        is_new[1:] = (np.diff(features[near]) != 0) | (np.diff(thresholds[near]) != 0)
+        first = near[is_new]
+        found = self._bisect(features[first], thresholds[first], guess[first], dtype)
+        guess[near] = found[np.cumsum(is_new) - 1]
         return points, guess, slope < 0
 
-    def _bisect(self, splits: Floats, dtype: type) -> Floats:
-        """Find, through the real steps, the last float before each feature's threshold."""
-        (points, features), (thresholds, guess) = splits[:, :2].T.astype(int), splits[:, 2:].T
-        # Splits on different points share a row of the probe.
-        rows = np.arange(len(points)) - np.searchsorted(points, points)
-        probe: Floats = np.tile(self._centre, (rows.max() + 1, 1)).astype(dtype)
-        width = AFFINE_TOLERANCE * (np.abs(guess) + (np.abs(self._centre) + self._span)[points])
-        low, high = _ranks((guess - width).view(np.int64)), _ranks((guess + width).view(np.int64))
-        while (low + 1 < high).any():
-            middle = (low >> 1) + (high >> 1) + (low & high & 1)
-            probe[rows, points] = _ranks(middle).view(np.float64)
-            before = (self.features(probe)[rows, features] <= thresholds) == (
-                self._slope[features] > 0
-            )
-            low, high = np.where(before, middle, low), np.where(before, high, middle)
-        return _ranks(low).view(np.float64)
+    def _bisect(self, features: Ints, thresholds: Floats, guess: Floats, dtype: type) -> Floats:
+        """Find, through the real steps, the last float before each feature's threshold.
+
+        The splits are sorted by point.
+        """
+        points = self._source[features]
+
+        def is_before(splits: Ints, values: Floats) -> Bools:
+            # Splits on different points share a row of the probe.
+            rows = np.arange(len(splits)) - np.searchsorted(points[splits], points[splits])
+            found = np.empty(len(splits))
+            for part in chunks(rows.max() + 1, len(self._centre)):
+                probe = np.tile(self._centre.astype(dtype), (part.stop - part.start, 1))
+                here = np.flatnonzero((rows >= part.start) & (rows < part.stop))
+                probe[rows[here] - part.start, points[splits[here]]] = values[here]
+                found[here] = self.features(probe)[rows[here] - part.start, features[splits[here]]]
+            return (found <= thresholds[splits]) == (self._slope[features[splits]] > 0)
+
+        size = np.abs(guess) + (np.abs(self._centre) + self._span)[points]
+        ends: Any = np.zeros((2, len(guess)), dtype)
+        splits, share = np.arange(len(guess)), 4 * float(np.finfo(dtype).eps)
+        while len(splits):  # Widen each bracket until it holds the threshold.
+            if share > 1:
+                raise unsupported(self.steps[-1], "it is not linear around a tree's thresholds")
+            ends[:, splits] = guess[splits] + np.outer([-share, share], size[splits])
+            holds = is_before(splits, ends[0, splits]) & ~is_before(splits, ends[1, splits])
+            splits, share = splits[~holds], 64 * share
+        low, high = _ranks(ends.view(f"i{ends.itemsize}"))
+        while len(splits := np.flatnonzero(low + 1 < high)):
+            middle = ((low >> 1) + (high >> 1) + (low & high & 1))[splits]
+            before = is_before(splits, _ranks(middle).view(dtype))
+            low[splits[before]], high[splits[~before]] = middle[before], middle[~before]
+        last = _ranks(low).view(dtype).astype(float)
+        return before_float32(last) if dtype is np.float32 else last
 
     def _by_point(self, amounts: Floats) -> Floats:
         return np.array([np.bincount(self._source, row, len(self._centre)) for row in amounts])
@@ -174,7 +190,7 @@ class Preprocessing:
         steps = np.random.default_rng(0).uniform(-0.5, 0.5, (2, len(self._span))) * self._span
         # A step that makes features may be slow, and three series on a line give it away.
         on_line = np.array([[0], [1], [-0.7]])
-        in_plane = np.array([[0, 0], [1, 0], [0, 1], [1, 1], [-1, 0.5], [FAR, 0], [-FAR, FAR]])
+        in_plane = np.array([[0, 0], [1, 0], [0, 1], [1, 1], [FAR, 0], [-FAR, 0], [-FAR, FAR]])
         for shares in (on_line, in_plane):
             rank = shares.shape[1]
             try:
@@ -214,6 +230,17 @@ class Preprocessing:
         return source, shifts[0] / self._span[source]
 
 
+def before_float32(threshold: Floats) -> Floats:
+    """Return the largest float64 that is still at most `threshold` once rounded to float32."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        below = threshold.astype(np.float32)
+        below = np.where(below > threshold, np.nextafter(below, np.float32(-np.inf)), below)
+        halfway = (below.astype(float) + np.nextafter(below, np.float32(np.inf))) / 2
+        return np.where(
+            halfway.astype(np.float32) > threshold, np.nextafter(halfway, -np.inf), halfway
+        )
+
+
 def _ranks(bits: Ints) -> Ints:
     """Map the bits of floats to integers in the same order, or back."""
-    return np.where(bits < 0, _SIGN_BIT - bits, bits)
+    return np.where(bits < 0, np.iinfo(bits.dtype).min - bits, bits)

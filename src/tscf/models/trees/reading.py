@@ -9,8 +9,8 @@ import numpy as np
 from tscf.data.arrays import Floats, Ints
 from tscf.models.predictor import Predictor
 from tscf.models.trees.ensembles import ENSEMBLES, Member
-from tscf.models.trees.estimators import before_float32, build_model
-from tscf.models.trees.preprocessing import Preprocessing
+from tscf.models.trees.estimators import build_model
+from tscf.models.trees.preprocessing import Preprocessing, before_float32
 from tscf.models.trees.readers import read_estimator
 from tscf.models.trees.readers.parsed import (
     ParsedModel,

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tscf.data.arrays import Bools, Floats
+from tscf.models.batching import chunks
 from tscf.models.trees.nodes import LEAF, Forest
 from tscf.models.trees.readers.parsed import UnsupportedModelError
 
@@ -75,17 +76,19 @@ class ScoreModel:
 
         # Any other kind of array would be compiled for anew.
         flat = np.require(batch.reshape(len(batch), len(self.point_error)), float, ("C", "W"))
-        if not np.isnan(flat.min(initial=0.0)):
-            return forest_scores(forest, flat)
-        gaps = np.isnan(flat)
-        if self.gap_rule is None:
-            return np.where(gaps.any(axis=1)[:, None], np.nan, forest_scores(forest, flat))
-        # NaN goes to the first child, so the other nodes test a copy in which it is infinite.
-        forest = forest._replace(
-            feature=forest.feature + self.gap_rule * flat.shape[1],
-            threshold=np.minimum(forest.threshold, np.finfo(float).max),
-        )
-        return forest_scores(forest, np.hstack([flat, np.where(gaps, np.inf, flat)]))
+        scores = forest_scores(forest, flat)
+        if self.gap_rule is not None and np.isnan(scores).any():
+            # Each node tests one of two copies, in which a gap is the least or the greatest value.
+            forest = forest._replace(
+                feature=forest.feature + self.gap_rule * flat.shape[1],
+                threshold=np.minimum(forest.threshold, np.finfo(float).max),
+            )
+            for rows in chunks(len(flat), 2 * flat.shape[1]):
+                copies = [
+                    np.where(np.isnan(flat[rows]), end, flat[rows]) for end in (-np.inf, np.inf)
+                ]
+                scores[rows] = forest_scores(forest, np.hstack(copies))
+        return scores
 
     def leaf_totals(self, batch: Floats, amounts: Floats) -> Floats:
         """Add up one amount for each node over the leaves that each series reaches."""
