@@ -10,6 +10,7 @@ import pytest
 import xgboost as xgb
 from catboost import CatBoostClassifier
 from made_up import assert_flips, bumps
+from scipy.sparse import csr_matrix
 from sklearn import ensemble, impute, linear_model, svm
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.cross_decomposition import PLSRegression
@@ -295,6 +296,7 @@ def test_isolation_forest(options):
         (vote(xgboost(), LINEAR["logistic"]), Y, "mixes trees with linear"),
         (CalibratedClassifierCV(LINEAR["ridge"]), Y, "ensemble=False"),
         (calibrated(LINEAR["ridge"]), np.arange(90) % 3, "more than two classes"),
+        (make_pipeline(FunctionTransformer(csr_matrix), xgboost()), Y, "sparse input"),
         (svm.SVR(), VALUES[:, 0], "SVR: its kernel"),
         (lgb.LGBMRegressor(reg_sqrt=True, **LIGHT), VALUES[:, 0], "sqrt"),
         (xgb.XGBRegressor(objective="reg:logistic", **XG), Y / 2, "objective"),

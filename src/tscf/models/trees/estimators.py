@@ -29,6 +29,8 @@ def build_model(
 ) -> ScoreModel:
     """Return an estimator's scores, with its rule for gaps if that can be read too."""
     probes = preprocessing.probes
+    if parsed.skips_sparse_zeros and hasattr(preprocessing.estimator_input(probes[:1]), "toarray"):
+        raise unsupported(estimator, "it gets sparse input, whose zeros it treats as missing")
     try:
         # This comes first, since it tells which point each of an imputer's indicators follows.
         fills, refusal = preprocessing.fills, None

@@ -45,6 +45,8 @@ class ParsedModel:
         Whether features are rounded before they meet the thresholds, and sums after each tree.
     is_probability : bool
         Whether the scores are the model's probabilities, which are the mean over its trees.
+    skips_sparse_zeros : bool
+        Whether a zero in a sparse matrix counts as missing.
     median_weights : ndarray or None
         The trees' weights, if the model takes their median and not their sum.
     """
@@ -56,6 +58,7 @@ class ParsedModel:
     casts_to_float32: bool = False
     adds_in_float32: bool = False
     is_probability: bool = False
+    skips_sparse_zeros: bool = False
     median_weights: Floats | None = None
 
 

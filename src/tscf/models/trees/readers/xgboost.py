@@ -48,7 +48,13 @@ def read_xgboost(model: Any) -> ParsedModel:
         branches = tree["left_children"], tree["right_children"], tree["default_left"]
         trees.append(Tree(tree["split_indices"], threshold, *branches, value))
 
-    parsed = partial(ParsedModel, trees=trees, casts_to_float32=True, adds_in_float32=True)
+    parsed = partial(
+        ParsedModel,
+        trees=trees,
+        casts_to_float32=True,
+        adds_in_float32=True,
+        skips_sparse_zeros=True,
+    )
     if hasattr(model, "classes_"):
         return parsed(partial(_margins, model, 0.5 * (objective == "binary:logitraw")))
     if objective.startswith(LOGIT_OBJECTIVES):
