@@ -1,10 +1,13 @@
 """Small problems, and the explainers that every contract test runs on."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from sklearn.ensemble import RandomForestClassifier
 
-from tscf import Counterfactual, Glacier, PrototypeMIQP, Splice
+from tscf import Constraints, Counterfactual, Glacier, PrototypeMIQP, Splice
+
+UNBOUNDED = Constraints(lower=-np.inf, upper=np.inf)
 
 
 class Blend(Counterfactual):
@@ -31,6 +34,14 @@ def bumps(n=60, channels=None, length=12, n_classes=2, seed=0, noise=0.4):
     X = shape[:, None] * rng.uniform(1, 2, (1, channels or 1, 1))
     X = X + rng.normal(0, noise, X.shape)
     return X if channels else X[:, 0], y
+
+
+def pumps(X):
+    """Return two channels as a table indexed by (pump, time), each pump on a day of its own."""
+    days = pd.date_range("2024-03-01", periods=len(X), tz="Europe/Rome")
+    hours = [pd.date_range(day, periods=X.shape[2], freq="h", name="time") for day in days]
+    frames = [pd.DataFrame(x.T, times, ["flow", "heat"]) for x, times in zip(X, hours)]
+    return pd.concat(frames, keys=range(100, 100 + len(X)), names=["pump"])
 
 
 def flat(X):

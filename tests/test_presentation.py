@@ -1,19 +1,20 @@
-"""Words, tables, pictures and metrics."""
+"""Words, tables and pictures of one result."""
 
-import dataclasses
 import re
+from dataclasses import replace
 
 import matplotlib.pyplot as plt
-import naive
 import numpy as np
 import pandas as pd
 import pytest
-from made_up import bumps, every_explainer, flat, forest
-from sklearn.neighbors import LocalOutlierFactor
+from made_up import UNBOUNDED, Blend, bumps, every_explainer, flat, forest, pumps
+from sklearn.ensemble import HistGradientBoostingClassifier
+from sklearn.linear_model import LinearRegression
+from sklearn.neighbors import KNeighborsClassifier
 
-from tscf import Constraints, Glacier, NoCounterfactualWarning, PrototypeMIQP
-from tscf.metrics import evaluate
+from tscf import Constraints, Glacier, NoCounterfactualWarning, PrototypeMIQP, SearchResult, Splice
 from tscf.plotting import plot_change_map
+from tscf.result import Piece
 
 X, y = bumps(channels=8, length=20)
 MODEL = forest(X, y)
@@ -31,7 +32,7 @@ def test_words_say_what_moved_toward_what_and_what_is_proved():
     assert f"in {len(result.meta['changed_channels'])} of 8 channels" in words
     assert all(f"{NAMES[channel]}: " in words for channel in result.meta["changed_channels"])
     assert f"{np.abs(result.change).max():.3g}" in words
-    assert f"reference series {result.meta['prototypes'][0]} " in words
+    assert re.search(rf"toward reference series {result.meta['prototypes'][0]}\b", words)
     assert f"from {result.original_confidence:.3f} to {result.confidence:.3f}" in words
     assert "Proved closest" in words and "Not proved" in str(Glacier(MODEL, X).explain(X[0]))
 
@@ -66,7 +67,7 @@ def test_the_picture_shows_changed_channels_prototypes_and_frozen_stretches():
     result = explainer.explain(X[0], constraints=Constraints(window=(4, 20)))
     panels = np.ravel(result.plot())
     assert len(panels) == len(result.meta["changed_channels"])
-    channel = (result.change**2).sum(axis=1).argmax()
+    channel = ((result.change / X.std(axis=(0, 2))[:, None]) ** 2).sum(axis=1).argmax()
     expected = X[result.meta["prototypes"][0]], result.counterfactual, X[0]
     for line, series in zip(panels[0].lines, expected, strict=True):
         np.testing.assert_array_equal(line.get_ydata(), series[channel])
@@ -85,45 +86,158 @@ def test_the_picture_shows_glaciers_weights_and_a_time_index():
     assert {"low step weight", "day"} <= set(shown) and any("Mar" in text for text in shown)
 
 
-def test_the_map_is_the_mean_change_in_deviations():
-    results = Glacier(MODEL, X).explain_batch(X[:5])
-    expected = np.abs([r.change for r in results]).mean(axis=0) / X[:5].std(axis=(0, 2))[:, None]
-    np.testing.assert_allclose(plot_change_map(results).collections[0].get_array(), expected)
-    with pytest.raises(ValueError, match="valid"):
-        plot_change_map([])
+def test_meta_does_not_reach_words_or_pictures():
+    class Noisy(Blend):
+        def search(self, query):
+            keys = "error", "weights", "reason", "step_weights", "solver_error", "pieces", "method"
+            return SearchResult(super().search(query), meta=dict.fromkeys(keys, 0.25))
+
+    plain, noisy = (kind(MODEL, X).explain(X[0]) for kind in (Blend, Noisy))
+    assert str(noisy) == str(plain).replace("Blend", "Noisy")
+    drawn = [texts(np.ravel(result.plot())[0].figure) for result in (plain, noisy)]
+    assert [text.replace("Blend", "Noisy") for text in drawn[0]] == drawn[1]
 
 
-def test_metrics_of_a_known_change():
-    change = np.zeros((8, 20))
-    change[0, 3:5], change[0, 10], change[2, 19] = 1.0, -2.0, 0.5
-    result = dataclasses.replace(Glacier(MODEL, X).explain(X[0]), counterfactual=X[0] + change)
-    row = evaluate([result], (X, y.astype(str))).iloc[0]
-    peers, found = flat(X[y == 1]), flat([X[0] + change])
-    expected = {
-        "l1": 4.5,
-        "l2": 2.5,
-        "linf": 2,
-        "dtw": naive.dtw(X[0] + change, X[0]),
-        "points_changed": 4 / 160,
-        "channels_changed": 2 / 8,
-        "segments_changed": 4 / 80,
-        "stretches": 3,
-        "roughness": 6.5,
-        "target_distance": np.linalg.norm(peers - found, axis=1).min(),
-        "outlier_score": -LocalOutlierFactor(novelty=True).fit(peers).score_samples(found)[0],
-        "confidence": result.confidence,
-    }
-    assert row[list(expected)].to_dict() == pytest.approx(expected)
-    assert row["valid"] and row["seconds"] > 0
+DAYS = pd.date_range("2021-03-01", periods=12, unit="ns")
 
 
-def test_a_failed_search_has_missing_distances_not_small_ones():
-    explainer = Glacier(MODEL, X)
+@pytest.mark.parametrize(
+    "index, said",
+    [
+        (DAYS.astype("timestamp[ns][pyarrow]"), "over 2021-03-03 to 2021-03-05"),
+        (
+            DAYS.astype("timestamp[ns][pyarrow]").astype("date32[pyarrow]"),
+            "2021-03-03 to 2021-03-05",
+        ),
+        (pd.period_range("2021-01", periods=12, freq="M"), "over 2021-03 to 2021-05"),
+        (pd.timedelta_range(0, periods=12, freq="s"), "over 00:00:02 to 00:00:04"),
+        (pd.date_range("2021-03-01", periods=12, freq="250ms"), "00:00:00.500 to 00:00:01.000"),
+        (pd.Index(np.arange(12) * 0.1, name="second"), "over second 0.2 to 0.4"),
+        (
+            pd.date_range("2021-10-31 01:00", periods=12, freq="30min", tz="Europe/Rome"),
+            "02:00 CET",
+        ),
+    ],
+)
+def test_any_time_index_is_said_and_drawn_in_order(index, said):
+    X, y = bumps()
+    answer = X[0] + 0.1 * np.isin(np.arange(12), (2, 3, 4))
+    result = Blend(forest(X, y), X).check(pd.Series(X[0], index), answer)
+    assert said in str(result)
+    ax = result.plot()
+    assert texts(ax.figure) and (np.diff(ax.lines[-1].get_xdata()) > 0).all()
+    assert result.to_frame()["time"].tolist() == index.tolist()
+
+
+def test_no_confidence_is_claimed_for_labels_alone():
+    for model in (
+        KNeighborsClassifier(1).fit(flat(X), y),
+        lambda batch: MODEL.predict(flat(batch)),
+    ):
+        words = str(Splice(model, X).explain(X[0]))
+        assert "labels alone" in words and not re.search("score|nan|typical", words)
+
+
+def test_words_and_picture_say_which_stretch_follows_which_series_and_from_when():
+    class Shifted(Blend):
+        def search(self, query):
+            answer, pieces = (
+                query.x.copy(),
+                [Piece(1, 5, 15, 7, 8, 1.0), Piece(0, 0, 20, 9, 0, 0.9)],
+            )
+            answer[1, 5:15] = X[7, 1, 8:18]
+            answer[0] += 0.9 * (X[9, 0] - answer[0])
+            return SearchResult(answer, pieces=tuple(pieces))
+
+    X, _ = bumps(channels=2, length=20)
+    table = pumps(X)
+    result = Shifted(lambda batch: batch[:, 0, 15] > batch[:, 0, 5], table).explain(
+        table.loc[[100]]
+    )
+    assert str(result).startswith("Counterfactual from False to True for pump 100 ")
+    follows = "follows pump 107, taken from 2024-03-08 08:00 to 17:00 CET"
+    assert f"over 2024-03-01 05:00 to 14:00 CET\n    {follows} (weight 1)" in str(result)
+    panel = next(ax for ax in result.plot() if ax.get_ylabel() == "heat")
+    expected = np.full(20, np.nan)
+    expected[5:15] = X[7, 1, 8:18]
+    np.testing.assert_array_equal(panel.lines[0].get_ydata(), expected)
+    assert follows in [text.replace("\n", " ") for text in texts(panel.figure)]
+
+
+def test_each_of_splices_pieces_is_named():
+    result = Splice(MODEL, X).explain(X[0])
+    said = re.findall(r"follows reference series (\d+)", str(result))
+    assert said and sorted(map(int, said)) == sorted(p["row"] for p in result.meta["pieces"])
+
+
+def test_words_say_how_firm_an_answer_is_and_for_how_many_models():
+    result = Splice(MODEL, X, also_valid_for=[forest(X, y, seed=1)]).explain(X[0])
+    assert f"robustness is {result.robustness:.2f}" in str(result) and "short" not in str(result)
+    assert "all 2 models" in str(result)
+    short = replace(result, robustness=0.25, required_robustness=0.6, n_models=1, notes=("Odd.",))
+    assert "0.35 short of the 0.6 asked" in str(short) and "models" not in str(short)
+    assert str(short).endswith("\nOdd.")
+
+
+def test_gaps_and_padding_are_left_out_of_words_and_lines():
+    X, y = bumps(length=16)
+    X[::2, 14:] = -99
+    model = HistGradientBoostingClassifier(max_iter=5, min_samples_leaf=5).fit(X[:, :14], y)
+    x = X[0].copy()
+    x[[1, 3]] = np.nan
+    result = Blend(lambda batch: model.predict(batch[:, :14]), X, pad_value=-99).explain(x)
+    assert " of 12 points" in str(result) and "nan" not in str(result)
+    ax = result.plot()
+    np.testing.assert_array_equal(ax.lines[-1].get_ydata(), np.where(x == -99, np.nan, x))
+    assert ax.get_xlim() == (-0.5, 13.5) and ax.get_ylim()[0] > -9
+    assert np.flatnonzero(ax.lines[-1].get_markevery()).tolist() == [0, 2]
+    assert "no value" in texts(ax.figure) and "frozen" not in texts(ax.figure)
+
+
+def test_a_prototype_of_another_length_is_drawn_on_the_steps_of_x():
+    class Nearest(Blend):
+        def search(self, query):
+            return SearchResult(query.prototypes[0], prototypes=query.prototype_rows[:1])
+
+    data = [np.linspace(0, 1, 8 + row) + row % 2 for row in range(6)]
+    model = lambda batch: [int(series.mean() > 1) for series in batch]  # noqa: E731
+    result = Nearest(model, data).explain(data[4])
+    np.testing.assert_array_equal(result.plot().lines[0].get_ydata(), result.counterfactual)
+
+
+def test_a_value_is_said_by_name_and_on_the_right_side_of_the_range():
+    X, _ = bumps()
+    life = pd.Series(61 + 10 * (X[:, 0] - X[0, 0]), name="remaining life")
+    explainer, step = (
+        Blend(LinearRegression().fit(X, life), (X, life), constraints=UNBOUNDED),
+        np.eye(12)[0],
+    )
+    result = explainer.check(X[0], X[0] + 2.901 * step, output_range=(90, None))
+    assert str(result).startswith("Counterfactual from 61 to at least 90 ")
+    assert "remaining life goes from 61 to 90." in str(result) and "score" not in str(result)
+    assert "counterfactual (90)" in texts(result.plot().figure)
+    near = explainer.check(X[0], X[0] + 2.8999 * step, output_range=(90, None))
+    assert not near.valid and "from 61 to 89.999." in str(near)
+
+
+def test_several_values_are_drawn_before_and_after_against_the_range():
+    X, _ = bumps()
+    Y = pd.DataFrame(X[:, 2:5], columns=["noon", "dusk", "night"])
+    high = [None, X[0, 3] - 0.5, 9]
+    result = Splice(LinearRegression().fit(X, Y), (X, Y)).explain(X[0], output_range=(None, high))
+    assert "from 2 of 3 to all outputs" in str(result) and "dusk goes from" in str(result)
+    assert "noon" not in str(result)
+    values = result.plot()[-1]
+    np.testing.assert_array_equal(
+        [line.get_ydata() for line in values.lines], [result.label, result.original_label]
+    )
+    band = values.collections[-1].get_paths()[0]
+    inside = [band.contains_point((1, high[1] + off)) for off in (-0.01, 0.01)]
+    assert inside == [True, False] and {"allowed range", "dusk"} <= set(texts(values.figure))
+
+
+def test_a_failure_gives_its_reason_and_claims_nothing():
     with pytest.warns(NoCounterfactualWarning):
-        failed = explainer.explain(X[0], constraints=Constraints(max_change=1e-6))
-    table = evaluate([failed, explainer.explain(X[0])], (X, y))
-    assert table["valid"].tolist() == [False, True]
-    assert table.loc[0, "l1":"outlier_score"].isna().all() and table.loc[1].notna().all()
-    assert list(evaluate([])) == list(table) and evaluate(failed)["outlier_score"].isna().all()
-    with pytest.raises(ValueError, match="channels, length"):
-        evaluate([failed], X[:, :2])
+        result = Splice(MODEL, X).explain(X[0], constraints=Constraints(max_change=0))
+    assert str(result).splitlines()[1:] == [result.meta["reason"]]
+    assert not any("attempt" in text for text in texts(result.plot().figure))

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from tscf.explainers.glacier.explainer import Glacier
     from tscf.explainers.prototype.explainer import PrototypeMIQP
     from tscf.explainers.splice.explainer import Splice
+    from tscf.reporting.page import report
 
 __all__ = [
     "Constraints",
@@ -25,20 +26,22 @@ __all__ = [
     "SearchResult",
     "Splice",
     "UnsupportedModelError",
+    "report",
 ]
 __version__ = "0.2.0"
 
-_EXPLAINERS = {
+_LAZY = {
     "Glacier": "tscf.explainers.glacier.explainer",
     "PrototypeMIQP": "tscf.explainers.prototype.explainer",
     "Splice": "tscf.explainers.splice.explainer",
+    "report": "tscf.reporting.page",
 }
 
 
 def __getattr__(name: str) -> Any:
     # These pull in Numba, pandas or matplotlib, so they load on first use.
-    if name in _EXPLAINERS:
-        return getattr(import_module(_EXPLAINERS[name]), name)
+    if name in _LAZY:
+        return getattr(import_module(_LAZY[name]), name)
     if name in ("dtw", "metrics", "plotting", "testing"):
         return import_module(f"tscf.{name}")
     raise AttributeError(f"module 'tscf' has no attribute {name!r}")

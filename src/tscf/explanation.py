@@ -59,8 +59,10 @@ class Explanation(Result):
         import pandas as pd
 
         channels = pd.Index(self.axes.channels, tupleize_cols=False)
-        points = pd.MultiIndex.from_product([channels, self.axes.times], names=["channel", "time"])
-        table = points.to_frame(index=False).assign(
+        times, (n_channels, length) = pd.Index(self.axes.times).to_flat_index(), self.axes.grid
+        table = pd.DataFrame().assign(
+            channel=channels.repeat(length),
+            time=times.take(np.tile(np.arange(length), n_channels)),
             original=self.axes.to_grid(self.original).ravel(),
             counterfactual=self.axes.to_grid(self.counterfactual).ravel(),
             change=self.change.ravel(),
@@ -88,6 +90,6 @@ class Explanation(Result):
         )
 
     def _repr_html_(self) -> str:
-        from tscf.plotting import to_html
+        from tscf.reporting.page import notebook_view
 
-        return to_html(self)
+        return notebook_view(self)

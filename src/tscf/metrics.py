@@ -1,19 +1,25 @@
-"""Measure explanations, one row each."""
+"""Measure explanations: one row for each, or one for each stretch that the model needs changed."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from sklearn.neighbors import LocalOutlierFactor
 
 from tscf.data.arrays import Floats
 from tscf.data.changes import stretches
+from tscf.data.gaps import fill_gaps, resample
 from tscf.data.labels import matching_labels
-from tscf.data.reference import read_reference
+from tscf.data.names import is_default
+from tscf.data.reference import Reference, read_reference
 from tscf.dtw import dtw_distance
-from tscf.explanation import Explanation
+from tscf.reporting import names, needs
+from tscf.reporting.agreement import agreement
+from tscf.reporting.shapes import shape_scores
+from tscf.result import Result, as_results
 
-__all__ = ["evaluate"]
+__all__ = ["evaluate", "rank_changes"]
 
 N_SEGMENTS = 10
 N_NEIGHBOURS = 20
@@ -22,11 +28,17 @@ MAX_DTW_WORK = 10**10
 
 _CHANGE_COLUMNS = (
     *("l1", "l2", "linf", "dtw"),
-    *("points_changed", "channels_changed", "segments_changed", "roughness"),
+    *("points_changed", "channels_changed", "segments_changed", "roughness", "stretches"),
+)
+_RANK_COLUMNS = (
+    *("direction", "answers", "channel", "first", "last"),
+    *("share", "channel_share", "mean_change", "up"),
 )
 
 
-def evaluate(explanations: Explanation | Iterable[Explanation], data: Any = None) -> pd.DataFrame:
+def evaluate(
+    explanations: Result | Iterable[Result], data: Any = None, *, models: Sequence[Any] = ()
+) -> pd.DataFrame:
     """Return a table with one row for each explanation.
 
     Parameters
@@ -34,102 +46,183 @@ def evaluate(explanations: Explanation | Iterable[Explanation], data: Any = None
     explanations : Explanation or iterable of them
     data : X or (X, y), optional
         Reference series laid out as the explainer's were, for plausibility.
+    models : sequence of models
+        Further models, such as other seeds, for `other_models`. They do not need `data`.
 
     Returns
     -------
     pandas.DataFrame
-        For a search that failed, every measure of the change is missing, not small.
+        For a search that failed, every measure of the change is missing, not small. Gaps and
+        padding are left out of all measures.
 
         ======================= ==================================================================
-        valid, status           As in the explanation; also `original_label` and `target`
-        l1, l2, linf            Norms of the change
-        dtw                     `tscf.dtw.dtw_distance` to the original: a sum of squares
+        valid, status           As in the explanation; also `original_label`, `target`, `name`,
+                                `method`, `confidence`, `robustness`, `seconds` and `model_rows`
+        l1, l2, linf            Norms of the change. `l2` is the root of a sum of squares
+        dtw                     `tscf.dtw.dtw_distance` to the original: a sum of squares, no root
         points_changed          The share of points that changed
         channels_changed        The share of channels
         segments_changed        The share of segments, where each channel has ten of equal length
         stretches               The number of unbroken changed stretches
         roughness               The total variation of the change
-        target_distance         Euclidean, to the nearest series whose y is the target. Needs y
-        outlier_score           The local outlier factor among those series or, without y, among
-                                all. About 1 is typical, and more is odd
-        confidence              The target's probability
-        seconds                 The time taken
+        target_distance         Euclidean, to the nearest series whose y meets the target. Needs y
+        outlier_score           The whole series' local outlier factor among those series or,
+                                without y, among all. About 1 is typical. It misses local faults
+        shape_score             How odd the oddest four changed points are among real ones. Up to
+                                about 1 is real; a spike or a jitter is more. Needs `data`
+        noise_survival          The share of 20 copies that are still valid under noise of 2% of
+                                each channel's spread
+        other_models            The share of `models` that meet the target
         ======================= ==================================================================
     """
-    results = [explanations] if isinstance(explanations, Explanation) else list(explanations)
-    for result in results:
-        if not isinstance(result, Explanation):
-            raise TypeError(
-                f"explanations must hold Explanation objects; got {type(result).__name__}."
-            )
-    question = ("valid", "status", "original_label", "target")
-    table = pd.DataFrame({name: [getattr(result, name) for result in results] for name in question})
-    columns = [*_CHANGE_COLUMNS, "stretches"]
-    measures = [_measure_change(r) if r.valid else [np.nan] * len(columns) for r in results]
-    table[columns] = np.reshape(measures, (len(results), len(columns)))
-    table[["target_distance", "outlier_score"]] = _plausibility(results, data)
-    table["confidence"] = [result.confidence for result in results]
-    table["seconds"] = [result.seconds for result in results]
+    results = as_results(explanations, "explanations")
+    # A forest is a sequence too, of its trees.
+    models = models if isinstance(models, list | tuple) else [models]
+    rows = [row for row, result in enumerate(results) if result.valid]
+    valid, table = [results[row] for row in rows], pd.DataFrame(index=range(len(results)))
+
+    def add_fields(*fields: str) -> None:
+        for field in fields:
+            values = [getattr(result, field) for result in results]
+            has_none = any(value is None for value in values)
+            table[field] = pd.Series(values, dtype=object if has_none else None)
+
+    def add_measures(columns: Sequence[str], values: Any) -> None:
+        spread = np.full((len(results), len(columns)), np.nan)
+        spread[rows] = np.nan if values is None else np.reshape(values, (len(rows), len(columns)))
+        table[list(columns)] = spread
+
+    add_fields("valid", "status", "original_label", "target")
+    add_measures(_CHANGE_COLUMNS, [_measure_change(result) for result in valid])
+    reference = _read(data, results) if data is not None and results else None
+    add_measures(["target_distance", "outlier_score"], reference and _nearness(valid, reference))
+    add_fields("confidence", "seconds", "name", "method", "model_rows", "robustness")
+    add_measures(["noise_survival"], [result.noise_survival.get() for result in valid])
+    add_measures(["other_models"], agreement(valid, models) if models else None)
+    add_measures(["shape_score"], reference and shape_scores(valid, reference.observed))
     return table
 
 
-def _measure_change(result: Explanation) -> list[float]:
-    change = result.change
+def rank_changes(explanations: Result | Iterable[Result]) -> pd.DataFrame:
+    """Return the stretches that valid answers change, the most often changed first.
+
+    Each direction, from one class to another or into a range, is ranked apart. A point counts as
+    changed from 40% of its answer's largest change, both in the channels' spreads.
+
+    Returns
+    -------
+    pandas.DataFrame
+        ======================= ==================================================================
+        direction, answers      Such as "from 'worn' to 'ok'", and how many answers go that way
+        channel, first, last    The stretch, by its first and last time label; by step numbers if
+                                the series have different times
+        share                   The share of those answers that change the stretch
+        channel_share           The share that change the channel, anywhere
+        mean_change, up         The mean change of the changed points, and the share that go up
+        ======================= ==================================================================
+    """
+    rows = [
+        (
+            *(direction.name, len(direction.results), direction.channels[channel]),
+            *(direction.times[start], direction.times[stop - 1], *figures),
+        )
+        for direction in needs.directions(as_results(explanations, "explanations"))
+        for channel, start, stop, *figures in needs.needs(direction)
+    ]
+    return pd.DataFrame(rows, columns=_RANK_COLUMNS)
+
+
+def _measure_change(result: Result) -> list[float]:
+    steps = ~result.missing.all(axis=0)
+    change, present = result.change[:, steps], ~result.missing[:, steps]
     changed, length = change != 0, change.shape[1]
     starts = np.unique(np.arange(N_SEGMENTS) * length // N_SEGMENTS)
-    pair = result.axes.to_grid(result.counterfactual), result.axes.to_grid(result.original)
+    curves = fill_gaps(result.curves[:, :, steps], np.zeros(len(change)))
+    moved = [change[row, present[row]] for row in np.flatnonzero(changed.any(axis=1))]
     return [
         np.abs(change).sum(),
         np.sqrt((change**2).sum()),
         np.abs(change).max(),
-        dtw_distance(*pair) if change.size * length <= MAX_DTW_WORK else np.nan,
-        changed.mean(),
-        changed.any(axis=1).mean(),
+        dtw_distance(*curves[::-1]) if change.size * length <= MAX_DTW_WORK else np.nan,
+        changed.sum() / present.sum(),
+        len(moved) / len(change),
         np.logical_or.reduceat(changed, starts, axis=1).mean(),
-        np.abs(np.diff(change)).sum(),
-        sum(len(stretches(row)) for row in changed),
+        sum(np.abs(np.diff(row)).sum() for row in moved),
+        sum(len(stretches(row != 0)) for row in moved),
     ]
 
 
-def _plausibility(results: list[Explanation], data: Any) -> Floats:
-    from sklearn.neighbors import LocalOutlierFactor
-
-    scores = np.full((len(results), 2), np.nan)
-    if data is None or not results:
-        return scores
-    axes = results[0].axes
-    layout = read_reference(data, axes.channels_last)
-    series, y = layout.series, layout.y
-    for axis, have, wanted in (
-        (1, layout.axes.channels, axes.channels),
-        (2, layout.axes.times, axes.times),
-    ):
-        if set(have) == set(wanted) and len(set(have)) == len(have):
-            series = series.take(pd.Index(have).get_indexer(wanted), axis=axis)
-    if any(result.axes.grid != series.shape[1:] for result in results):
+def _read(data: Any, results: list[Result]) -> Reference:
+    """Read the data, with its channels and times in the order of the explainer's."""
+    form = results[0].form
+    axes = form.reader.axes if form else results[0].axes
+    reference = read_reference(data, axes.channels_last, pad_value=_pad_value(results))
+    given, own = reference.observed, reference.axes
+    for axis, have, wanted in ((1, own.channels, axes.channels), (2, own.times, axes.times)):
+        is_named = not (is_default(have) or is_default(wanted))
+        if is_named and set(have) == set(wanted) and len(set(have)) == len(have):
+            given = given.take(pd.Index(have).get_indexer(wanted), axis=axis)
+    fixed = 1 if reference.lengths is not None or (form and form.reader.any_length) else 2
+    if any(result.axes.grid[:fixed] != own.grid[:fixed] for result in results):
         raise ValueError(
-            f"data has (channels, length) {series.shape[1:]}, but the explanations have "
+            f"data has (channels, length) {own.grid}, but the explanations have "
             f"{sorted({result.axes.grid for result in results})}."
         )
+    return Reference(given, reference.reader, y=reference.y, lengths=reference.lengths)
+
+
+def _pad_value(results: list[Result]) -> float | str:
+    """Return the value with which the explained series are padded, if any of them is."""
+    for result in results:
+        steps = result.missing.all(axis=0)
+        values = result.axes.to_grid(result.original)[0, steps] if steps.any() else np.zeros(0)
+        if not np.isnan(values).all():
+            return float(np.nanmax(values))
+    return "auto"
+
+
+def _nearness(results: list[Result], reference: Reference) -> Floats:
+    """Return each answer's `target_distance` and `outlier_score`."""
+    series, y, scores = reference.series, reference.y, np.full((len(results), 2), np.nan)
     # Distances are taken about the mean and in one unit, which keeps their precision at any scale.
-    centre, unit = series.mean(axis=0), series.std(axis=0).max() or 1.0
-    flat = ((series - centre) / unit).reshape(len(series), -1)
+    centre, unit, length = series.mean(axis=0), series.std(axis=0).max() or 1.0, series.shape[2]
     groups: dict[Any, list[int]] = {}
     for row, result in enumerate(results):
-        if result.valid:
-            groups.setdefault(None if y is None else result.target, []).append(row)
-    for target, rows in groups.items():
-        peers = (
-            flat if y is None else flat[np.isin(y, matching_labels(target, np.unique(y).tolist()))]
-        )
-        found = np.array([results[row].axes.to_grid(results[row].counterfactual) for row in rows])
-        found = ((found - centre) / unit).reshape(len(rows), -1)
-        if len(peers) == 1:
-            scores[rows, 0] = unit * np.linalg.norm(found - peers, axis=1)
-        elif len(peers):
-            model = LocalOutlierFactor(min(N_NEIGHBOURS, len(peers) - 1), novelty=True).fit(peers)
-            nearest = model.kneighbors(found, 1, return_distance=False)[:, 0]
-            scores[rows, 0] = unit * np.linalg.norm(found - peers[nearest], axis=1)
+        key = np.array(result.range_ends).tobytes() if result.is_range else result.target
+        groups.setdefault(None if y is None else key, []).append(row)
+    for rows in groups.values():
+        peers = series if y is None else series[_meets_target(y, results[rows[0]])]
+        if not len(peers):
+            continue
+        answers = [results[row].curves[1] for row in rows]
+        found = np.array([_stretched(answer[None], length)[0] for answer in answers])
+        found = ((fill_gaps(found, reference.range[0]) - centre) / unit).reshape(len(rows), -1)
+        nearest = np.zeros((len(rows), 1), dtype=int)
+        if len(peers) > 1:
+            model = LocalOutlierFactor(min(N_NEIGHBOURS, len(peers) - 1), novelty=True)
+            model.fit(((peers - centre) / unit).reshape(len(peers), -1))
+            nearest = model.kneighbors(found, 1, return_distance=False)
             scores[rows, 1] = -model.score_samples(found)
-    scores[:, 0] = np.nan if y is None else scores[:, 0]
+        for row, answer, place in zip(rows if y is not None else (), answers, nearest):
+            # That neighbour was found with gaps filled and lengths equal; otherwise all compete.
+            is_whole = answer.shape[1] == length and not np.isnan(answer).any()
+            near = peers[place] if is_whole else _stretched(peers, answer.shape[1])
+            scores[row, 0] = np.sqrt(np.nansum((near - answer) ** 2, axis=(1, 2)).min())
     return scores
+
+
+def _stretched(series: Floats, length: int) -> Floats:
+    if series.shape[2] == length:
+        return series
+    return resample(series, np.full(len(series), series.shape[2]), length)
+
+
+def _meets_target(y: Any, result: Result) -> Any:
+    if not result.is_range:
+        return np.isin(y, matching_labels(result.target, np.unique(y).tolist()))
+    if y.dtype.kind not in "biuf" or y[0].size != np.size(result.label):
+        raise ValueError(
+            f"For a range, y must hold the {np.size(result.label)} true value(s) of each series. "
+            "Give those, or data without y."
+        )
+    return names.is_inside(result, y.reshape(len(y), -1)).all(axis=1)

@@ -1,6 +1,6 @@
 """The typed record of one answer, which words, pictures, metrics and saved files read."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -149,5 +149,31 @@ class Result:
         return not self.classes
 
     @property
-    def prototype_series(self) -> Floats:
-        return np.array([donor.values for donor in self.donors])
+    def range_ends(self) -> tuple[Floats, Floats]:
+        """The low and the high end of a range, for each output; infinite where it is open."""
+        low, high, _ = np.broadcast_arrays(
+            *(np.ravel(np.array(part, dtype=float)) for part in (*self.target, self.original_label))
+        )
+        return np.where(np.isnan(low), -np.inf, low), np.where(np.isnan(high), np.inf, high)
+
+    @property
+    def is_firm(self) -> bool:
+        """Whether the robustness that was asked for is reached."""
+        return not self.robustness < self.required_robustness * (1 - 1e-6)
+
+    @property
+    def curves(self) -> Floats:
+        """The original and the counterfactual as ``(2, C, T)``, with NaN at gaps and padding."""
+        pair = self.axes.to_grids(np.array([self.original, self.counterfactual]))
+        return np.where(self.missing, np.nan, pair)
+
+
+def as_results(given: Result | Iterable[Result], name: str) -> list[Result]:
+    """Return one result, or many, as a list. Errors call them `name`."""
+    results = (
+        list(given) if isinstance(given, Iterable) and not isinstance(given, Result) else [given]
+    )
+    for result in results:
+        if not isinstance(result, Result):
+            raise TypeError(f"{name} must hold Explanation objects; got {type(result).__name__}.")
+    return results

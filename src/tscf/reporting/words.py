@@ -1,115 +1,193 @@
-"""Say an explanation in words."""
+"""Say a result in words."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from tscf.data.arrays import Floats
 from tscf.data.changes import channels_by_change, stretches
-
-if TYPE_CHECKING:
-    from tscf.result import Result
+from tscf.reporting import names
+from tscf.result import Piece, Result
 
 MAX_CHANNELS = 6
 MAX_STRETCHES = 4
+MAX_PIECES = 8
 MAX_PROTOTYPES = 5
+MAX_OUTPUTS = 3
 
 
-def describe(result: "Result") -> str:
-    """Return what changed, where and by how much, the scores, and what is proved."""
-    lines = [headline(result)]
-    if not result.valid:
-        lines.append(result.meta["reason"])
+def describe(result: Result) -> str:
+    """Return what changed and toward what, what the model then says, how firmly, and the proof."""
+    lines = [headline(result), result.reason]
     if result.change.any():
-        lines += _changes(result)
-        lines += _prototypes(result)
-        lines.append(
-            f"The score for {result.target!r} goes from {result.original_confidence:.3f} to "
-            f"{result.confidence:.3f}."
-        )
-        lines += _proof(result)
-    if "solver_error" in result.meta:
-        lines.append(
-            f"The solver failed, so this is from the search. {result.meta['solver_error']}"
-        )
-    return "\n".join(lines)
+        lines += _changes(result) + _prototypes(result) + _outcome(result)
+        lines += _firmness(result) + _proof(result) if result.valid else []
+    return "\n".join(filter(None, [*lines, *result.notes]))
 
 
-def headline(result: "Result") -> str:
+def headline(result: Result) -> str:
     """Return the outcome in one line."""
-    move = f"from {result.original_label!r} to {result.target!r}"
+    name = None if result.name is None else names.series_name(result, result.name)
+    before, target = names.label_text(result, result.original_label), names.target_text(result)
+    if result.error:
+        return (
+            f"This series{f', {name},' if name else ''} could not be explained ({result.method})."
+        )
     if result.valid and not result.change.any():
-        return f"The series is already predicted {result.target!r}."
+        said = f"in range: {target}" if result.is_range else f"predicted {target}"
+        return f"The series{f', {name},' if name else ''} is already {said}."
+    if np.size(result.original_label) > 1 and result.is_range:
+        before, target = before.removesuffix(" outputs in range"), "all outputs in range"
+    move = f"from {before} to {target}" + (f" for {name}" if name else "")
     outcome = {
         "optimal": f"Counterfactual {move}, proved closest",
         "found": f"Counterfactual {move}",
         "infeasible": f"No counterfactual {move} exists within the limits",
         "not_found": f"No counterfactual {move} was found",
     }[result.status]
-    if "error" in result.meta:
-        outcome = "This series could not be explained"
-    return f"{outcome} ({result.meta['method']})."
+    return f"{outcome} ({result.method})."
 
 
-def channel_name(channel: Any) -> str:
-    """Return how a channel is called in words and pictures."""
-    return f"channel {channel}" if isinstance(channel, int) else str(channel)
+def source_of_piece(result: Result, piece: Piece) -> str:
+    """Return the real series that a piece follows and, if that is another time, when."""
+    donor = next((donor for donor in result.donors if donor.row == piece.row), None)
+    if donor is None:
+        return f"reference series {piece.row}"
+    stop = min(piece.source_start + piece.stop - piece.start, len(donor.times))
+    there = names.span_name(donor.times, min(piece.source_start, stop - 1), stop)
+    is_same = there == names.span_name(result.axes.times, piece.start, piece.stop)
+    return names.donor_name(result, donor) + ("" if is_same else f", taken from {there}")
 
 
-def _changes(result: "Result") -> list[str]:
+def _changes(result: Result) -> list[str]:
     change = result.change
-    moved = channels_by_change(change)
+    moved = channels_by_change(change / result.scale)
     channels = f" in {len(moved)} of {len(change)} channels" if len(change) > 1 else ""
-    subject = "It changes" if result.valid else f"The best attempt, still {result.label!r}, changes"
     lines = [
-        f"{subject} {np.count_nonzero(change)} of {change.size} points{channels}, "
-        f"by {np.linalg.norm(change):.3g} in Euclidean distance:"
+        f"{'It' if result.valid else 'The best attempt'} changes {np.count_nonzero(change)} of "
+        f"{np.count_nonzero(~result.missing)} points{channels}, by "
+        f"{names.size_text(np.sqrt((change**2).sum()))} in Euclidean distance:"
     ]
     for channel in moved[:MAX_CHANNELS]:
-        name = f"{channel_name(result.axes.channels[channel])}: " if len(change) > 1 else ""
-        lines.append(f"  {name}{_stretches(change[channel], result.axes.times)}")
+        name = result.axes.channels[channel]
+        is_named = len(change) > 1 or isinstance(name, str)
+        lead = f"  {names.channel_name(name)}: " if is_named else "  "
+        lines += [lead + line for line in _channel(result, channel, change[channel])]
     if len(moved) > MAX_CHANNELS:
-        lines.append(f"  and {len(moved) - MAX_CHANNELS} more channels, by less")
+        lines.append(f"  and {len(moved) - MAX_CHANNELS} more channel(s), by less")
     return lines
 
 
+def _channel(result: Result, channel: int, change: Floats) -> list[str]:
+    """Return a line for each piece in one channel, and one for whatever else changes there."""
+    times, rest = result.axes.times, change.copy()
+    pieces = [p for p in result.pieces if p.channel == channel and change[p.start : p.stop].any()]
+    pieces.sort(key=lambda piece: -(change[piece.start : piece.stop] ** 2).sum())
+    lines = []
+    for piece in sorted(pieces[:MAX_PIECES]):
+        rest[piece.start : piece.stop] = 0
+        lines.append(
+            f"{_move(change, times, piece.start, piece.stop)}\n"
+            f"    follows {source_of_piece(result, piece)} (weight {piece.weight:.2g})"
+        )
+    return [*lines, _stretches(rest, times)] if rest.any() else lines
+
+
 def _stretches(change: Floats, times: Any) -> str:
-    runs = np.concatenate([stretches(change > 0), stretches(change < 0)])
+    runs = stretches(change != 0)
+    # A change to most of the series says more when it is cut wherever its sign turns.
+    if 2 * np.count_nonzero(change) > len(change):
+        runs = np.concatenate([stretches(change > 0), stretches(change < 0)])
     energy = np.concatenate([[0], np.cumsum(change**2)])
     largest = runs[np.argsort(energy[runs[:, 0]] - energy[runs[:, 1]], kind="stable")]
-    parts = []
-    for start, stop in sorted(largest[:MAX_STRETCHES].tolist()):
-        peak = np.abs(change[start:stop]).max()
-        way = "up" if change[start] > 0 else "down"
-        if stop - start == 1:
-            parts.append(f"{way} {peak:.3g} at {times[start]}")
-        else:
-            parts.append(f"{way} as much as {peak:.3g} over {times[start]} to {times[stop - 1]}")
+    parts = [_move(change, times, *run) for run in sorted(largest[:MAX_STRETCHES].tolist())]
     if len(runs) > MAX_STRETCHES:
         parts.append(f"{len(runs) - MAX_STRETCHES} smaller")
     return "; ".join(parts)
 
 
-def _prototypes(result: "Result") -> list[str]:
-    rows = list(result.meta.get("prototypes", ()))
-    if not rows:
-        return []
-    parts = [f"{row}" for row in rows[:MAX_PROTOTYPES]]
-    if "weights" in result.meta:
-        weights = np.reshape(result.meta["weights"], (len(rows), -1))
-        most = "up to " if np.count_nonzero(weights.any(axis=0)) > 1 else ""
-        parts = [f"{row} (weight {most}{w.max():.3g})" for row, w in zip(parts, weights)]
-    more = f" and {len(rows) - MAX_PROTOTYPES} more" if len(rows) > MAX_PROTOTYPES else ""
-    return [f"It moves toward reference series {', '.join(parts)}{more}."]
+def _move(change: Floats, times: Any, start: int, stop: int) -> str:
+    span, peaks = names.span_name(times, start, stop), change[start:stop]
+    ways = sorted([(peaks.max(), "up"), (-peaks.min(), "down")], reverse=True)
+    (size, way), (back, other) = ways
+    if stop - start == 1:
+        return f"{way} {names.size_text(size)} at {span}"
+    against = f" and {other} {names.size_text(back)}" if back > 0 else ""
+    return f"{way} as much as {names.size_text(size)}{against} over {span}"
 
 
-def _proof(result: "Result") -> list[str]:
-    if not result.valid:
+def _prototypes(result: Result) -> list[str]:
+    if not result.donors or result.pieces:
         return []
+    parts = [names.donor_name(result, donor) for donor in result.donors[:MAX_PROTOTYPES]]
+    if result.weights is not None:
+        most = "up to " if np.count_nonzero(result.weights.any(axis=0)) > 1 else ""
+        parts = [f"{name} (weight {most}{w.max():.3g})" for name, w in zip(parts, result.weights)]
+    n_more = len(result.donors) - MAX_PROTOTYPES
+    return [f"It moves toward {', '.join(parts)}{f' and {n_more} more' * (n_more > 0)}."]
+
+
+def _outcome(result: Result) -> list[str]:
+    if result.is_range:
+        return _values(result)
+    lines = [] if result.valid else [f"The model predicts {result.label!r} for it."]
+    if not np.isnan(result.confidence + result.original_confidence):
+        lines.append(
+            f"The score for {result.target!r} goes from {result.original_confidence:.3f} to "
+            f"{result.confidence:.3f}."
+        )
+    return lines
+
+
+def _values(result: Result) -> list[str]:
+    before, after = np.ravel(result.original_label), np.ravel(result.label)
+    low, high = result.range_ends
+
+    def goes(output: int) -> str:
+        first, last = (names.value_text(result, v[output], output) for v in (before, after))
+        return f"{names.output_name(result, output)} goes from {first} to {last}"
+
+    if len(before) == 1:
+        return [f"With that change, {goes(0)}."]
+    outside = np.maximum(low - before, before - high)
+    worst = np.argsort(-outside, kind="stable")[: np.count_nonzero(outside > 0)]
+    lines = [f"With that change, the model has {names.label_text(result, after)}:"]
+    lines += [
+        f"  {goes(output)} (target: {names.range_text(low[output], high[output])})"
+        for output in sorted(worst[:MAX_OUTPUTS])
+    ]
+    n_more = len(worst) - MAX_OUTPUTS
+    return lines + [f"  and {n_more} more output(s) were out of range, by less"] * (n_more > 0)
+
+
+def _firmness(result: Result) -> list[str]:
+    reached, lines = result.robustness, []
+    if result.is_graded:
+        edge = "the range's end" if result.is_range else "the boundary"
+        typical = "series in range" if result.is_range else f"series of class {result.target!r}"
+        lines.append(f"Its robustness is {reached:.2f}: 0 is {edge}, and 1 a typical {typical}.")
+    elif reached >= 0.005:
+        lines.append(
+            f"Its robustness is {reached:.2f}, from labels alone: it still holds with "
+            f"{1 / (1 + reached):.0%} of the change, also under noise."
+        )
+    else:
+        lines.append("From labels alone, it is not known to hold with a smaller change or noise.")
+    if not result.is_firm:
+        short = result.required_robustness - reached
+        lines.append(f"That is {short:.2g} short of the {result.required_robustness:g} asked for.")
+    if result.n_models > 1:
+        lines.append(
+            f"It holds for all {result.n_models} models; the least firm gives that figure."
+        )
+    return lines
+
+
+def _proof(result: Result) -> list[str]:
     verdict = "Proved closest" if result.status == "optimal" else "Not proved closest"
-    if "objective" not in result.meta or "lower_bound" not in result.meta:
+    if result.objective is None or result.lower_bound is None:
         return [f"{verdict}."]
     return [
-        f"{verdict}: it costs {result.meta['objective']:.5g}, and no allowed mix costs less than "
-        f"{result.meta['lower_bound']:.5g}."
+        f"{verdict}: it costs {result.objective:.5g}, and no allowed "
+        f"{'answer' if result.weights is None else 'mix'} costs less than {result.lower_bound:.5g}."
     ]

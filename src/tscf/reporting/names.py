@@ -1,0 +1,129 @@
+"""What words, pictures and tables call a series, a channel, a time, a label and a target."""
+
+from collections.abc import Sequence
+from datetime import datetime, time
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from tscf.data.arrays import Floats
+from tscf.result import Donor, Result
+
+
+def series_name(result: Result, name: Any) -> str:
+    """Return an id together with what the user's table calls a series, as in "pump 17"."""
+    text = " ".join(map(str, name)) if isinstance(name, tuple) else str(name)
+    noun = result.id_name.removesuffix("_id").removesuffix(" id") or "series"
+    return text if text.lower().startswith(noun.lower()) else f"{noun} {text}"
+
+
+def donor_name(result: Result, donor: Donor) -> str:
+    """Return a reference series' id or, if it has none, its row in the data."""
+    return (
+        f"reference series {donor.row}" if donor.name is None else series_name(result, donor.name)
+    )
+
+
+def channel_name(channel: Any) -> str:
+    """Return a channel's name, or else its number."""
+    return f"channel {channel}" if isinstance(channel, int | np.integer) else str(channel)
+
+
+def output_name(result: Result, output: int | None = None) -> str:
+    """Return what one of the model's values is called; all of them, if none is given."""
+    if np.size(result.original_label) == 1:
+        return str(result.output_names[0]) if result.output_names else "the prediction"
+    if output is None:
+        return "the outputs"
+    name = result.output_names[output] if result.output_names else output
+    return name if isinstance(name, str) else f"output {name}"
+
+
+def time_labels(times: Any, steps: Sequence[int]) -> list[str]:
+    """Return the labels of some steps, no finer than the axis needs."""
+    labels = [times[step] for step in steps]
+    if not isinstance(times[0], datetime):
+        return [
+            f"{label:.12g}" if isinstance(label, float) else str(label).removeprefix("0 days ")
+            for label in labels
+        ]
+    clocks = {stamp.time() for stamp in (*labels, times[min(1, len(times) - 1)])}
+    if clocks == {time()}:
+        return [f"{stamp:%Y-%m-%d}" for stamp in labels]
+    if any(clock.microsecond for clock in clocks):
+        return [f"{stamp:%Y-%m-%d %H:%M:%S.%f}".removesuffix("000") for stamp in labels]
+    form = "%Y-%m-%d %H:%M" + ":%S" * any(clock.second for clock in clocks)
+    return [f"{stamp:{form}}" for stamp in labels]
+
+
+def span_name(times: Any, start: int, stop: int) -> str:
+    """Return a stretch as "steps 3 to 9", or by its first and last time label."""
+    first, last = time_labels(times, [start, stop - 1])
+    before = after = ""
+    if isinstance(times[0], Real):
+        before = f"{getattr(times, 'name', None) or 'step' + 's' * (stop - start > 1)} "
+    elif isinstance(times[0], datetime) and " " in first:
+        last = last.removeprefix(first.split()[0] + " ")
+        after = f" {times[stop - 1]:%Z}".rstrip()
+    return f"{before}{first}{f' to {last}' * (stop - start > 1)}{after}"
+
+
+def label_text(result: Result, label: Any) -> str:
+    """Return a class or a value; for several values, how many of them lie in the range."""
+    if not result.is_range or label is None:
+        return repr(label)
+    if np.size(label) == 1:
+        return value_text(result, float(np.ravel(label)[0]))
+    return f"{is_inside(result, label).sum()} of {np.size(label)} outputs in range"
+
+
+def value_text(result: Result, value: float, output: int = 0) -> str:
+    """Return a value with few digits, but enough to show which side of the range's ends it is."""
+    low, high = (end[output] for end in result.range_ends)
+    for digits in range(3, 18):
+        shown = float(f"{value:.{digits}g}") if abs(value) < 10**digits else float(np.round(value))
+        if (shown < low, shown > high) == (value < low, value > high):
+            break
+    return _number(shown)
+
+
+def is_inside(result: Result, values: Floats) -> Any:
+    """Tell for each of the model's values whether it lies in the range."""
+    low, high = result.range_ends
+    return (low <= values) & (values <= high)
+
+
+def target_text(result: Result) -> str:
+    """Return the class to reach, or the range, as in "at least 90"."""
+    if not result.is_range:
+        return repr(result.target)
+    ranges = {range_text(*ends) for ends in zip(*result.range_ends)}
+    return ranges.pop() if len(ranges) == 1 else "the range given for each output"
+
+
+def range_text(low: float, high: float) -> str:
+    """Return one output's range."""
+    if np.isinf(low):
+        return "any value" if np.isinf(high) else f"at most {_number(high, 6)}"
+    if np.isinf(high):
+        return f"at least {_number(low, 6)}"
+    if low == high:
+        return f"exactly {_number(low, 6)}"
+    return f"between {_number(low, 6)} and {_number(high, 6)}"
+
+
+def size_text(size: float) -> str:
+    """Return the size of a change to three digits, without an exponent for thousands."""
+    return f"{size:.0f}" if 999 < abs(size) < 1e9 else f"{size:.3g}"
+
+
+def shortened(name: Any, length: int = 40) -> str:
+    """Return a name on one line and no longer than `length`, for a picture."""
+    text = "".join(char if char.isprintable() else " " for char in str(name)[: length + 1])
+    return text if len(text) <= length else text[: length - 1] + "…"
+
+
+def _number(value: float, digits: int | None = None) -> str:
+    rounded = value if digits is None or abs(value) >= 10**digits else f"{value:.{digits}g}"
+    return repr(float(rounded)).removesuffix(".0")
