@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xgboost as xgb
-from catboost import CatBoostClassifier
+from catboost import CatBoostClassifier, CatBoostRegressor
 from made_up import assert_flips, bumps
 from scipy.sparse import csr_matrix
 from sklearn import ensemble, impute, linear_model, svm
@@ -70,6 +70,7 @@ SEVERAL = {
     "forest": FOREST,
     "extra trees": ensemble.ExtraTreesRegressor(6),
     "xgboost": xgb.XGBRegressor(**XG),
+    "catboost": CatBoostRegressor(loss_function="MultiRMSE", **CAT),
     "ridge": RIDGE,
     "pls": PLSRegression(),
     "pca": make_pipeline(StandardScaler(), PCA(5), linear_model.LinearRegression()),
@@ -90,6 +91,8 @@ SINGLE = {
     "lightgbm forest": lgb.LGBMRegressor(
         boosting_type="rf", subsample=0.7, subsample_freq=1, **LIGHT
     ),
+    "catboost": CatBoostRegressor(grow_policy="Lossguide", **CAT),
+    "catboost poisson": CatBoostRegressor(loss_function="Poisson", learning_rate=0.5, **CAT),
     "lasso": linear_model.Lasso(0.05),
     "sgd": linear_model.SGDRegressor(),
     "svr": svm.SVR(kernel="linear"),
@@ -297,6 +300,7 @@ def test_isolation_forest(options):
         (CalibratedClassifierCV(LINEAR["ridge"]), Y, "ensemble=False"),
         (calibrated(LINEAR["ridge"]), np.arange(90) % 3, "more than two classes"),
         (make_pipeline(FunctionTransformer(csr_matrix), xgboost()), Y, "sparse input"),
+        (CatBoostRegressor(loss_function="RMSEWithUncertainty", **CAT), VALUES[:, 0], "differ"),
         (svm.SVR(), VALUES[:, 0], "SVR: its kernel"),
         (lgb.LGBMRegressor(reg_sqrt=True, **LIGHT), VALUES[:, 0], "sqrt"),
         (xgb.XGBRegressor(objective="reg:logistic", **XG), Y / 2, "objective"),
