@@ -156,6 +156,7 @@ TAKE_GAPS = {
     "flagged trees": make_pipeline(impute.SimpleImputer(add_indicator=True), FOREST),
     "flagged line": make_pipeline(impute.SimpleImputer(add_indicator=True), RIDGE),
     "imputed pca": make_pipeline(impute.SimpleImputer(), PCA(4), LINEAR["logistic"]),
+    "imputed steps": make_pipeline(impute.SimpleImputer(), FunctionTransformer(np.diff), RIDGE),
     "imputed members": make_pipeline(impute.SimpleImputer(), OneVsRestClassifier(LINEAR["ridge"])),
 }
 
@@ -309,6 +310,33 @@ def test_isolation_forest(options):
 def test_what_is_no_sum_is_refused_by_name(model, y, why):
     with pytest.raises(UnsupportedModelError, match=f"{why}.*Splice"):
         read(fitted(model, X, y), X)
+
+
+@pytest.mark.parametrize("pos_label", [0, 1])
+@pytest.mark.parametrize("threshold", [0.1, 0.2, 0.3, 0.7, 0.9])
+def test_votes_exactly_on_a_moved_threshold_go_where_predict_sends_them(threshold, pos_label):
+    inner = fitted(ensemble.RandomForestClassifier(10), X, Y)
+    model = FixedThresholdClassifier(inner, threshold=threshold, pos_label=pos_label).fit(X, Y)
+    copy, rows = read(model, X), np.concatenate([X, UNSEEN])
+    tied = rows[copy.clear_winners(rows) < 0]
+    assert len(tied) and copy.exact[copy.forest.feature < 0].all()
+    assert (model.predict(tied) == copy.tie_order[0]).all()
+
+
+def test_voters_so_sure_that_their_probabilities_round_off_are_refused():
+    model = fitted(TWO_CLASSES["two lines"], X, Y)
+    for member, point in zip(model.estimators_, (0, 11)):
+        member.coef_[0, point] = 60
+    with pytest.raises(UnsupportedModelError, match="so sure"):
+        read(model, X)
+
+
+def test_very_long_series_are_read_through_pca_and_refused_through_other_mixing():
+    data = np.random.default_rng(0).normal(size=(8, 20_001))
+    model = fitted(make_pipeline(PCA(3, whiten=True), RIDGE), data, VALUES[:8])
+    np.testing.assert_allclose(read(model, data).scores(-data), model.predict(-data))
+    with pytest.raises(UnsupportedModelError, match="FunctionTransformer: it mixes more than"):
+        read(fitted(make_pipeline(FunctionTransformer(np.diff), RIDGE), data, VALUES[:8]), data)
 
 
 def test_a_slow_step_gets_three_series_before_it_is_refused():

@@ -15,6 +15,8 @@ from tscf.models.trees.thresholds import logistic_curve
 
 # Each node holds a value for every output. More would take over half a gigabyte.
 MAX_VALUES = 2**26
+# In log-odds. More would read surer members, and leave more of their margins in doubt.
+MAX_HIDDEN = 0.01
 
 
 class Member(NamedTuple):
@@ -49,7 +51,7 @@ def read_voting_classifier(ensemble: Any, read: ReadMember) -> ScoreModel:
     model = _sum(ensemble, members, [slope / 2 * identity for slope in slopes])
     first, second = (slope * _margins(member) for slope, member in zip(slopes, members))
     dispute = (np.minimum(np.abs(first), np.abs(second)) * (first * second < 0)).max()
-    return replace(model, rounding=model.rounding + _flattening(max(precisions), dispute))
+    return replace(model, rounding=model.rounding + _flattening(ensemble, max(precisions), dispute))
 
 
 def read_voting_regressor(ensemble: Any, read: ReadMember) -> ScoreModel:
@@ -73,7 +75,7 @@ def read_one_vs_rest(ensemble: Any, read: ReadMember) -> ScoreModel:
     members = [read(estimator) for estimator in ensemble.estimators_]
     first, identity = members[0], np.eye(len(members))
     if len(members) == 1:
-        return first.model
+        return replace(first.model, exact=np.zeros_like(first.model.exact))
     if first.model.is_probability:
         model = _sum(ensemble, members, [np.outer([0, 1], row) for row in identity])
         if len({len(member.model.forest.roots) for member in members}) > 1:
@@ -84,7 +86,7 @@ def read_one_vs_rest(ensemble: Any, read: ReadMember) -> ScoreModel:
     if not hasattr(first.estimator, "decision_function"):
         slopes, precisions = np.transpose([logistic_curve(*member) for member in members])
         scores = np.sort([slope * _margins(member) for slope, member in zip(slopes, members)], 0)
-        error = _flattening(precisions.max(), max(scores[-2].max(), 0.0))
+        error = _flattening(ensemble, precisions.max(), max(scores[-2].max(), 0.0))
     model = _sum(ensemble, members, [np.outer([-1, 1], row) for row in identity * slopes])
     return replace(model, rounding=model.rounding + error)
 
@@ -110,9 +112,12 @@ def _margins(member: Member) -> Floats:
     return np.diff(member.model.scores(member.steps.probes))[:, 0]
 
 
-def _flattening(precision: float, log_odds: float) -> float:
+def _flattening(ensemble: Any, precision: float, log_odds: float) -> float:
     """Return the change in log-odds that a probability's rounding hides, this far from even."""
-    return float(precision * (2 + 2 * np.cosh(log_odds)))
+    hidden = float(precision * (2 + 2 * np.cosh(log_odds)))
+    if hidden > MAX_HIDDEN:
+        raise unsupported(ensemble, "its members are so sure that rounding decides between them")
+    return hidden
 
 
 def _tie_order(ensemble: Any, member: Member) -> tuple[int, ...]:

@@ -34,7 +34,7 @@ def build_model(
     try:
         # This comes first, since it tells which point each of an imputer's indicators follows.
         fills, refusal = preprocessing.fills, None
-    except ValueError as error:
+    except Exception as error:  # Each library refuses NaN in its own way.
         fills, refusal = None, error
     model = _pull_back(parsed, preprocessing, fills, has_classes)
     if refusal is None:
@@ -42,10 +42,10 @@ def build_model(
             with_gaps = _with_linear_gaps(model, parsed, preprocessing)
             rows = np.concatenate([probes, preprocessing.gapped])
             return _match(with_gaps, estimator, parsed, preprocessing, rows)
-        except ValueError as error:  # Libraries refuse NaN in this way, and so does _match.
+        except Exception as error:  # Any other cause comes up again without the gaps.
             refusal = error
     if not isinstance(refusal, UnsupportedModelError):
-        refusal = unsupported(estimator, f"the series has gaps, and {str(refusal).splitlines()[0]}")
+        refusal = unsupported(estimator, f"it takes no gaps ({str(refusal)[:60]!r})")
     model = replace(model, gap_rule=None, gap_refusal=str(refusal))
     return _match(model, estimator, parsed, preprocessing, probes)
 
@@ -64,7 +64,7 @@ def _pull_back(
     if coefficients is None:
         value = _columns(np.concatenate([tree.value for tree in trees]), has_classes)
     else:
-        is_narrow = bool(preprocessing.steps) or coefficients.dtype == np.float32
+        is_narrow = parsed.casts_to_float32 or bool(preprocessing.steps)
         coefficients = preprocessing.pull_back_weights(_weights(parsed, has_classes))
         largest = np.ptp(coefficients, axis=0) if has_classes else np.abs(coefficients).max(axis=0)
         value, float32_error = np.zeros((0, len(coefficients))), FLOAT32_ERROR * is_narrow * largest

@@ -18,6 +18,8 @@ AFFINE_TOLERANCE = 1e-5
 FAR = 100.0
 # The rule for gaps is checked on this many series, from a tenth missing to all.
 N_GAPPED = 16
+# Probing a step that mixes points takes the square of their number: seconds, at this many.
+MAX_MIXED_POINTS = 20_000
 
 
 class Preprocessing:
@@ -108,12 +110,7 @@ class Preprocessing:
         They hold for series of `dtype`, because scalers compute in their input's precision.
         """
         if self._source is None:
-            mixing = next(
-                step
-                for count, step in enumerate(self.steps, 1)
-                if self._find_sources(count)[0] is None
-            )
-            raise unsupported(mixing, "it mixes several points into one feature of a tree")
+            raise unsupported(self._mixer(), "it mixes several points into one feature of a tree")
         points, slope = self._source[features], self._slope[features]
         if not self.steps:
             return points, thresholds, slope < 0
@@ -172,12 +169,19 @@ class Preprocessing:
     def _point_effects(self, weights: Floats, values: Floats) -> Floats:
         """Return how the scores move when one point of the centre takes its value in `values`."""
         n_points = len(self._centre)
+        if n_points > MAX_MIXED_POINTS:
+            raise unsupported(self._mixer(), f"it mixes more than {MAX_MIXED_POINTS:,} points")
         effects = np.empty((len(weights), n_points))
         for points in chunks(n_points, n_points):
             is_moved = np.eye(points.stop - points.start, n_points, points.start, dtype=bool)
             found = self.features(np.where(is_moved, values, self._centre))
             effects[:, points] = weights @ (found - self._origin).T
         return effects
+
+    def _mixer(self) -> Any:
+        """Return the first step that makes one feature of several points."""
+        counted = enumerate(self.steps, 1)
+        return next(step for count, step in counted if self._find_sources(count)[0] is None)
 
     def _imputer(self) -> Any:
         """Return the first step that takes NaN away, or else the last."""

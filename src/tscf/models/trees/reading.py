@@ -18,11 +18,15 @@ from tscf.models.trees.readers.parsed import (
     lineage,
     unsupported,
 )
+from tscf.models.trees.readers.sklearn import behind_projection
 from tscf.models.trees.score_model import ScoreModel
 from tscf.models.trees.thresholds import move_boundary
 from tscf.models.trees.wrappers import Unwrapped, unwrap
 
 __all__ = ["ScoreModel", "before_float32", "read_model"]
+
+# Their weights are read, where those of other steps that mix points take a probe for each point.
+PROJECTIONS = ("sklearn.PCA", "sklearn.IncrementalPCA", "sklearn.TruncatedSVD")
 
 
 def read_model(predictor: Predictor, reference: Floats) -> ScoreModel:
@@ -70,8 +74,11 @@ class _Reader:
                 return Member(estimator, model, self._chain(parts.steps))
         parsed = read_estimator(estimator)
         self._check_link(estimator, parsed)
-        steps = self._chain(parts.steps)
-        return Member(estimator, build_model(estimator, parsed, steps, self._has_classes), steps)
+        steps = before = self._chain(parts.steps)
+        if not parsed.trees and parts.steps and lineage(parts.steps[-1])[0] in PROJECTIONS:
+            parsed = behind_projection(parsed, parts.steps[-1])
+            before = self._chain(parts.steps[:-1])
+        return Member(estimator, build_model(estimator, parsed, before, self._has_classes), steps)
 
     def _read_member(self, member: Any, ensemble: Unwrapped) -> Member:
         parts = unwrap(member, ensemble.steps)

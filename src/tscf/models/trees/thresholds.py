@@ -47,7 +47,9 @@ def move_boundary(
         boundary, takes_tie = cut, True
         if model.is_probability:
             n_shares = EXACT_SHARES * len(model.forest.roots)
-            boundary, takes_tie = 2 * cut - 1, is_second(round(cut * n_shares) / n_shares)
+            count = round(cut * n_shares)
+            boundary = 2 * cut - 1
+            takes_tie = is_second(count / n_shares, (n_shares - count) / n_shares)
         elif is_share:
             steepness, precision = logistic_curve(parts.estimator, model, steps)
             if not 0 < cut < 1:
@@ -77,7 +79,7 @@ def logistic_curve(estimator: Any, model: ScoreModel, steps: Preprocessing) -> t
     raise unsupported(estimator, "its probabilities are no logistic curve of its scores")
 
 
-def _rule(parts: Unwrapped) -> tuple[Callable[[float], bool], str]:
+def _rule(parts: Unwrapped) -> tuple[Callable[..., bool], str]:
     """Return whether a response for the second class gives that label, and the method behind it."""
     wrapper, estimator = parts.thresholded, parts.estimator
     has_shares, has_margins = (
@@ -94,9 +96,11 @@ def _rule(parts: Unwrapped) -> tuple[Callable[[float], bool], str]:
         scorer = getattr(wrapper, "_curve_scorer", None)
         label = getattr(wrapper, "pos_label", None) if scorer is None else scorer._get_pos_label()
 
-    def is_second(response: float) -> bool:
+    def is_second(response: float, for_first: float | None = None) -> bool:
         second = response if parts.calibrated is None else float(curve.predict([response])[0])
-        first = is_share - second
+        # A forest counts the first class's votes itself, and 1 / 10 is more than 1 - 9 / 10.
+        is_derived = for_first is None or parts.calibrated is not None
+        first: Any = is_share - second if is_derived else for_first
         if wrapper is None:
             return second > first
         return bool(first < level if label == wrapper.classes_[0] else second >= level)

@@ -42,7 +42,7 @@ class ParsedModel:
     link : str or None
         What turns the output of `predict` into the scores. None if that is a label.
     casts_to_float32, adds_in_float32 : bool
-        Whether features are rounded before they meet the thresholds, and sums after each tree.
+        Whether features may be rounded before they are used, and sums after each tree.
     is_probability : bool
         Whether the scores are the model's probabilities, which are the mean over its trees.
     skips_sparse_zeros : bool

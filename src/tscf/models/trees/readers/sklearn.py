@@ -1,6 +1,7 @@
 """Readers for scikit-learn's tree ensembles and linear models."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -100,7 +101,20 @@ def read_isolation_forest(model: Any) -> ParsedModel:
 def read_linear(model: Any) -> ParsedModel:
     """Read a model that scores ``X @ coef_.T + intercept_``."""
     coefficients = model.coef_.toarray() if hasattr(model.coef_, "toarray") else model.coef_
-    return _scored(model, coefficients=np.atleast_2d(coefficients))
+    is_narrow = coefficients.dtype == np.float32
+    weights = np.atleast_2d(coefficients).astype(float)
+    return _scored(model, coefficients=weights, casts_to_float32=is_narrow)
+
+
+def behind_projection(parsed: ParsedModel, step: Any) -> ParsedModel:
+    """Return a linear model together with the PCA or truncated SVD before it."""
+    spreads = np.sqrt(step.explained_variance_) if getattr(step, "whiten", False) else 1.0
+    return replace(
+        parsed,
+        own_scores=lambda rows: parsed.own_scores(step.transform(rows)),
+        coefficients=(np.asarray(parsed.coefficients) / spreads) @ step.components_,
+        casts_to_float32=True,
+    )
 
 
 def read_svm(model: Any) -> ParsedModel:
