@@ -50,9 +50,9 @@ def printed_model(forest, x, prototypes, target, max_prototypes, lambda_0, lambd
     def score(k):
         return sum(trees[t].value[leaf, 0, k] * m.z[t, leaf] for t, leaf in paths)
 
-    for k in range(len(forest.classes_)):  # (14)
+    for k in range(len(forest.classes_)):  # (14); `predict` gives a tie to the first class
         if k != target:
-            m.rows.add(score(target) >= score(k) + lead)
+            m.rows.add(score(target) >= score(k) + lead * (k < target))
     for p in points:  # (15)
         j, time = divmod(p, length)
         m.rows.add(m.x[p] == sum(series[b, j, time] * m.alpha[b, j] for b in everyone))

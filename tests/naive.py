@@ -24,14 +24,21 @@ def lead(model, rows, target):
     return scores[:, column] - np.delete(scores, column, axis=1).max(axis=1)
 
 
-def cheapest_win(model, x, candidates, target, lambda_0=0.0, lambda_2=1.0, least_lead=1e-4):
-    """Return the least cost among (n, C, T) candidates that the model puts clearly in `target`."""
+def cheapest_accepted(model, x, candidates, target, lambda_0=0.0, lambda_2=1.0):
+    """Return the least cost among (n, C, T) candidates that `predict` puts in `target`."""
     if not len(candidates):
         return np.inf
     change = candidates - x
     costs = lambda_0 * change.any(axis=2).sum(axis=1) + lambda_2 * (change**2).sum(axis=(1, 2))
-    wins = lead(model, candidates.reshape(len(candidates), -1), target) > least_lead
-    return costs[wins].min(initial=np.inf)
+    return costs[model.predict(candidates.reshape(len(candidates), -1)) == target].min(
+        initial=np.inf
+    )
+
+
+def rays(x, prototypes, count=201):
+    """Return evenly spaced mixes on the line to each prototype."""
+    weights = np.linspace(0, 1, count).reshape(-1, *[1] * prototypes.ndim)
+    return (x + weights * (prototypes - x)).reshape(-1, *np.atleast_2d(x).shape)
 
 
 def every_cell(forest, x, prototypes):

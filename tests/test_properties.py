@@ -122,7 +122,7 @@ def test_prototype_claims_survive_brute_force(case, limit, lambdas, distance, so
         assert result.status == "infeasible"
         return
     mixes = naive.random_mixes(case.x, steps, limit, 3000, case.rng)
-    brute = naive.cheapest_win(
+    brute = naive.cheapest_accepted(
         case.model, case.x, mixes[obeys(case, mixes)], result.target, lambda_0, lambda_2
     )
     assert result.meta["lower_bound"] <= brute

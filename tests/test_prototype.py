@@ -8,6 +8,10 @@ from made_up import assert_flips, assert_same, bumps, flat, forest, predicted
 from printed import printed_model, solve_with_scip
 from scipy.optimize import minimize
 from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.tree import DecisionTreeClassifier
+from test_readers import TREES, fitted
 
 from tscf import Constraints, NoCounterfactualWarning, PrototypeMIQP
 from tscf.dtw import dtw_distance, dtw_path
@@ -16,7 +20,8 @@ from tscf.dtw import dtw_distance, dtw_path
 def small_problem(seed, channels, linear=False):
     X, y = bumps(18, channels, 5, 2 + seed % 2, seed, noise=0.8)
     model = LogisticRegression().fit(flat(X), y) if linear else forest(X, y, 5, 3, seed)
-    target = PrototypeMIQP(model, X).explain(X[0]).target
+    scores = model.predict_proba(flat(X[:1]))[0]
+    target = int(np.argsort(-scores, kind="stable")[1])
     return model, X, target, X[model.predict(flat(X)) == target]
 
 
@@ -47,7 +52,7 @@ def test_search_pyomo_printed_and_brute_force_agree(seed, channels, lambda_0, li
     assert predicted(model, [pyo.value(v) for v in ours.counterfactual.values()]) == target
     if limit == 1:
         cells = naive.every_cell(model, X[0], prototypes)
-        optima.append(naive.cheapest_win(model, X[0], cells, target, lambda_0))
+        optima.append(naive.cheapest_accepted(model, X[0], cells, target, lambda_0))
     searched = PrototypeMIQP(model, X, max_prototypes=limit, lambda_0=lambda_0, solver="search")
     searched = searched.explain(X[0])
     assert searched.meta["solver"] == "search"
@@ -67,7 +72,7 @@ def test_branching_matches_every_cell_of_deep_trees(seed):
     for result in PrototypeMIQP(model, reference, lambda_0=lambda_0).explain_batch(X[-10:] + 0.01):
         prototypes = reference[model.predict(flat(reference)) == result.target]
         cells = naive.every_cell(model, result.original, prototypes)
-        brute = naive.cheapest_win(model, result.original, cells, result.target, lambda_0)
+        brute = naive.cheapest_accepted(model, result.original, cells, result.target, lambda_0)
         assert result.status == "optimal"
         assert result.meta["objective"] == pytest.approx(brute, rel=1e-3, abs=1e-6)
 
@@ -118,7 +123,7 @@ def test_more_prototypes_never_cost_more_on_the_papers_forest(italy, row):
     assert costs[0] > costs[1] > max(costs[2:])
     prototypes = X[model.predict(X) == results[0].target, None]
     grid = X[row] + np.linspace(0, 1, 120)[:, None, None, None] * (prototypes - X[row])
-    brute = naive.cheapest_win(model, X[row, None], grid.reshape(-1, 1, 24), results[0].target)
+    brute = naive.cheapest_accepted(model, X[row, None], grid.reshape(-1, 1, 24), results[0].target)
     assert 0.7 * brute < costs[0] <= brute
     for result in results:
         assert_flips(model, result)
@@ -132,7 +137,7 @@ def test_more_prototypes_never_cost_more_on_the_papers_forest(italy, row):
 def plain_alternation(model, x, prototypes, target):
     """Algorithm 1 on a grid of weights, for one prototype and one channel."""
     grid = (x + np.linspace(0, 1, 400)[:, None, None] * (prototypes - x)).reshape(-1, len(x))
-    grid = grid[naive.lead(model, grid, target) > 1e-9]
+    grid = grid[model.predict(grid) == target]
     path, best = np.column_stack([np.arange(len(x))] * 2), np.inf
     while True:
         series = grid[((grid[:, path[:, 0]] - x[path[:, 1]]) ** 2).sum(axis=1).argmin()]
@@ -252,11 +257,117 @@ def test_no_prototype_is_infeasible_with_that_reason():
     assert result.status == "infeasible" and result.meta["lower_bound"] == np.inf
 
 
-def test_a_tie_is_not_a_counterfactual():
-    X, y = bumps(noise=1.0)
-    model = forest(X, y, n_trees=4, depth=None)
-    for result in PrototypeMIQP(model, X).explain_batch(X[:20]):
-        assert naive.lead(model, result.counterfactual[None], result.target) > 0
+@pytest.mark.parametrize("solver", ["search", "scip"])
+@pytest.mark.parametrize(("n_classes", "depth"), [(2, None), (3, None), (2, 3)])
+def test_ties_follow_predict(n_classes, depth, solver):
+    X, y = bumps(45, n_classes=n_classes, noise=1.0)
+    model, n_ties = forest(X, y, n_trees=4, depth=depth), 0
+    for result in PrototypeMIQP(model, X, solver=solver).explain_batch(X[:12]):
+        assert_flips(model, result)
+        mixes = naive.rays(result.original, X[model.predict(X) == result.target])
+        brute = naive.cheapest_accepted(model, result.original, mixes, result.target)
+        assert result.status == "optimal" and result.meta["lower_bound"] <= brute
+        n_ties += naive.lead(model, result.counterfactual[None], result.target)[0] == 0
+    assert n_ties
+
+
+@pytest.mark.parametrize("limit", [1, 2])
+def test_a_tie_is_feasible_for_the_class_that_takes_it_and_for_no_other(limit):
+    X = np.array([[0.0, 0], [0, 0], [2, 2], [2, 2], [2, -2], [2, -2]])
+    model = DecisionTreeClassifier(max_depth=1).fit(X, [1, 1, 0, 1, 0, 1])
+    options = {"max_prototypes": limit, "constraints": Constraints(step=0)}
+    assert PrototypeMIQP(model, X, **options).explain(X[0]).status == "optimal"
+    X = np.array([[0.0, 0], [2, 0], [2, 0], [4, 0]])
+    model = DecisionTreeClassifier().fit(X, [0, 0, 1, 1])
+    limits = Constraints(max_change=2.5, step=0)
+    with pytest.warns(NoCounterfactualWarning):
+        result = PrototypeMIQP(model, X, max_prototypes=limit).explain(X[0], constraints=limits)
+    assert result.status == "infeasible"
+
+
+def test_a_tie_that_only_predict_can_settle_is_cut_off_and_the_proof_kept():
+    """Thirds are inexact, so the copy of the forest cannot tell who takes 1/3 + 2/3."""
+    X = np.array([[0.0], [0], [0], [2], [4]]) + 0.25
+    model = forest(X, [0, 0, 0, 1, 1], n_trees=2)
+    for tree, labels in zip(model.estimators_, ([0, 0, 0, 1, 1], [0, 0, 1, 1, 1])):
+        tree.set_params(max_features=None).fit(np.array([[0], [2], [2], [2], [4]]) + 0.25, labels)
+    assert model.predict_proba([[2.25]]).tolist() == [[0.5, 0.5]]
+    result = PrototypeMIQP(model, X).explain(X[0])
+    assert_flips(model, result)
+    assert result.status == "optimal" and result.objective == pytest.approx(9, rel=1e-3)
+
+
+@pytest.mark.parametrize("limit", [1, 2, None])
+@pytest.mark.parametrize("linear", [False, True])
+def test_values_that_the_answer_does_not_use_change_nothing(linear, limit):
+    X, y = bumps(30, 2, 6, noise=0.8)
+    wide = np.concatenate([X, np.random.default_rng(0).uniform(0, 1e8, (30, 1, 6))], axis=1)
+    model = forest(X, y, 5, 3)
+    if linear:
+        model = LogisticRegression().fit(flat(X), y)
+    expected = PrototypeMIQP(model, X, max_prototypes=limit).explain(X[0])
+    outlier = X[model.predict(flat(X)) != expected.target][:1] * (np.arange(6) != 3) + 1e12 * (
+        np.arange(6) == 3
+    )
+    results = [PrototypeMIQP(model, np.r_[X, outlier], max_prototypes=limit).explain(X[0])]
+    if not linear:
+        frozen = Constraints(frozen_channels=[2])
+        model = forest(wide, y, 5, 3)
+        results += [
+            PrototypeMIQP(model, wide, max_prototypes=limit).explain(wide[0], constraints=frozen)
+        ]
+    assert results[0].objective <= expected.objective * 1.001
+    for result in results:
+        assert result.status == "optimal" and result.lower_bound >= 0.999 * result.objective
+
+
+def test_every_bound_of_explain_k_is_true_among_few_candidates(italy):
+    model, X = italy
+    for x in X[600:608]:
+        first, *others = PrototypeMIQP(model, X[:200], n_candidates=3).explain_k(x, 4)
+        assert first.status == "optimal" and len(others) <= 2
+        assert all(other.objective >= other.lower_bound == first.lower_bound for other in others)
+
+
+@pytest.mark.parametrize("taper", [0, 2])
+def test_no_room_to_change_is_the_same_as_frozen(italy, taper):
+    model, X = italy
+    editable = ~np.isin(np.arange(24), [2, 9, 15])
+    frozen, stuck = (
+        PrototypeMIQP(model, X, taper=taper).explain(X[100], constraints=constraints)
+        for constraints in (
+            Constraints(editable=editable),
+            Constraints(max_change=np.where(editable, np.inf, 0)),
+        )
+    )
+    assert frozen.status == "optimal"
+    assert_same(frozen, stuck)
+
+
+@pytest.mark.parametrize("family", ["histogram boosting", "lightgbm", "scaled forest"])
+@pytest.mark.parametrize("texture", ["near 1000", "whole"])
+def test_the_answer_is_the_closest_that_holds_in_float32(family, texture):
+    X, y = bumps(80, length=6, noise=1.0)
+    X = X / 30 + 1000 if texture == "near 1000" else (2 * X).round()
+    scaled = make_pipeline(StandardScaler(), TREES["forest"])
+    model = fitted(TREES.get(family, scaled), X, y)
+    explainer = PrototypeMIQP(model, X, constraints=Constraints(step=0))
+    for result in explainer.explain_batch(X[:16]):
+        assert_flips(model, result)
+        x, target = result.original, result.target
+        mixes = naive.rays(x, X[model.predict(X) == target], 101)
+        assert result.lower_bound <= naive.cheapest_accepted(model, x, mixes, target)
+        narrow = flat(mixes).astype("f4")
+        holds = (model.predict(narrow) == target) & (model.predict(narrow.astype(float)) == target)
+        assert result.objective <= 1.001 * naive.cheapest_accepted(model, x, mixes[holds], target)
+
+
+def test_channels_that_cost_nothing_give_a_proof_of_zero():
+    X, y = bumps(channels=5)
+    model = LogisticRegression().fit(flat(X), y)
+    result = PrototypeMIQP(model, X, channel_weights=[1, 0, 0, 0, 0]).explain(X[0])
+    assert_flips(model, result)
+    assert (result.status, result.objective) == ("optimal", 0)
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.tree import DecisionTreeClassifier
 from xgboost import XGBClassifier
 
-from tscf import Constraints, NoCounterfactualWarning, PrototypeMIQP
+from tscf import Constraints, PrototypeMIQP
 from tscf.data.reference import read_reference
 from tscf.models.model import Model
 
@@ -287,13 +287,6 @@ def test_proofs_follow_a_thresholds_own_rule(inner, threshold, solver):
         changes = (np.linspace(0, 1, 200)[:, None, None] * steps).reshape(-1, 12)
         brute = (changes**2).sum(axis=1)[model.predict(x + changes) == result.target].min()
         assert result.status == "optimal" and result.meta["lower_bound"] <= brute
-
-
-def test_mixes_that_only_tie_are_not_called_infeasible():
-    X = np.array([[0.0, 0], [0, 0], [4, 0]])
-    with pytest.warns(NoCounterfactualWarning, match="only tie"):
-        result = PrototypeMIQP(DecisionTreeClassifier().fit(X, [0, 1, 1]), X).explain(X[2])
-    assert result.status == "not_found"
 
 
 def test_dart_factors_are_found_where_xgboost_3_4_keeps_them(monkeypatch):

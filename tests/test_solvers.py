@@ -1,5 +1,6 @@
 """The solver runs in its own process, and nothing that it does can cost the search's result."""
 
+import itertools
 import os
 import signal
 import subprocess
@@ -7,7 +8,10 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
 
+import numba.core.caching
 import numpy as np
 import pytest
 from made_up import assert_flips, bumps, flat, forest
@@ -17,6 +21,7 @@ from tscf import NoCounterfactualWarning, PrototypeMIQP
 from tscf.explainers.prototype import strategy
 from tscf.explainers.prototype.problem import Outcome, no_mix
 from tscf.explainers.prototype.solver import jobs, miqp
+from tscf.utils import deadline, jit
 
 X, y = bumps(16, 2, 5, noise=0.8)
 MODEL = forest(X, y, 3, 2)
@@ -26,10 +31,10 @@ def replace_worker(monkeypatch, code):
     started = []
 
     def start():
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        started.append(subprocess.Popen([sys.executable, "-c", code], **pipes))
+        started.append(jobs._Worker())
         return started[-1]
 
+    monkeypatch.setattr(jobs, "WORKER", ("-c", code))
     monkeypatch.setattr(jobs, "_take_worker", start)
     return started
 
@@ -138,3 +143,91 @@ for channels, limit, linear, distance in settings:
     assert not recorder.buffer, (channels, limit, linear, distance)
 """
     subprocess.run([sys.executable, "-c", script], check=True, cwd=os.path.dirname(__file__))
+
+
+@pytest.mark.parametrize("time_limit", [None, 1e30])
+def test_a_solver_runs_with_no_time_limit(time_limit):
+    result = PrototypeMIQP(MODEL, X, solver="scip", time_limit=time_limit).explain(X[0])
+    assert result.meta["solver"] == "scip" and "solver_error" not in result.meta
+
+
+def test_the_working_folder_and_odd_entries_of_sys_path_do_not_reach_the_solver(
+    monkeypatch, tmp_path
+):
+    (tmp_path / "signal.py").write_text("raise SystemExit(3)")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", ["", str(tmp_path), tmp_path, *sys.path])
+    monkeypatch.setattr(jobs, "_idle_workers", {os.getpid(): []})
+    result = PrototypeMIQP(MODEL, X, solver="scip", time_limit=60).explain(X[0])
+    jobs._stop_idle_workers()
+    assert result.meta["solver"] == "scip" and "solver_error" not in result.meta
+
+
+def test_a_busy_solver_ends_when_its_parent_is_terminated():
+    script = """
+import time
+from tscf.explainers.prototype.solver import jobs
+jobs.WORKER = ("-c", "import time; time.sleep(3600)")
+worker = jobs._Worker()
+print(worker.pid, flush=True)
+time.sleep(3600)
+"""
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as parent:
+        pid = parent.stdout.readline().decode().strip()
+        parent.terminate()
+    for _ in range(600):
+        state = subprocess.run(["ps", "-o", "stat=", "-p", pid], capture_output=True).stdout
+        if not state.strip() or state.strip().startswith(b"Z"):
+            return
+        time.sleep(0.05)
+    os.kill(int(pid), signal.SIGKILL)
+    pytest.fail("The solver's process outlived its parent.")
+
+
+def test_gurobi_that_cannot_start_gives_its_own_reason(monkeypatch):
+    import gurobipy
+
+    def refuse(**_):
+        raise gurobipy.GurobiError(10009, "License expired")
+
+    monkeypatch.setattr(gurobipy, "Env", refuse)
+    with pytest.raises(ValueError, match="License expired"):
+        PrototypeMIQP(MODEL, X, solver="gurobi")
+    monkeypatch.setitem(sys.modules, "gurobipy", None)
+    with pytest.raises(ValueError, match=r"tscf\[gurobi\]"):
+        PrototypeMIQP(MODEL, X, solver="gurobi")
+
+
+def test_a_kernel_runs_where_no_cache_can_be_written(monkeypatch):
+    def refuse(_):
+        raise OSError("Read-only file system")
+
+    monkeypatch.setattr(numba.core.caching._CacheLocator, "ensure_cache_path", refuse)
+    assert jit.kernel(lambda value: value + 1)(1) == 2
+
+
+def test_a_kernels_cache_key_covers_what_it_imports_and_nothing_else(monkeypatch):
+    def keys():
+        jit._fingerprint.cache_clear()
+        modules = ("tscf.explainers.prototype.exact.rays", "tscf.dtw", "tscf.models.trees.forest")
+        return np.array([jit._fingerprint(name) for name in modules])
+
+    before, read = keys(), Path.read_bytes
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "read_bytes", lambda path: read(path) * (1 + (path.stem == "sweep")))
+        assert (keys() != before).tolist() == [True, False, False]
+    assert (keys() == before).all()
+
+
+@pytest.mark.parametrize("linear", [False, True])
+def test_no_stage_goes_on_once_time_is_up(monkeypatch, linear):
+    """Each look at a fake clock takes a second, so the looks after the limit count the overrun."""
+    X, y = bumps(200, 40, 4, noise=3.0)
+    model = LogisticRegression().fit(flat(X), y) if linear else forest(X, y, 30, None)
+    for limit in (30, 100, 300):
+        explainer = PrototypeMIQP(model, X, max_prototypes=None, time_limit=limit, solver="search")
+        clock = itertools.count()
+        with monkeypatch.context() as patch:
+            patch.setattr(deadline, "time", SimpleNamespace(perf_counter=lambda c=clock: next(c)))
+            assert_flips(model, explainer.explain(X[0]))
+        assert next(clock) < limit + 40

@@ -27,8 +27,16 @@ def kernel(function: Function) -> Function:
 
 
 def subroutine(function: Function) -> Function:
-    """Compile only into the kernels that call it, which is quicker. In Python it stays Python."""
-    return register_jitable(error_model="numpy", no_cfunc_wrapper=True)(function)
+    """Compile only into the kernels that call it, which is quicker. In Python it stays Python.
+
+    It counts no references, so it may neither make an array nor return one.
+    """
+    return register_jitable(error_model="numpy", no_cfunc_wrapper=True, _nrt=False)(function)
+
+
+def allocating(function: Function) -> Function:
+    """Like `subroutine`, for a function that makes arrays."""
+    return register_jitable(error_model="numpy", no_cfunc_wrapper=True, _nrt=True)(function)
 
 
 @functools.cache

@@ -1,97 +1,90 @@
-"""Pose a query as a `Problem`."""
+"""Turn a query and the explainer's settings into a `Problem`."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
 from tscf.data.arrays import Bools, Floats, Ints
+from tscf.explainers.prototype.boxes import restrict
+from tscf.explainers.prototype.margins import CAUTIOUS, RELAXED, Margins, Requirement, join
 from tscf.explainers.prototype.problem import Problem
-from tscf.models.trees.forest import Forest
-from tscf.models.trees.reading import ScoreModel
 from tscf.query import Query
 
-# Stands in for a weight of zero, relative to the largest cost, so that ties go to the closest.
+# Stands in for a weight of zero, relative to a typical cost. More would sway the optimum, and
+# less would be lost in the sum, so that equal costs no longer went to the closest.
 TIE_BREAK = 1e-9
-# How far below a threshold a sum of leaves that equals it can come out.
-SUM_ERROR = 1e-13
+# Kept from each threshold by a cautious problem: enough for the rounding of a mix.
+CLEARANCE = 1e-14
 
 
 @dataclass(frozen=True)
-class Posing:
-    """The parts of the problem that are the same for every query."""
+class Settings:
+    """The explainer's options, checked. They are the same for every query."""
 
-    model: ScoreModel
-    fee: float
+    channel_penalty: float
     channel_weights: Floats  # lambda_2 included
-    spread: Floats  # each channel's range in the data, (C, 1)
-    margin: float
     max_prototypes: int | None
     n_candidates: int | None
     taper: int
+    margin: float
+    gap: float
+    is_warped: bool
+    dtw_window: int | None
 
-    def pose(self, query: Query) -> tuple[Problem, Ints]:
-        """Return the problem, and the row in the data of each of its prototypes."""
-        n_channels, length = query.x.shape
-        x = query.x.ravel().copy()
-        ends, rows = query.prototypes.reshape(-1, len(x)), query.prototype_rows
-        if query.constraints.editable.all():
-            ends = ends.copy()
-        else:
-            share = _ramp(query.constraints.editable, self.taper).ravel()
-            ends = np.where(share == 1, ends, x + share * (ends - x))
-        weight = np.repeat(self.channel_weights, length)
-        if not weight.all():
-            squares = ((ends - x) ** 2).max(axis=0)
-            tiny = TIE_BREAK * ((self.fee + weight @ squares) or 1.0) / (squares.sum() or 1.0)
-            weight = np.where(weight > 0, weight, tiny)
-        if self.n_candidates is not None and self.n_candidates < len(ends):
-            nearest = np.argsort((ends - x) ** 2 @ weight, kind="stable")[: self.n_candidates]
-            ends, rows = ends[nearest], rows[nearest]
-        ties_win = self.model.exact.any() and self.model.tie_order[0] == query.target_number
-        ties_win = bool(ties_win and not self.margin and not self.model.is_probability)
-        required = -SUM_ERROR if ties_win else self.margin + self.model.error(x[None])[0]
-        forest, slopes, shortfall = self._leads(x, query.target_number, required)
-        problem = Problem(
-            x=x,
-            ends=ends,
-            lower=query.constraints.lower.ravel().copy(),
-            upper=query.constraints.upper.ravel().copy(),
-            clearance=(1e-11 * self.spread + 4e-15 * np.abs(query.x)).ravel(),
-            weight=weight,
-            anchor=np.zeros(len(x)),
-            forest=forest,
-            slopes=slopes,
-            shortfall=shortfall,
-            offset=0.0,
-            fee=self.fee,
-            n_channels=n_channels,
-            max_prototypes=min(self.max_prototypes or len(ends), len(ends)),
-            ties_win=ties_win,
+
+def build_problem(
+    query: Query, settings: Settings, requirements: list[Requirement]
+) -> tuple[Problem, Ints]:
+    """Return the relaxed problem, and the row in the data of each of its prototypes."""
+    x, limits = query.x.ravel().copy(), query.constraints
+    lower, upper = limits.lower.ravel().copy(), limits.upper.ravel().copy()
+    # The candidates are those of the whole question, so that its bound holds for the parts too.
+    whole = query.whole or query
+    prototypes, rows = whole.prototypes.reshape(-1, len(x)).copy(), whole.prototype_rows
+    if not (lower < upper).all():
+        share = _ramp(limits.lower < limits.upper, settings.taper).ravel()
+        prototypes = np.where(share == 1, prototypes, x + share * (prototypes - x))
+    weight = np.repeat(settings.channel_weights, query.x.shape[1])
+    if not weight.all():
+        squares = (prototypes - x) ** 2
+        typical = settings.channel_penalty + np.median(squares @ weight)
+        weight[weight == 0] = (
+            TIE_BREAK * (typical or 1) / (squares.max(axis=0) @ (weight == 0) or 1)
         )
-        return problem, rows
+    if settings.n_candidates is not None and settings.n_candidates < len(rows):
+        nearest = np.argsort((prototypes - x) ** 2 @ weight, kind="stable")[: settings.n_candidates]
+        prototypes, rows = prototypes[nearest], rows[nearest]
+    if whole is not query:
+        kept = np.isin(rows, query.prototype_rows)
+        prototypes, rows = prototypes[kept], rows[kept]
+    problem = Problem(
+        x,
+        prototypes,
+        lower,
+        upper,
+        weight,
+        np.zeros(len(x)),
+        *_margins(requirements, x, lower, upper, RELAXED),
+        offset=0.0,
+        channel_penalty=settings.channel_penalty,
+        n_channels=len(query.x),
+        max_prototypes=min(settings.max_prototypes or len(rows), len(rows)),
+    )
+    return problem, rows
 
-    def in_float32(self, problem: Problem) -> Problem:
-        """Return the problem as the model sees it when a series is held in float32."""
-        return problem._replace(
-            forest=problem.forest._replace(threshold=self.model.float32_threshold),
-            shortfall=problem.shortfall + self.model.float32_error @ np.abs(problem.x),
-        )
 
-    def with_ties(self, problem: Problem) -> Problem:
-        """Return the problem in which a tie counts as a win."""
-        bias = problem.forest.bias + 2 * self.model.rounding
-        return problem._replace(forest=problem.forest._replace(bias=bias))
+def make_cautious(problem: Problem, requirements: list[Requirement]) -> Problem:
+    """Return the problem whose feasible mixes the models must accept, in float32 too."""
+    margins = _margins(requirements, problem.x, problem.lower, problem.upper, CAUTIOUS)
+    return problem._replace(**margins._asdict(), clearance=CLEARANCE)
 
-    def _leads(self, x: Floats, target: int, required: float) -> tuple[Forest, Floats, Floats]:
-        """Turn class scores into the target's lead over each rival, less the lead required."""
-        forest, coefficients = self.model.forest, self.model.coefficients
-        rivals = [number for number in range(len(forest.bias)) if number != target]
-        bias = forest.bias[target] - forest.bias[rivals] - required
-        value = forest.value[:, target, None] - forest.value.take(rivals, axis=1)
-        if coefficients is None:
-            return forest._replace(value=value, bias=bias), np.zeros((0, len(x))), np.zeros(0)
-        slopes = np.ascontiguousarray(coefficients[target] - coefficients[rivals])
-        return forest._replace(value=value, bias=np.zeros(len(rivals))), slopes, -bias - slopes @ x
+
+def _margins(
+    requirements: list[Requirement], x: Floats, lower: Floats, upper: Floats, side: int
+) -> Margins:
+    margins = join([part for each in requirements for part in each.margins(x, side)])
+    forest = margins.forest._replace(value=np.ascontiguousarray(margins.forest.value))
+    return margins._replace(forest=restrict(forest, lower, upper))
 
 
 def _ramp(editable: Bools, taper: int) -> Floats:

@@ -8,66 +8,120 @@ from typing import NamedTuple
 import numpy as np
 
 from tscf.data.arrays import Floats, Ints
-from tscf.models.trees.forest import Forest
+from tscf.models.trees.forest import Forest, forest_scores
+
+# Weights that add up to within this of one leave nothing of x.
+FULL_WEIGHT_TOLERANCE = 1e-12
 
 
 class Problem(NamedTuple):
-    """Minimise ``fee * channels changed + sum(weight * (change - anchor) ** 2) + offset``.
+    """Minimise ``channel_penalty * channels changed + sum(weight * (change - anchor) ** 2)``.
 
     Each channel of the counterfactual is a convex mix of `x` and at most `max_prototypes` rows
-    of `ends`, within `lower` and `upper`. It wins when each score of `forest` is zero or more and
-    ``slopes @ change >= shortfall``. A tree model has no slopes, and a linear model no trees.
+    of `prototypes`, within `lower` and `upper`. It is *feasible* when no *margin* is negative:
+    neither a score of `forest`, nor an entry of ``slopes @ change - shortfall``.
     """
 
     x: Floats
-    ends: Floats  # (B, P): where full weight on a prototype takes each point
+    prototypes: Floats  # (B, P): where full weight on a prototype takes each point
     lower: Floats
     upper: Floats
-    clearance: Floats  # how far to keep from a cut, so that rounding cannot cross it
     weight: Floats
     anchor: Floats  # zero, except along a warping path
-    forest: Forest  # scores the target's lead over each rival, less the lead required
+    forest: Forest
     slopes: Floats
     shortfall: Floats
-    offset: float
-    fee: float
+    offset: float  # a constant added to the cost
+    channel_penalty: float
     n_channels: int
     max_prototypes: int
-    ties_win: bool = False  # true where a decision threshold counts equality for the target
+    clearance: float = 0.0  # kept from each threshold, as a share of the values there
+
+    def by_channel(self, values: Floats) -> Floats:
+        """Return flat series as ``(..., C, T)``."""
+        return values.reshape(*values.shape[:-1], self.n_channels, len(self.x) // self.n_channels)
+
+    def series(self, mix: "Mix") -> Floats:
+        """Return the series for a mix. A point that no prototype moves is x's, bit for bit."""
+        origin, used = self.by_channel(self.x), self.by_channel(self.prototypes[mix.prototypes])
+        is_full = mix.weights.sum(axis=0) > 1 - FULL_WEIGHT_TOLERANCE
+        if is_full.any():  # Starting from a prototype, values that all share come out exactly.
+            heaviest = used[mix.weights.argmax(axis=0), np.arange(self.n_channels)]
+            origin = np.where(is_full[:, None], heaviest, origin)
+        series = origin + np.einsum("bj,bjt->jt", mix.weights, used - origin)
+        return np.minimum(np.maximum(series.ravel(), self.lower), self.upper)
+
+    def cost(self, series: Floats) -> float:
+        """Return the objective at a series."""
+        change = series - self.x
+        n_changed = np.count_nonzero(self.by_channel(change).any(axis=1))
+        distance = self.weight @ (change - self.anchor) ** 2 + self.offset
+        return float(self.channel_penalty * n_changed + distance)
+
+    def is_feasible(self, series: Floats) -> bool:
+        """Tell whether no margin is negative at a series."""
+        is_short = (self.slopes @ (series - self.x) < self.shortfall).any()
+        return not (is_short or (forest_scores(self.forest, series[None]) < 0).any())
+
+    def resting_cost(self) -> float:
+        """Return the cost of x itself, which is zero except along a warping path."""
+        return float(self.weight @ self.anchor**2 + self.offset)
+
+    def highest_cost(self) -> float:
+        """Return a cost that no mix reaches."""
+        centre, (lower, upper) = self.x + self.anchor, self.hull()
+        distance = self.weight @ np.maximum(upper - centre, centre - lower) ** 2 + self.offset
+        return float(1.01 * (distance + self.channel_penalty * self.n_channels) + 1e-300)
+
+    def hull(self) -> tuple[Floats, Floats]:
+        """Return the range of values that each point can take."""
+        lower = np.maximum(np.minimum(self.prototypes.min(axis=0), self.x), self.lower)
+        return lower, np.minimum(np.maximum(self.prototypes.max(axis=0), self.x), self.upper)
+
+    def distances(self) -> Floats:
+        """Return each prototype's weighted squared distance from x."""
+        steps = self.prototypes - self.x
+        return np.square(steps, out=steps) @ self.weight
+
+    def nearest_first(self) -> Ints:
+        """Return the prototypes in order of their distance from x."""
+        return np.argsort(self.distances(), kind="stable")
 
 
 class Mix(NamedTuple):
-    """A solution: rows of `Problem.ends`, and their ``(prototypes, channels)`` weights."""
+    """Rows of `Problem.prototypes`, and their ``(prototypes, channels)`` weights."""
 
-    cost: float
+    cost: float  # infinite unless the mix is known to be feasible
     prototypes: Ints
     weights: Floats
 
-    def trimmed(self) -> "Mix":
-        """Return the mix without unused prototypes, heaviest first."""
+    def trimmed(self, count: int | None = None) -> "Mix":
+        """Return the mix with its heaviest `count` prototypes first, and no unused ones."""
         totals = self.weights.sum(axis=1)
-        order = np.argsort(-totals, kind="stable")[: np.count_nonzero(totals)]
+        order = np.argsort(-totals, kind="stable")[: np.count_nonzero(totals)][:count]
         return Mix(self.cost, self.prototypes[order], self.weights[order])
-
-    def heaviest(self, count: int) -> "Mix":
-        """Return at most `count` of the prototypes, as a start that has yet to be scored."""
-        whole = self.trimmed()
-        return Mix(np.inf, whole.prototypes[:count], whole.weights[:count])
 
 
 class Outcome(NamedTuple):
-    """The best mix found, and a cost that no mix goes below. Either may be infinite."""
+    """What every search returns: its best mix, and a cost that no mix goes below.
+
+    Either may be infinite.
+    """
 
     best: Mix
-    bound: float
+    bound: float = 0.0
+    solver: str = "search"
+    error: str = ""  # why a solver failed
 
     def is_proved(self, gap: float) -> bool:
         """Tell whether the mix is optimal within a relative `gap`, or none exists."""
         return self.bound >= self.best.cost * (1 - gap)
 
-    def join(self, other: "Outcome") -> "Outcome":
+    def join(self, later: "Outcome") -> "Outcome":
         """Combine two outcomes of the same problem."""
-        return Outcome(cheaper(self.best, other.best), max(self.bound, other.bound))
+        solver = self.solver if later.solver == "search" else later.solver
+        best, bound = cheaper(self.best, later.best), max(self.bound, later.bound)
+        return Outcome(best, bound, solver, later.error or self.error)
 
 
 def no_mix(n_channels: int) -> Mix:
@@ -78,19 +132,3 @@ def no_mix(n_channels: int) -> Mix:
 def cheaper(first: Mix, second: Mix) -> Mix:
     """Return the cheaper mix, or the first of equals."""
     return second if second.cost < first.cost else first
-
-
-def highest_cost(problem: Problem) -> float:
-    """Return a cost that no mix reaches."""
-    centre = problem.x + problem.anchor
-    lower, upper = hull(problem)
-    farthest = np.maximum(upper - centre, centre - lower)
-    worst = problem.weight @ farthest**2 + problem.offset + problem.fee * problem.n_channels
-    return float(1.01 * worst + np.finfo(float).tiny)
-
-
-def hull(problem: Problem) -> tuple[Floats, Floats]:
-    """Return the range of values that each point can take."""
-    lower = np.maximum(np.minimum(problem.ends.min(axis=0), problem.x), problem.lower)
-    upper = np.minimum(np.maximum(problem.ends.max(axis=0), problem.x), problem.upper)
-    return lower, upper

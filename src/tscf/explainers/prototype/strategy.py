@@ -1,40 +1,37 @@
-"""Decide what solves a problem: the search, then perhaps the Pyomo model; for DTW, repeatedly."""
+"""From a relaxed problem to a mix that the models accept, with a bound that stays true.
+
+The search runs first, and the Pyomo model may close its gap. If `predict` then refuses the
+optimum, which is a tie, that cell is cut off and the problem is solved again. If the optimum does
+not survive float32, the cautious problem gives the answer, and the bound stays the relaxed one's.
+"""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import partial
 
 import numpy as np
 
-from tscf.data.arrays import Ints
-from tscf.explainers.prototype import warping
+from tscf.explainers.prototype.boxes import exclude_cell
+from tscf.explainers.prototype.build_problem import make_cautious
+from tscf.explainers.prototype.exact.qp import polish
+from tscf.explainers.prototype.heuristic import warping
 from tscf.explainers.prototype.problem import Mix, Outcome, Problem, cheaper, no_mix
-from tscf.explainers.prototype.search.rays import cheapest_rays
-from tscf.explainers.prototype.search.stages import (
-    SEARCH_GAP_SHARE,
-    finish,
-    search_one,
-    search_several,
-)
+from tscf.explainers.prototype.repair import repair
+from tscf.explainers.prototype.search import search_one, search_several
 from tscf.explainers.prototype.solver.miqp import solve_with_pyomo
-from tscf.utils.deadline import Deadline
+from tscf.explainers.prototype.verification import Verifier
+from tscf.utils.deadline import REPAIR_SECONDS, Deadline
 
-# DTW also starts from the few rays with the lowest true cost, among as many as this affords.
-N_EXTRA_STARTS = 3
-MAX_RAYS_MEASURED = 48
-MAX_CELLS_MEASURED = 5_000_000
-
-
-class Solution(NamedTuple):
-    """An outcome and how it came about. Only DTW has a path."""
-
-    outcome: Outcome
-    solver: str
-    error: str
-    path: Ints | None = None
-    n_iterations: int = 0
+# The part of the gap that a search may leave. The rest pays for moving off the cell's edge.
+SEARCH_GAP_SHARE = 0.8
+# Of the time, for the best single prototype where that is only a start. It rarely needs as much.
+START_SHARE = 0.3
+# Each refused tie costs one more solve. After this many, the proof is given up.
+MAX_TIES = 8
+# Kept from the walls of a cell, as a share of the values there: a few steps of float32.
+FLOAT32_CLEARANCE = 4e-7
 
 
-@dataclass
+@dataclass(frozen=True)
 class Strategy:
     """The settings and the clock of one call."""
 
@@ -42,79 +39,84 @@ class Strategy:
     gap: float
     seed: int
     deadline: Deadline
-    rounded: Problem  # the problem as the model sees it in float32
-    _used: str = "search"
-    _error: str = ""
+    verifier: Verifier
 
-    def solve(self, problem: Problem) -> Solution:
+    def solve(self, problem: Problem, needs_proof: bool = True) -> Outcome:
         """Solve for the Euclidean cost."""
-        single = search_one(problem, self.deadline)
-        outcome = self._prove(problem, self._widen(problem, single), True)
-        best = self._finish(problem, outcome.best)
-        if outcome.best is not single.best:  # The move off the edge must not undo a small gain.
-            best = cheaper(best, self._finish(problem, single.best))
-        return Solution(Outcome(best, outcome.bound), self._used, self._error)
+        outcome = Outcome(no_mix(problem.n_channels))
+        for _ in range(MAX_TIES):
+            found = self._minimise(problem, outcome.best, needs_proof)
+            outcome = outcome.join(found._replace(best=self._repair(problem, found.best)))
+            if self._is_near(outcome.best, found.best) or outcome.is_proved(0.99 * self.gap):
+                return outcome
+            inside = repair(problem, found.best, problem.is_feasible, self._spare)
+            series = problem.series(inside)
+            is_tie = inside.cost < np.inf and not self.verifier.accepts(series)
+            if not is_tie or len(problem.shortfall) or self.deadline.passed:
+                break
+            problem = exclude_cell(problem, series)
+        cautious = make_cautious(problem, self.verifier.requirements)
+        best = self._repair(cautious, self._minimise(cautious, outcome.best, False).best)
+        best = cheaper(outcome.best, best)
+        if best.cost == np.inf:  # Nothing holds in float32, and the answer is float64.
+            best = repair(problem, found.best, self.verifier.accepts, self._spare)
+        return outcome._replace(best=best)
 
-    def solve_warped(self, problem: Problem, window: int | None) -> Solution:
-        """Solve for the DTW cost, with one prototype first and then with all that are allowed."""
-        single = search_one(problem, self.deadline)
-        euclidean = self._widen(problem, single)
-        euclidean = self._prove(problem, euclidean, euclidean.best.cost == np.inf)
-        starts = self._measured(problem, [euclidean.best], window)
-        if single.best.cost < np.inf:
-            alone = problem._replace(max_prototypes=1)
-            seeds = [single.best] if problem.max_prototypes > 1 else []
-            extra = self._measured(alone, seeds + self._low_dtw_rays(alone, window), window)
-            if seeds and extra:
-                extra = [warping.alternate(alone, extra, self._step, window, self.deadline)]
-            starts += extra
-        if not starts:
-            bound = np.inf if euclidean.bound == np.inf else problem.fee
-            return Solution(Outcome(no_mix(problem.n_channels), bound), self._used, self._error)
-        result = warping.alternate(problem, starts, self._step, window, self.deadline)
-        outcome = Outcome(result.mix, problem.fee)
-        return Solution(outcome, self._used, self._error, result.path, result.n_iterations)
-
-    def _measured(
-        self, problem: Problem, mixes: list[Mix], window: int | None
-    ) -> list[warping.Warped]:
-        """Return those of the mixes that really win, each at its true DTW cost."""
-        finished = (self._finish(problem, mix) for mix in mixes)
-        return [warping.measure(problem, mix, window) for mix in finished if mix.cost < np.inf]
-
-    def _step(self, problem: Problem, start: Mix) -> Mix:
-        """Solve along one warping path."""
-        if problem.max_prototypes == 1:
-            outcome = search_one(problem, self.deadline, start)
+    def solve_warped(self, problem: Problem, window: int | None) -> tuple[Outcome, int]:
+        """Solve for the DTW cost, and count the iterations. One prototype's result is a start."""
+        euclidean = self.solve(problem, needs_proof=False)
+        if euclidean.best.cost == np.inf:
+            return euclidean._replace(bound=np.inf if euclidean.bound == np.inf else 0.0), 0
+        if problem.max_prototypes > 1:
+            starts = [self.solve_warped(problem._replace(max_prototypes=1), window)[0].best]
         else:
-            outcome = search_several(problem, start, self.gap, self.seed, self.deadline)
-        best = self._prove(problem, outcome, False).best
-        return start if best is start else self._finish(problem, best)
+            rays = warping.low_dtw_rays(problem, window, self.deadline)
+            starts = [self._repair(problem, ray) for ray in rays]
+        steps = [euclidean]
 
-    def _low_dtw_rays(self, problem: Problem, window: int | None) -> list[Mix]:
-        count = min(MAX_RAYS_MEASURED, MAX_CELLS_MEASURED // len(problem.x) ** 2)
-        if problem.n_channels > 1 or not count or self.deadline.passed:
-            return []
-        rays = cheapest_rays(problem, count, 4 * count, 3.0)
-        rays.sort(key=lambda mix: warping.measure(problem, mix, window).mix.cost)
-        return rays[:N_EXTRA_STARTS]
+        def step(along_path: Problem, start: Mix) -> Mix:
+            steps.append(self._minimise(along_path, start, False))
+            return start if steps[-1].best is start else self._repair(along_path, steps[-1].best)
 
-    def _widen(self, problem: Problem, single: Outcome) -> Outcome:
-        if problem.max_prototypes == 1:
-            return single
-        return search_several(problem, single.best, self.gap, self.seed, self.deadline)
+        starts = [euclidean.best, *starts]
+        best, count = warping.alternate(problem, starts, step, window, self.deadline)
+        return euclidean.join(steps[-1])._replace(best=best, bound=0.0), count
 
-    def _prove(self, problem: Problem, outcome: Outcome, wanted_by_auto: bool) -> Outcome:
-        """Run the Pyomo model: always for a named solver, and for "auto" if a gap is left."""
-        needless = self.solver == "auto" and (
-            not wanted_by_auto or outcome.is_proved(0.9 * self.gap)
-        )
-        if self.solver == "search" or needless or self.deadline.passed:
-            return outcome
+    def _minimise(self, problem: Problem, best: Mix, needs_proof: bool) -> Outcome:
+        """Search, then run the Pyomo model: always if it is named, and for "auto" if needed."""
         gap = SEARCH_GAP_SHARE * self.gap
-        outcome, solver, error = solve_with_pyomo(problem, outcome, self.solver, gap, self.deadline)
-        self._used, self._error = "search" if error else solver, error or self._error
-        return outcome
+        outcome = Outcome(best)
+        if problem.max_prototypes == 1 or not problem.anchor.any():
+            share = 1.0 if problem.max_prototypes == 1 else START_SHARE
+            outcome = search_one(problem, best, Deadline(share * self.deadline.remaining))
+        if problem.max_prototypes > 1:
+            outcome = search_several(problem, outcome.best, gap, self.seed, self.deadline)
+        is_wanted = (needs_proof or outcome.best.cost == np.inf) and not outcome.is_proved(gap)
+        if self.solver == "search" or self.deadline.passed:
+            return outcome
+        if self.solver == "auto" and not is_wanted:
+            return outcome
+        return outcome.join(
+            solve_with_pyomo(problem, outcome.best, self.solver, gap, self.deadline)
+        )
 
-    def _finish(self, problem: Problem, mix: Mix) -> Mix:
-        return finish(problem, self.rounded, mix, self.gap)
+    def _repair(self, problem: Problem, mix: Mix) -> Mix:
+        """Return a mix near this one that the models accept, in float32 too."""
+        if mix.cost == np.inf:
+            return mix
+        accepts = partial(self.verifier.accepts, in_float32=True)
+        best = repair(problem, mix, accepts, self._spare)
+        if mix.weights.size > 1 and not self._is_near(best, mix):
+            # One factor for all weights cannot back away from two opposite walls.
+            same = problem._replace(max_prototypes=len(mix.prototypes), clearance=FLOAT32_CLEARANCE)
+            best = cheaper(
+                best, repair(problem, polish(same, mix, Deadline(REPAIR_SECONDS)), accepts)
+            )
+        return best
+
+    def _is_near(self, repaired: Mix, mix: Mix) -> bool:
+        return repaired.cost <= mix.cost * (1 + (1 - SEARCH_GAP_SHARE) * self.gap / 2)
+
+    @property
+    def _spare(self) -> float:
+        return min(self.gap, 1e-3) / 100

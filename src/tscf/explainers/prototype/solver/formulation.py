@@ -3,6 +3,8 @@
 Numbers in brackets are the paper's equations. The optimum is the paper's, but the big-M rows (11)
 and (12) give way to one ordered binary for each distinct threshold of a point, which all trees
 share, and the leaf variables (20) can then be continuous.
+
+A solver's tolerances can only admit more than the rows say, so its bounds stay true.
 """
 
 from collections import defaultdict
@@ -12,39 +14,51 @@ import numpy as np
 import pyomo.environ as pyo
 
 from tscf.data.arrays import Floats
-from tscf.explainers.prototype.problem import Problem, highest_cost, hull
-from tscf.models.trees.forest import LEAF, Forest
+from tscf.explainers.prototype.problem import Problem
+from tscf.models.trees.forest import LEAF
 
-# The least lead, in units of the largest leaf, that a solver's tolerances cannot take for a tie.
-TIE_GAP = 2e-5
-# The unit of squared change is at least this share of the farthest prototype's square.
-MIN_SQUARE_SHARE = 1e-10
+# A solver's tolerance on a weight, times this many units, must stay a small change.
+LONGEST_STEP = 1e3
+# Leaves are looked for on a grid this much finer than the largest. Finer, and a step of it would
+# be lost in a solver's tolerance.
+LEAF_GRID = 64
 
 
-def build_model(
-    problem: Problem, limit: float = np.inf, cost_unit: float = 1.0, clearance: float = 0.0
-) -> Any:
-    """Return the model of all mixes that cost at most `limit`.
+def build_model(problem: Problem, limit: float | None = None, clearance: float = 0.0) -> Any:
+    """Return the model of a `reachable` problem.
 
-    The forest must have been restricted to what those mixes can reach. Changes are measured in
-    units that make their squares about one; `clearance` is kept from each threshold, in those
-    units. The objective is the cost divided by `cost_unit`.
+    Changes are in units that make them about one, and `clearance` is kept from each threshold in
+    those units. Given a `limit` on the cost, infinite or not, the model is for `worker` and is
+    scaled throughout: the cost is ``cost * cost_unit``, and the weights are ``alpha * shrink``.
     """
-    x, n_channels = problem.x, problem.n_channels
-    length = len(x) // n_channels
-    distances = (problem.ends - x) ** 2 @ problem.weight
-    square_unit = limit - problem.fee if limit < np.inf else distances.min()
-    square_unit = min(square_unit, highest_cost(problem._replace(fee=0.0)))
-    square_unit = max(square_unit, MIN_SQUARE_SHARE * distances.max()) or 1.0
+    x, n_channels, distances = problem.x, problem.n_channels, problem.distances()
+    length, (lowest, highest) = len(x) // n_channels, problem.hull()
+    square_unit = distances[distances > 0].min(initial=problem.highest_cost())
+    if limit is not None and limit < np.inf:
+        square_unit = min(limit - problem.channel_penalty, problem.highest_cost())
     unit = np.sqrt(square_unit / problem.weight)
-    steps, anchor = (problem.ends - x) / unit, problem.anchor / unit
-    lowest, highest = ((end - x) / unit for end in hull(problem))
+    unit = np.minimum(unit, np.where(lowest < highest, highest - lowest, np.inf))
+    # What a square in those units costs, and the same for a whole unit of the objective.
+    price, cost_unit = problem.weight * unit**2, 1.0
+    steps, anchor = (problem.prototypes - x) / unit, problem.anchor / unit
+    lowest, highest = (lowest - x) / unit, (highest - x) / unit
+    shrink, most = np.ones((2, len(steps), n_channels))
+    if limit is not None:
+        cost_unit = problem.channel_penalty + (price.sum() if limit == np.inf else square_unit)
+        # A far prototype's weight is small: the others can offset only so much of its step.
+        offset = np.where(
+            steps > 0, highest - steps.min(axis=0, initial=0), steps.max(axis=0, initial=0) - lowest
+        )
+        most /= problem.by_channel(np.abs(steps) / (offset + 1e-9)).max(axis=2, initial=1.0)
+        shrink /= problem.by_channel(np.abs(steps)).max(axis=2, initial=LONGEST_STEP) / LONGEST_STEP
+        steps, most = steps * np.repeat(shrink, length, axis=1), most / shrink
 
     m = pyo.ConcreteModel("PrototypeMIQP")
     m.prototypes = pyo.Set(initialize=range(len(steps)))
     m.channels = pyo.Set(initialize=range(n_channels))
     m.points = pyo.Set(initialize=np.flatnonzero(lowest < highest).tolist())
-    m.alpha = pyo.Var(m.prototypes, m.channels, bounds=(0, 1))  # (21)
+    m.cost_unit, m.shrink = cost_unit, shrink
+    m.alpha = pyo.Var(m.prototypes, m.channels, bounds=lambda _, *i: (0, most[i]))  # (21)
     m.change = pyo.Var(m.points, bounds=lambda _, p: (lowest[p], highest[p]))  # (22)
     m.square = pyo.Var(m.points, domain=pyo.NonNegativeReals)
     m.changed = pyo.Var(m.channels, domain=pyo.Binary)  # (24)
@@ -57,16 +71,20 @@ def build_model(
         moving, rule=lambda m, p: mixed(p) == (m.change[p] if p in m.points else 0)
     )
     m.convex = pyo.Constraint(  # (16) and (23)
-        m.channels, rule=lambda m, j: pyo.quicksum(m.alpha[:, j]) <= m.changed[j]
+        m.channels, rule=lambda m, j: _dot(shrink[:, j], m.alpha[:, j]) <= m.changed[j]
     )
     m.some_change = pyo.Constraint(expr=pyo.quicksum(m.changed.values()) >= 1)
-    if problem.fee == 0:
+    if problem.channel_penalty == 0:
         m.changed.fix(1)
         m.some_change.deactivate()
     if problem.max_prototypes < len(steps):
         m.used = pyo.Var(m.prototypes, domain=pyo.Binary)  # (19)
         m.only_if_used = pyo.Constraint(  # (17)
-            m.prototypes, m.channels, rule=lambda m, b, j: m.alpha[b, j] <= m.used[b]
+            m.prototypes,
+            m.channels,
+            rule=lambda m, b, j: (
+                m.alpha[b, j] / max(most[b, j], 1) <= min(most[b, j], 1) * m.used[b]
+            ),
         )
         m.few_prototypes = pyo.Constraint(  # (18)
             expr=pyo.quicksum(m.used.values()) <= problem.max_prototypes
@@ -74,22 +92,19 @@ def build_model(
     m.squared = pyo.Constraint(m.points, rule=lambda m, p: m.change[p] ** 2 <= m.square[p])
 
     m.target_wins = pyo.ConstraintList()  # (14)
-    if len(problem.shortfall):
-        _add_linear_scores(m, problem, unit, clearance)
-    else:
-        cuts = (problem.forest.threshold - x[problem.forest.feature]) / unit[problem.forest.feature]
-        crossed = _add_thresholds(m, problem.forest.feature, cuts, length, clearance)
-        _add_trees(m, problem.forest, cuts, crossed, 0.0 if problem.ties_win else TIE_GAP)
+    _add_linear_scores(m, problem, unit, clearance)
+    _add_thresholds(m, problem, unit, clearance)
+    _add_trees(m, problem)
 
-    distance = pyo.quicksum(m.square[p] - 2 * anchor[p] * m.change[p] for p in m.points)
+    squares = (m.square[p] - 2 * anchor[p] * m.change[p] for p in m.points)
     cost = (
-        problem.fee / cost_unit * pyo.quicksum(m.changed.values())
-        + square_unit / cost_unit * (distance + anchor @ anchor)
-        + problem.offset / cost_unit
+        problem.channel_penalty / cost_unit * pyo.quicksum(m.changed.values())
+        + _dot(price[list(m.points)] / cost_unit, squares)
+        + problem.resting_cost() / cost_unit
     )
     m.cost = pyo.Objective(expr=cost)  # (10), with the cost (4) or, along one path, (5)
-    if limit < np.inf:
-        m.cutoff = pyo.Constraint(expr=cost <= limit / cost_unit)
+    if limit is not None and limit < np.inf:
+        m.cutoff = pyo.Constraint(expr=cost + 0 * m.alpha[0, 0] <= limit / cost_unit)
     m.counterfactual = pyo.Expression(
         m.channels,
         range(length),
@@ -108,60 +123,54 @@ def _add_linear_scores(m: Any, problem: Problem, unit: Floats, clearance: float)
         m.target_wins.add(gain >= shortfall / size + clearance)
 
 
-def _add_thresholds(
-    m: Any, points: Any, cuts: Floats, length: int, clearance: float
-) -> dict[tuple[int, float], Any]:
+def _add_thresholds(m: Any, problem: Problem, unit: Floats, clearance: float) -> None:
     """Add a binary for each threshold, which is 1 when its point has moved across it.
 
     A point's change is the sum of its increments between thresholds. That gives a linear bound on
     its square which is exact at each threshold, where optima lie.
     """
-    by_point = defaultdict(set)
-    for point, cut in zip(points.tolist(), cuts.tolist()):
+    by_point, length = defaultdict(set), len(problem.x) // problem.n_channels
+    for point, threshold in zip(problem.forest.feature.tolist(), problem.forest.threshold.tolist()):
         if point != LEAF:
-            by_point[point].add(cut)
+            by_point[point].add(threshold)
     m.crossed = pyo.VarList(domain=pyo.Binary)
     m.rises = pyo.Var(list(by_point), domain=pyo.Binary)
     m.increment = pyo.VarList(domain=pyo.NonNegativeReals)
     m.in_order, m.increments_add_up, m.square_at_thresholds = (
         pyo.ConstraintList() for _ in range(3)
     )
-    crossed = {}
-    for p, point_cuts in by_point.items():
-        change, square, firsts = 0, 0, []
-        for sign, room, side in (
-            (1, m.change[p].ub, m.rises[p]),
-            (-1, -m.change[p].lb, 1 - m.rises[p]),
-        ):
-            ahead = sorted((cut for cut in point_cuts if (cut >= 0) == (sign > 0)), key=abs)
-            reached, previous = 0.0, side  # Only one side may be active.
-            for cut in [*ahead, None]:
-                width = max((room if cut is None else abs(cut)) - reached, 0.0)
+    m.flags = {}  # By point and threshold.
+    for p, thresholds in by_point.items():
+        change, square, firsts, start = 0, 0, [], problem.x[p]
+        rooms = {1: m.change[p].ub, -1: -m.change[p].lb}
+        sides = {1: m.rises[p], -1: 1 - m.rises[p]} if all(rooms.values()) else {1: 1, -1: 1}
+        for sign, room, side in ((sign, rooms[sign], sides[sign]) for sign in rooms if rooms[sign]):
+            ahead = sorted(t for t in thresholds if (t >= start) == (sign > 0))[::sign]
+            edges = [0.0, *(abs(t - start) / unit[p] for t in ahead), room]
+            widths = np.maximum(np.diff(edges), 0.0)
+            # Crossing a threshold jumps over the clearance on both its sides.
+            kept = np.pad(np.minimum(clearance, np.minimum(widths[:-1], widths[1:]) / 3), 1)
+            previous = side  # Only one side may be active.
+            for rank, width in enumerate((widths - kept[:-1] - kept[1:]).tolist()):
                 step = m.increment.add()
-                change, square = change + sign * step, square + 2 * reached * step
-                kept = 0.0 if cut is None else min(clearance, width / 3)
-                if reached and clearance:
-                    m.in_order.add(step >= min(clearance, width / 3) * previous)
-                if cut is None:
-                    m.in_order.add(step <= width * previous)
-                    break
-                crossed[p, cut] = here = m.crossed.add()
-                m.in_order.add(step <= (width - kept) * previous + kept * here)  # (11)
-                m.in_order.add(step >= width * here)  # (12)
-                if width < 1e-3:  # Otherwise the two rows above imply it.
-                    m.in_order.add(here <= previous)
-                firsts += [here] if previous is side else []
-                square, reached, previous = square + width**2 * here, abs(cut), here
+                change, square = change + sign * step, square + 2 * edges[rank] * step
+                m.in_order.add(step <= width * previous)  # (11)
+                if rank < len(ahead):
+                    m.flags[p, ahead[rank]] = here = m.crossed.add()
+                    m.in_order.add(step >= width * here)  # (12)
+                    if width < 1e-3:  # Otherwise the two rows above imply it.
+                        m.in_order.add(here <= previous)
+                    firsts += [here] * (rank == 0)
+                    change += 2 * sign * kept[rank + 1] * here
+                    square, previous = square + width**2 * here, here
         m.increments_add_up.add(m.change[p] == change)
         m.square_at_thresholds.add(m.square[p] >= square)
         if not m.changed[p // length].fixed:
             m.in_order.add(pyo.quicksum(firsts) <= m.changed[p // length])
-    return crossed
 
 
-def _add_trees(
-    m: Any, forest: Forest, cuts: Floats, crossed: dict[tuple[int, float], Any], tie_gap: float
-) -> None:
+def _add_trees(m: Any, problem: Problem) -> None:
+    forest = problem.forest
     leaves = np.flatnonzero(forest.feature == LEAF).tolist()
     m.leaf = pyo.Var(leaves, bounds=(0, 1))  # (20)
     m.one_leaf, m.follows_split = pyo.ConstraintList(), pyo.ConstraintList()
@@ -171,19 +180,27 @@ def _add_trees(
         sides: dict[tuple[int, float, bool], list[Any]] = defaultdict(list)
         for node in range(stop - 1, root - 1, -1):
             if forest.feature[node] != LEAF:
-                near, far = forest.children[node, :: 1 if cuts[node] >= 0 else -1].tolist()
+                point, threshold = forest.feature[node], forest.threshold[node]
+                near, far = forest.children[node, :: 1 if threshold >= problem.x[point] else -1]
                 below[node] = below[near] + below[far]
                 # A tree's splits on one threshold exclude each other, so they share a row.
-                sides[forest.feature[node], cuts[node], True] += below[far]
-                sides[forest.feature[node], cuts[node], False] += below[near]
-        for (point, cut, is_far), members in sides.items():
-            flag = crossed[point, cut]
+                sides[point, threshold, True] += below[far]
+                sides[point, threshold, False] += below[near]
+        for (point, threshold, is_far), members in sides.items():
+            flag = m.flags[point, threshold]
             m.follows_split.add(pyo.quicksum(members) <= (flag if is_far else 1 - flag))
         m.one_leaf.add(pyo.quicksum(below[root]) == 1)  # (13)
     for values, bias in zip(forest.value[leaves].T, forest.bias):
         size = np.abs(values).max(initial=0) or abs(bias) or 1.0
-        lead = _dot(values / size, m.leaf.values()) + 0 * m.alpha[0, 0]
-        m.target_wins.add(lead + bias / size >= tie_gap)
+        values, needed = values / size, -bias / size
+        m.target_wins.add(_dot(values, m.leaf.values()) + 0 * m.alpha[0, 0] >= needed)
+        # Leaves on a grid add up to a point of it, so a lost tie falls short by a whole step.
+        off_grid = np.abs(values * LEAF_GRID - (values * LEAF_GRID).round()) > 1e-12
+        step = np.ceil(needed * LEAF_GRID - 1e-8) / LEAF_GRID - needed
+        if step > 0.5 / LEAF_GRID and not off_grid.all():
+            m.target_wins.add(
+                _dot(values + step * off_grid, m.leaf.values()) + 0 * m.alpha[0, 0] >= needed + step
+            )
 
 
 def _dot(coefficients: Floats, variables: Any) -> Any:

@@ -9,17 +9,22 @@ import sys
 import threading
 import time
 from collections import defaultdict
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from tscf.data.arrays import Floats
 from tscf.explainers.prototype.problem import Problem
 
+WORKER = ("-m", "tscf.explainers.prototype.solver.worker")
 PYOMO_NAMES = {"scip": "scip_direct", "gurobi": "gurobi_direct"}
 # How long past its time limit a solver may take to report, before it is killed.
 GRACE_SECONDS = 0.25
+# A solver holds the interpreter's lock, so the worker cannot notice that its parent is gone. This
+# second process can: its input ends.
+GUARD = "import os, sys; sys.stdin.read(); os.kill(int(sys.argv[1]), 9)"
 
 # By process id, because a forked child must not talk to its parent's workers.
-_idle_workers: defaultdict[int, list[subprocess.Popen[bytes]]] = defaultdict(list)
+_idle_workers: defaultdict[int, list["_Worker"]] = defaultdict(list)
 
 
 class Job(NamedTuple):
@@ -28,10 +33,8 @@ class Job(NamedTuple):
     problem: Problem
     solver: str
     limit: float
-    cost_unit: float
     gap: float
     end_time: float  # on the clock of `time.time`, which processes share
-    excluded: tuple[tuple[int, ...], ...] = ()  # sets of leaves not to reach together
 
 
 class Answer(NamedTuple):
@@ -40,9 +43,30 @@ class Answer(NamedTuple):
     solver: str
     bound: float = 0.0
     weights: Floats | None = None
-    leaves: tuple[int, ...] = ()
+    inside: Floats | None = None  # a series in the cell that it chose
     error: str = ""
     over_licence: bool = False
+
+
+class _Worker(subprocess.Popen[bytes]):
+    """The solver's process, which never outlives this one."""
+
+    def __init__(self) -> None:
+        # The working folder may hold anything, such as a signal.py.
+        paths = [p for p in sys.path if isinstance(p, str) and Path(p).resolve() != Path.cwd()]
+        path = os.pathsep.join([*paths, str(Path(__file__).parents[4])])
+        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        command, environment = [sys.executable, "-P", *WORKER], os.environ | {"PYTHONPATH": path}
+        super().__init__(command, stdout=subprocess.PIPE, env=environment, **pipes)
+        guard = [sys.executable, "-I", "-S", "-c", GUARD, str(self.pid)]
+        self._guard = subprocess.Popen(guard, start_new_session=True, **pipes)
+
+    def stop(self) -> None:
+        """End both processes."""
+        for process in (self._guard, self):
+            process.kill()
+            with contextlib.suppress(OSError), process:  # Closes the pipes and waits.
+                pass
 
 
 def run_job(job: Job) -> Answer:
@@ -58,7 +82,7 @@ def run_job(job: Job) -> Answer:
     finally:
         ended = not exchange.is_alive()
         if not (ended and answers):
-            _stop(worker)
+            worker.stop()
     if ended and answers:
         _idle_workers[os.getpid()].append(worker)
         return answers[0]
@@ -66,35 +90,24 @@ def run_job(job: Job) -> Answer:
     return Answer("scip" if job.solver == "auto" else job.solver, error=error)
 
 
-def _exchange(worker: subprocess.Popen[bytes], job: Job, answers: list[Answer]) -> None:
+def _exchange(worker: _Worker, job: Job, answers: list[Answer]) -> None:
     assert worker.stdin and worker.stdout
+    # These mean that the process has died, which `run_job` reports.
     with contextlib.suppress(EOFError, OSError, ValueError, pickle.UnpicklingError):
         pickle.dump(job, worker.stdin)
         worker.stdin.flush()
         answers.append(pickle.load(worker.stdout))
 
 
-def _take_worker() -> subprocess.Popen[bytes]:
+def _take_worker() -> _Worker:
     with contextlib.suppress(IndexError):
         while (worker := _idle_workers[os.getpid()].pop()).poll() is not None:
-            _stop(worker)
+            worker.stop()
         return worker
-    return subprocess.Popen(
-        [sys.executable, "-m", "tscf.explainers.prototype.solver.worker"],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.DEVNULL,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-    )
-
-
-def _stop(worker: subprocess.Popen[bytes]) -> None:
-    worker.kill()
-    with contextlib.suppress(OSError), worker:  # Closes the pipes and waits.
-        pass
+    return _Worker()
 
 
 @atexit.register
 def _stop_idle_workers() -> None:
     for worker in _idle_workers.pop(os.getpid(), []):
-        _stop(worker)
+        worker.stop()

@@ -18,9 +18,14 @@ from tscf.explainers.prototype.solver.jobs import PYOMO_NAMES, Answer, Job
 
 # Handing a model to a solver takes about this multiple of the time spent building it.
 HANDOVER_FACTOR = 3.0
+# Solvers refuse a time limit that is infinite.
+MAX_SECONDS = 1e9
+# Bounds are lowered by this much of the scaled objective, for a solver's own tolerances.
+BOUND_TOLERANCE = 1e-5
 GUROBI_SIZE_ERROR = 10010
 SCIP_OPTIONS = {
     "nlp/disable": True,  # The NLP solver in SCIP's wheel can abort the process.
+    "misc/allowstrongdualreds": False,  # With probing, they can call a feasible model infeasible.
     "display/verblevel": 0,  # With its log on, Pyomo's interface can hang.
 }
 
@@ -29,11 +34,10 @@ def solve(job: Job) -> Answer:
     """Build and solve the job's model."""
     started = time.time()
     name = _default_solver() if job.solver == "auto" else job.solver
-    model = build_model(job.problem, job.limit, job.cost_unit)
-    model.other_leaves = pyo.ConstraintList()
-    for leaves in job.excluded:
-        model.other_leaves.add(sum(model.leaf[leaf] for leaf in leaves) <= len(leaves) - 1)
-    seconds = job.end_time - time.time() - HANDOVER_FACTOR * (time.time() - started)
+    model = build_model(job.problem, job.limit)
+    seconds = min(job.end_time - time.time(), MAX_SECONDS) - HANDOVER_FACTOR * (
+        time.time() - started
+    )
     if seconds <= 0:
         return Answer(name)
     solver = pyo.SolverFactory(PYOMO_NAMES.get(name, name))
@@ -49,24 +53,26 @@ def solve(job: Job) -> Answer:
 
     ending = results.solver.termination_condition
     if ending in (ending.infeasible, ending.infeasibleOrUnbounded):
-        return Answer(name, job.limit)
+        return Answer(name, job.limit * (1 - BOUND_TOLERANCE))
     if ending not in (ending.optimal, ending.maxTimeLimit, ending.feasible):
         return Answer(name, error=f"{name} stopped with status {ending}.")
     bound = results.problem.lower_bound
-    bound = (
-        min(bound * job.cost_unit, job.limit) if bound is not None and np.isfinite(bound) else 0.0
-    )
+    bound = (bound - BOUND_TOLERANCE) * model.cost_unit if bound and np.isfinite(bound) else 0.0
+    bound = float(np.clip(bound, 0.0, job.limit))
     if not len(results.solution):
         return Answer(name, bound)
     model.solutions.load_from(results)
     weights = np.array([alpha.value or 0.0 for alpha in model.alpha.values()])
-    weights = weights.reshape(len(model.prototypes), -1)
+    weights = weights.reshape(model.shrink.shape) * model.shrink
     # A binary that is zero within tolerance still lets a trace of weight through.
     weights *= np.round([flag.value or 0 for flag in model.changed.values()])
     if hasattr(model, "used"):
         weights *= np.round([[flag.value or 0] for flag in model.used.values()])
-    reached = [leaf for leaf, share in getattr(model, "leaf", {}).items() if share.value > 0.5]
-    return Answer(name, bound, np.maximum(weights, 0.0), tuple(reached))
+    x, inside = job.problem.x, job.problem.x.copy()
+    for (point, threshold), flag in model.flags.items():  # Each point's come nearest first.
+        if (flag.value or 0) > 0.5:
+            inside[point] = np.nextafter(threshold, np.inf) if threshold >= x[point] else threshold
+    return Answer(name, bound, np.maximum(weights, 0.0), inside)
 
 
 def _scip_proof_settings() -> dict[str, Any]:

@@ -1,7 +1,10 @@
-"""The cheapest win on the straight line from x to one end point.
+"""The cheapest feasible point on the straight line from x to one end point. Exact.
+
+    minimise  square * a**2 - 2 * linear * a  over weights a in [0, cap]
 
 Along ``x + a * (end - x)`` a forest is piecewise constant. Each tree is walked once, each change
-of leaf becomes an event, and the sorted events give the score in every cell of the line.
+of leaf becomes an event, and the sorted events give the margins in every cell of the line. A
+linear margin holds on an interval of weights.
 """
 
 from typing import NamedTuple
@@ -9,10 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tscf.data.arrays import Floats, Ints
-from tscf.explainers.prototype.forest import none_negative
 from tscf.explainers.prototype.problem import Problem
 from tscf.models.trees.forest import LEAF, Forest
-from tscf.utils.jit import kernel, subroutine
+from tscf.utils.jit import allocating, subroutine
 
 
 class Scratch(NamedTuple):
@@ -23,10 +25,10 @@ class Scratch(NamedTuple):
     leaves: Ints  # (events, 2): the old leaf and the new
     nodes: Ints
     spans: Floats
-    leads: Floats  # (3, rivals): at x, the best in this tree, the best in all trees
+    margins: Floats  # (3, margins): at x, the best in this tree, the best in all trees
 
 
-@subroutine
+@allocating
 def make_scratch(forest: Forest) -> Scratch:
     """Return scratch space that fits `forest`."""
     size = len(forest.feature) + 1
@@ -41,87 +43,92 @@ def make_scratch(forest: Forest) -> Scratch:
 
 
 @subroutine
-def crossing(
-    start: float, end: float, cut: float, clearance: float, cap: float
-) -> tuple[float, float]:
-    """Return the last weight safely before a cut that the line crosses, and the first after it."""
-    step = end - start
-    margin = clearance if step > 0 else -clearance
-    # The line's ends are exact, so they count as safe: a zero may lie 1e-35 from a cut.
-    last = cap if (start + cap * step > cut) != (start > cut) else 1.0
-    return max((cut - margin - start) / step, 0.0), min((cut + margin - start) / step, last)
+def none_negative(margins: Floats) -> bool:
+    """Tell whether the margins are feasible."""
+    for margin in margins:  # noqa: SIM110 (Numba has no generator expressions)
+        if margin < 0:
+            return False
+    return True
+
+
+@subroutine
+def crossing(start: float, end: float, threshold: float, clearance: float) -> tuple[float, float]:
+    """Return the last weight before a threshold that the line crosses, and the first after it.
+
+    With no `clearance` no cell is skipped, not even a single point where two thresholds meet.
+    """
+    step, next_float = end - start, threshold + (1.2e-16 * abs(threshold) + 1e-300)
+    near, far = (threshold, next_float) if step > 0 else (next_float, threshold)
+    slack = clearance * (abs(start) + abs(threshold)) / abs(step)
+    before, after = (near - start) / step - slack, (far - start) / step + slack
+    if before == after and (start + after * step > threshold) == (start > threshold):
+        after *= 1 + 3e-16
+    elif before == after:
+        before *= 1 - 2e-16
+    return max(before, 0.0), min(after, 1.0)
 
 
 @subroutine
 def line_cost(problem: Problem, end: Floats, first: int, stop: int) -> tuple[float, float, float]:
-    """Return ``(square, pull, cap)`` for the points from `first` to `stop`.
+    """Return ``(square, linear, cap)`` for the points from `first` to `stop`.
 
-    Weight ``a`` adds ``square * a**2 - 2 * pull * a`` to the cost, and is allowed up to `cap`.
+    Weight ``a`` adds ``square * a**2 - 2 * linear * a`` to the cost, and is allowed up to `cap`.
     """
-    square, pull, cap = 0.0, 0.0, 1.0
+    square, linear, cap = 0.0, 0.0, 1.0
     for point in range(first, stop):
         step = end[point] - problem.x[point]
         square += problem.weight[point] * step * step
-        pull += problem.weight[point] * step * problem.anchor[point]
+        linear += problem.weight[point] * step * problem.anchor[point]
         if end[point] > problem.upper[point]:
             cap = min(cap, (problem.upper[point] - problem.x[point]) / step)
         elif end[point] < problem.lower[point]:
             cap = min(cap, (problem.lower[point] - problem.x[point]) / step)
-    return square, pull, cap
-
-
-@kernel
-def resting_cost(problem: Problem) -> float:
-    """Return the cost of x itself, which is zero except along a warping path."""
-    cost = problem.offset
-    for point in range(len(problem.x)):
-        cost += problem.weight[point] * problem.anchor[point] ** 2
-    return cost
+    return square, linear, min(cap * (1 + 1e-15), 1.0)  # Rounding must not stop short of a bound.
 
 
 @subroutine
-def affordable(square: float, pull: float, budget: float) -> float:
+def affordable(square: float, linear: float, budget: float) -> float:
     """Return the largest weight that adds no more than `budget`; negative if there is none."""
-    discriminant = pull * pull + square * budget
-    return (pull + np.sqrt(discriminant)) / square if square > 0 and discriminant >= 0 else -1.0
+    discriminant = linear * linear + square * budget
+    return (linear + np.sqrt(discriminant)) / square if square > 0 and discriminant >= 0 else -1.0
 
 
-@subroutine
+@allocating
 def sweep(problem: Problem, end: Floats, budget: float, scratch: Scratch) -> tuple[float, float]:
-    """Return the cheapest winning weight and what it adds to the cost, fees aside.
+    """Return the cheapest feasible weight and what it adds to the cost, penalties aside.
 
     The addition is infinite unless it is below `budget`.
     """
-    square, pull, cap = line_cost(problem, end, 0, len(end))
-    low, high = 0.0, min(cap, affordable(square, pull, budget))
-    for rival in range(len(problem.shortfall)):
+    square, linear, cap = line_cost(problem, end, 0, len(end))
+    low, high = 0.0, min(cap, affordable(square, linear, budget))
+    for column in range(len(problem.shortfall)):
         slope = 0.0
         for point in range(len(end)):
-            slope += problem.slopes[rival, point] * (end[point] - problem.x[point])
+            slope += problem.slopes[column, point] * (end[point] - problem.x[point])
         if slope > 0:
-            low = max(low, problem.shortfall[rival] / slope)
-        elif problem.shortfall[rival] > 0:
+            low = max(low, problem.shortfall[column] / slope)
+        elif problem.shortfall[column] > 0:
             return 0.0, np.inf
         elif slope < 0:
-            high = min(high, problem.shortfall[rival] / slope)
+            high = min(high, problem.shortfall[column] / slope)
     if not low <= high:
         return 0.0, np.inf
     n_events, high = _collect_events(problem, end, high, scratch)
-    if not none_negative(scratch.leads[2]):
+    if not none_negative(scratch.margins[2]):
         return 0.0, np.inf
 
-    order = np.argsort(scratch.starts[:n_events])
+    order = np.argsort(scratch.starts[:n_events], kind="mergesort")
     # A cell ends where the first of the later events begins to act.
     closes = scratch.spans
     closes[n_events, 0] = high
     for rank in range(n_events - 1, -1, -1):
         closes[rank, 0] = min(closes[rank + 1, 0], scratch.stops[order[rank]])
-    leads, value = scratch.leads[0], problem.forest.value
-    ideal, best_weight, best = pull / square, 0.0, budget
+    margins, value = scratch.margins[0], problem.forest.value
+    ideal, best_weight, best = linear / square, 0.0, budget
     for rank in range(n_events + 1):
-        if low <= closes[rank, 0] and none_negative(leads):
+        if low <= closes[rank, 0] and none_negative(margins):
             weight = min(max(ideal, low), closes[rank, 0])
-            added = (square * weight - 2 * pull) * weight
+            added = (square * weight - 2 * linear) * weight
             if added < best:
                 best_weight, best = weight, added
             if weight >= ideal:
@@ -130,8 +137,8 @@ def sweep(problem: Problem, end: Floats, budget: float, scratch: Scratch) -> tup
             event = order[rank]
             low = max(low, scratch.starts[event])
             old, new = scratch.leaves[event, 0], scratch.leaves[event, 1]
-            for rival in range(len(leads)):
-                leads[rival] += value[new, rival] - value[old, rival]
+            for column in range(len(margins)):
+                margins[column] += value[new, column] - value[old, column]
     return best_weight, best if best < budget else np.inf
 
 
@@ -140,9 +147,9 @@ def _collect_events(
     problem: Problem, end: Floats, high: float, scratch: Scratch
 ) -> tuple[int, float]:
     """Fill `scratch` for weights up to `high`. Return the event count and the last safe weight."""
-    forest, x, leads = problem.forest, problem.x, scratch.leads
-    for rival in range(len(forest.bias)):
-        leads[0, rival] = leads[2, rival] = forest.bias[rival]
+    forest, x, margins = problem.forest, problem.x, scratch.margins
+    for column in range(len(forest.bias)):
+        margins[0, column] = margins[2, column] = forest.bias[column]
     n_events = 0
     for root in forest.roots:
         scratch.nodes[0], scratch.spans[0, 0], scratch.spans[0, 1] = root, 0.0, high
@@ -152,12 +159,10 @@ def _collect_events(
             node = scratch.nodes[n_pending]
             start, stop = scratch.spans[n_pending, 0], scratch.spans[n_pending, 1]
             while forest.feature[node] != LEAF and start <= stop:
-                point, cut = forest.feature[node], forest.threshold[node]
-                side = int(x[point] > cut)
-                if side != int(end[point] > cut):
-                    before, after = crossing(
-                        x[point], end[point], cut, problem.clearance[point], high
-                    )
+                point, threshold = forest.feature[node], forest.threshold[node]
+                side = int(x[point] > threshold)
+                if side != int(end[point] > threshold):
+                    before, after = crossing(x[point], end[point], threshold, problem.clearance)
                     if after <= stop:
                         scratch.nodes[n_pending] = forest.children[node, 1 - side]
                         scratch.spans[n_pending, 0] = max(start, after)
@@ -167,17 +172,17 @@ def _collect_events(
                 node = forest.children[node, side]
             if start > stop:
                 continue
-            for rival in range(len(forest.bias)):
-                value = forest.value[node, rival]
+            for column in range(len(forest.bias)):
+                value = forest.value[node, column]
                 if previous == LEAF:
-                    leads[0, rival] += value
-                leads[1, rival] = value if previous == LEAF else max(leads[1, rival], value)
+                    margins[0, column] += value
+                margins[1, column] = value if previous == LEAF else max(margins[1, column], value)
             if previous != LEAF:
                 scratch.stops[n_events], scratch.starts[n_events] = previous_stop, start
                 scratch.leaves[n_events, 0], scratch.leaves[n_events, 1] = previous, node
                 n_events += 1
             previous, previous_stop = node, stop
         high = min(high, previous_stop)
-        for rival in range(len(forest.bias)):
-            leads[2, rival] += leads[1, rival]
+        for column in range(len(forest.bias)):
+            margins[2, column] += margins[1, column]
     return n_events, high

@@ -1,4 +1,9 @@
-"""How far a mix of a given cost can move each point, and the lower bound that follows."""
+"""A lower bound for trees and any number of prototypes, from how far each point can move.
+
+A change of length ``r`` inside the prototypes' cone moves point ``p`` by at most ``r`` times the
+length of that point's axis once projected onto the cone. Letting each point move on its own within
+that reach is a relaxation, which `branching` solves. Where it is infeasible, ``r**2`` is a bound.
+"""
 
 import contextlib
 import itertools
@@ -8,13 +13,14 @@ import numpy as np
 from scipy.optimize import nnls
 
 from tscf.data.arrays import Floats
-from tscf.explainers.prototype.forest import ball_box, restrict
-from tscf.explainers.prototype.problem import Problem, highest_cost, hull
-from tscf.explainers.prototype.search.branching import branch_and_bound
-from tscf.explainers.prototype.search.levels import point_levels
+from tscf.explainers.prototype.boxes import ROUNDING, ball_box, restrict
+from tscf.explainers.prototype.exact.branching import branch_and_bound
+from tscf.explainers.prototype.exact.intervals import point_intervals
+from tscf.explainers.prototype.problem import Problem
 from tscf.models.trees.forest import LEAF
 from tscf.utils.deadline import Deadline
 
+# Each trades the tightness of the bound against its time, about 0.1 s in all.
 MAX_PROJECTION_WORK = 150_000_000
 BOUND_WORK = 1_000_000
 N_BISECTIONS = 6
@@ -26,9 +32,10 @@ def reachable(problem: Problem, limit: float, shares: Floats | None = None) -> P
 
     `shares`, from `cone_shares`, narrows it further.
     """
-    (near_lower, near_upper), (lower, upper) = ball_box(problem, limit), hull(problem)
+    (near_lower, near_upper), (lower, upper) = ball_box(problem, limit), problem.hull()
     if limit < np.inf and shares is not None and not problem.anchor.any():
-        radius = np.sqrt(max(limit - problem.fee, 0.0) / problem.weight) + problem.clearance
+        radius = np.sqrt(max(limit - problem.channel_penalty, 0.0) / problem.weight)
+        radius += ROUNDING * np.abs(problem.x)
         near_lower, near_upper = problem.x + np.array([[-1], [1]]) * shares * radius
     lower, upper = np.maximum(lower, near_lower), np.minimum(upper, near_upper)
     return problem._replace(forest=restrict(problem.forest, lower, upper), lower=lower, upper=upper)
@@ -44,47 +51,46 @@ def cone_shares(problem: Problem, limit: float, deadline: Deadline) -> Floats:
     if problem.anchor.any():  # `reachable` has no use for them along a warping path.
         return shares
     tested = np.unique(restrict(problem.forest, *ball_box(problem, limit)).feature)
-    if len(tested) * len(problem.ends) * length * min(length, 30) > MAX_PROJECTION_WORK:
+    if len(tested) * len(problem.prototypes) * length * min(length, 30) > MAX_PROJECTION_WORK:
         return shares
-    steps = (problem.ends - problem.x) * np.sqrt(problem.weight)
+    steps = (problem.prototypes - problem.x) * np.sqrt(problem.weight)
     for point in tested[tested != LEAF]:
         if deadline.passed:
             break
         first = point - point % length
         cone, axis = steps[:, first : first + length].T, np.arange(length) == point % length
+        cone = cone / np.maximum(np.linalg.norm(cone, axis=0), 1e-300)
         for side, sign in enumerate((-1.0, 1.0)):
             with contextlib.suppress(RuntimeError):  # Without a projection, the share stays one.
-                missed = nnls(cone, sign * axis)[1]
-                shares[side, point] = np.sqrt(max(1 - missed**2, 0.0)) + 1e-6
+                projection = cone @ nnls(cone, sign * axis)[0]
+                if ((sign * axis - projection) @ cone).max() < 1e-10:  # Only the optimum bounds.
+                    shares[side, point] = np.linalg.norm(projection) + 1e-6
     return shares
 
 
 def free_points_bound(problem: Problem, limit: float, deadline: Deadline) -> float:
-    """Return a bound for any number of prototypes, where `limit` is the cost of a known win.
-
-    Within its reach, each point may move on its own. A cost is a bound if even that cannot win.
-    """
+    """Return a bound for any number of prototypes, where `limit` is a feasible mix's cost."""
     shares = cone_shares(problem, limit, deadline)
-    low, high = 0.0, np.sqrt(min(limit, highest_cost(problem)) - problem.fee)
-    fees = problem.fee and problem.fee * _fewest_channels(
+    low, high = 0.0, np.sqrt(min(limit, problem.highest_cost()) - problem.channel_penalty)
+    penalties = problem.channel_penalty and problem.channel_penalty * _fewest_channels(
         reachable(problem, limit, shares), deadline
     )
     for step in range(N_BISECTIONS + 1):
         if deadline.passed:
             break
         radius = (low + high) / 2 if step else high
-        near = reachable(problem, problem.fee + radius**2, shares)
-        levels = point_levels(near, near.lower, near.upper)[0]
-        verdict = branch_and_bound(levels, radius**2, BOUND_WORK)
-        proved = min(verdict.bound, verdict.cost, radius**2)
+        near = reachable(problem, problem.channel_penalty + radius**2, shares)
+        intervals = point_intervals(near, near.lower, near.upper)[0]
+        cost, _, bound, _ = branch_and_bound(intervals, radius**2, BOUND_WORK)
+        proved = min(bound, cost, radius**2)
         if proved == radius**2 and not step:
             return limit
         low, high = max(low, np.sqrt(max(proved, 0.0))), high if proved == radius**2 else radius
-    return min(fees + low**2, limit)
+    return min(penalties + low**2, limit)
 
 
 def _fewest_channels(near: Problem, deadline: Deadline) -> int:
-    """Return how many channels must change: no fewer win, even with each best leaf."""
+    """Return how many channels must change: no fewer are feasible, even with each best leaf."""
     channel_of = np.arange(len(near.x)) // (len(near.x) // near.n_channels)
     work = CHANNEL_SET_WORK // (len(near.x) + len(near.forest.feature) + 2000)
     for count in range(1, near.n_channels):

@@ -1,7 +1,9 @@
-"""Branch and bound in the plane of two prototypes' weights, cutting along the trees' thresholds.
+"""Branch and bound in the plane of two prototypes' weights. Exact.
 
-Both sides of a cut keep the line itself, so no sliver is lost and the bounds stay true. A win only
-counts once the series that it gives has been scored.
+A threshold is a straight line in the plane of ``(a, b)``, and the cost is a quadratic form. A
+polygon is dropped if its cheapest point is too dear or its best leaves fall short, and is otherwise
+cut along a threshold (Sutherland and Hodgman, 1974). Both halves keep the line itself, so no sliver
+is lost and the bounds stay true. A mix only counts once its series has been scored.
 """
 
 from typing import NamedTuple
@@ -9,17 +11,17 @@ from typing import NamedTuple
 import numpy as np
 
 from tscf.data.arrays import Floats, Ints
-from tscf.explainers.prototype.forest import none_negative, tested_points, wins
-from tscf.explainers.prototype.problem import Mix, Problem
-from tscf.explainers.prototype.search.settle import mix_series, series_cost
+from tscf.explainers.prototype.boxes import ROUNDING
+from tscf.explainers.prototype.exact.screening import tested_points
+from tscf.explainers.prototype.exact.sweep import none_negative
+from tscf.explainers.prototype.problem import Problem
 from tscf.models.trees.forest import LEAF
-from tscf.utils.jit import subroutine
+from tscf.utils.jit import allocating, subroutine
 
-MAX_VERTICES = 24
-MAX_DEPTH = 128
-MAX_WORK = 20_000_000
+# Past any of these a polygon stays open, which lowers the bound. More take memory or time.
+MAX_VERTICES, MAX_DEPTH, MAX_WORK = 24, 128, 20_000_000
 # How far a candidate moves from the cheapest point toward the polygon's centre, in turn.
-INWARD_STEPS = (1e-7, 1e-4, 1e-2)
+INWARD_STEPS = (1e-7, 1e-4, 1e-2, 0.0)
 
 
 class Stack(NamedTuple):
@@ -33,14 +35,14 @@ class Stack(NamedTuple):
     spare: Floats  # one more polygon
     steps: Floats  # (2, P): the two directions
     cheapest: Floats  # the series at the polygon's cheapest point
-    leads: Floats  # (3, rivals): at that point, the best in this tree, the best in all trees
+    margins: Floats  # (3, margins): at that point, the best in this tree, the best in all trees
     nodes: Ints
     forks: Ints  # by tree: the first split on the way down that the polygon straddles
     gains: Floats
-    tally: Floats  # (P, 2): the gain that waits on each point, and its moment about the cuts
+    tally: Floats  # (P, 2): the gain that waits on each point, and its moment about the thresholds
 
 
-@subroutine
+@allocating
 def make_stack(problem: Problem) -> Stack:
     """Return an empty stack that fits `problem`."""
     forest, n_points = problem.forest, len(problem.x)
@@ -64,18 +66,18 @@ def make_stack(problem: Problem) -> Stack:
 @subroutine
 def search_polygon(
     problem: Problem,
-    pair: Ints,
+    pair: tuple[int, int],
     gram: Floats,
     corners: Floats,
     cutoff: tuple[float, float],
     stack: Stack,
-) -> tuple[Mix, float, int]:
-    """Return the best win in a sector's `corners`, a bound on what stayed open, and the work.
+) -> tuple[tuple[float, float, float], float, int]:
+    """Return a sector's best cost with its weights, a bound on what stayed open, and the work.
 
-    `cutoff` is the cost to beat, and the relative gap by which each later win must improve on it.
+    `cutoff` is the cost to beat, and the relative gap by which each later mix must improve on it.
     """
     x, steps, spare, (limit, gap) = problem.x, stack.steps, stack.spare, cutoff
-    best, unresolved, work = Mix(np.inf, pair, spare[:2, :1].copy()), np.inf, len(x) + 30
+    best, unresolved, work = (np.inf, 0.0, 0.0), np.inf, len(x) + 30
     stack.sizes[0] = _allowed_part(problem, pair, corners, stack)
     for point in stack.points:
         stack.lower[0, point], stack.upper[0, point] = problem.lower[point], problem.upper[point]
@@ -83,12 +85,12 @@ def search_polygon(
     while depth >= 0:
         polygon, lower, upper = stack.vertices[depth], stack.lower[depth], stack.upper[depth]
         square, a, b = _cheapest_point(polygon, stack.sizes[depth], gram)
-        if problem.fee + square >= limit:
+        if problem.channel_penalty + square >= limit:
             depth -= 1
             continue
         if square > 0:  # Everything beyond the disc's tangent is too dear.
             along = gram[0] * a + gram[1] * b, gram[1] * a + gram[2] * b
-            reach = np.sqrt(square) * np.sqrt(limit - problem.fee)
+            reach = np.sqrt(square) * np.sqrt(limit - problem.channel_penalty)
             stack.sizes[depth] = _clip(
                 polygon, stack.sizes[depth], along[0], along[1], reach, spare
             )
@@ -98,24 +100,24 @@ def search_polygon(
             for vertex in range(size):
                 step = polygon[vertex, 0] * steps[0, point] + polygon[vertex, 1] * steps[1, point]
                 least, most = min(least, step), max(most, step)
-            clearance = problem.clearance[point] * (least != 0 or most != 0)
+            error = ROUNDING * (abs(x[point]) + abs(least) + abs(most)) * (least != 0 or most != 0)
             low, high = lower[point], upper[point]
-            lower[point] = low = min(max(low, x[point] + least - clearance), high)
-            upper[point] = high = max(min(high, x[point] + most + clearance), low)
+            lower[point] = low = min(max(low, x[point] + least - error), high)
+            upper[point] = high = max(min(high, x[point] + most + error), low)
             at = x[point] + a * steps[0, point] + b * steps[1, point]
             stack.cheapest[point] = min(max(at, low), high)
         fork, visited = _bound_and_fork(problem, stack, depth)
         work += visited + len(stack.points) * size // 2
-        if none_negative(stack.leads[0]):
-            found = _step_inside(problem, pair, polygon, size, a, b)
-            if found.cost < best.cost:
-                best, limit = found, min(limit, found.cost * (1 - gap))
-            if problem.fee + square < limit:
-                unresolved = min(unresolved, problem.fee + square)
+        if none_negative(stack.margins[0]):
+            found = _step_inside(problem, stack, depth, a, b)
+            if found[0] < best[0]:
+                best, limit = found, min(limit, found[0] * (1 - gap))
+            if problem.channel_penalty + square < limit:
+                unresolved = min(unresolved, problem.channel_penalty + square)
         if fork == LEAF:
             depth -= 1
         elif depth + 1 == MAX_DEPTH or work > MAX_WORK:
-            unresolved, depth = min(unresolved, problem.fee + square), depth - 1
+            unresolved, depth = min(unresolved, problem.channel_penalty + square), depth - 1
         else:
             _split(problem, stack, depth, fork)
             depth += 1
@@ -123,7 +125,7 @@ def search_polygon(
 
 
 @subroutine
-def _allowed_part(problem: Problem, pair: Ints, corners: Floats, stack: Stack) -> int:
+def _allowed_part(problem: Problem, pair: tuple[int, int], corners: Floats, stack: Stack) -> int:
     """Put the part of a sector that obeys every linear condition at the stack's bottom."""
     x, steps, polygon, spare = problem.x, stack.steps, stack.vertices[0], stack.spare
     polygon[0, 0] = polygon[0, 1] = 0.0
@@ -134,18 +136,18 @@ def _allowed_part(problem: Problem, pair: Ints, corners: Floats, stack: Stack) -
     across, up = corners[1, 1] - corners[0, 1], corners[0, 0] - corners[1, 0]
     size = _clip(polygon, size, -across, -up, -across * corners[0, 0] - up * corners[0, 1], spare)
     for point in range(len(x)):
-        one, other = problem.ends[pair[0], point], problem.ends[pair[1], point]
+        one, other = problem.prototypes[pair[0], point], problem.prototypes[pair[1], point]
         steps[0, point], steps[1, point] = first, second = one - x[point], other - x[point]
         if max(one, other) > problem.upper[point]:
             size = _clip(polygon, size, first, second, problem.upper[point] - x[point], spare)
         if min(one, other) < problem.lower[point]:
             size = _clip(polygon, size, -first, -second, x[point] - problem.lower[point], spare)
-    for rival in range(len(problem.shortfall)):
+    for column in range(len(problem.shortfall)):
         first = second = 0.0
         for point in range(len(x)):
-            first += problem.slopes[rival, point] * steps[0, point]
-            second += problem.slopes[rival, point] * steps[1, point]
-        size = _clip(polygon, size, -first, -second, -problem.shortfall[rival], spare)
+            first += problem.slopes[column, point] * steps[0, point]
+            second += problem.slopes[column, point] * steps[1, point]
+        size = _clip(polygon, size, -first, -second, -problem.shortfall[column], spare)
     return size
 
 
@@ -157,12 +159,8 @@ def _clip(
     count = 0
     for vertex in range(size):
         following = vertex + 1 if vertex + 1 < size else 0
-        a0, b0, a1, b1 = (
-            polygon[vertex, 0],
-            polygon[vertex, 1],
-            polygon[following, 0],
-            polygon[following, 1],
-        )
+        a0, b0 = polygon[vertex, 0], polygon[vertex, 1]
+        a1, b1 = polygon[following, 0], polygon[following, 1]
         over0, over1 = first * a0 + second * b0 - most, first * a1 + second * b1 - most
         inside0 = over0 <= 1e-13 * (abs(first * a0) + abs(second * b0))
         inside1 = over1 <= 1e-13 * (abs(first * a1) + abs(second * b1))
@@ -199,11 +197,11 @@ def _cheapest_point(polygon: Floats, size: int, gram: Floats) -> tuple[float, fl
 
 @subroutine
 def _bound_and_fork(problem: Problem, stack: Stack, depth: int) -> tuple[int, int]:
-    """Fill `stack.leads`. Return the split to cut along (LEAF for none), and the work."""
-    forest, leads, nodes = problem.forest, stack.leads, stack.nodes
-    lower, upper, n_rivals = stack.lower[depth], stack.upper[depth], len(forest.bias)
-    for rival in range(n_rivals):
-        leads[0, rival] = leads[2, rival] = forest.bias[rival]
+    """Fill `stack.margins`. Return the split to cut along (LEAF for none), and the work."""
+    forest, margins, nodes = problem.forest, stack.margins, stack.nodes
+    lower, upper, n_margins = stack.lower[depth], stack.upper[depth], len(forest.bias)
+    for column in range(n_margins):
+        margins[0, column] = margins[2, column] = forest.bias[column]
     visited = 0
     for tree in range(len(forest.roots)):
         nodes[0], n_pending, home, fork = forest.roots[tree], 1, LEAF, LEAF
@@ -212,22 +210,22 @@ def _bound_and_fork(problem: Problem, stack: Stack, depth: int) -> tuple[int, in
             node = nodes[n_pending]
             while forest.feature[node] != LEAF:
                 visited += 1
-                point, cut = forest.feature[node], forest.threshold[node]
-                side = int(stack.cheapest[point] > cut)
-                if lower[point] <= cut < upper[point]:
+                point, threshold = forest.feature[node], forest.threshold[node]
+                side = int(stack.cheapest[point] > threshold)
+                if lower[point] <= threshold < upper[point]:
                     nodes[n_pending], n_pending = forest.children[node, 1 - side], n_pending + 1
                     fork = node if fork == LEAF else fork
                 node = forest.children[node, side]
-            for rival in range(n_rivals):
-                value = forest.value[node, rival]
-                leads[1, rival] = value if home == LEAF else max(leads[1, rival], value)
+            for column in range(n_margins):
+                value = forest.value[node, column]
+                margins[1, column] = value if home == LEAF else max(margins[1, column], value)
             home = node if home == LEAF else home
         stack.forks[tree], stack.gains[tree] = fork, 0.0
-        for rival in range(n_rivals):
-            leads[0, rival] += forest.value[home, rival]
-            leads[2, rival] += leads[1, rival]
-            stack.gains[tree] += leads[1, rival] - forest.value[home, rival]
-    if none_negative(leads[0]) or not none_negative(leads[2]):
+        for column in range(n_margins):
+            margins[0, column] += forest.value[home, column]
+            margins[2, column] += margins[1, column]
+            stack.gains[tree] += margins[1, column] - forest.value[home, column]
+    if none_negative(margins[0]) or not none_negative(margins[2]):
         return LEAF, visited
 
     # Cut the point on which most gain waits, at the threshold nearest that gain's centre.
@@ -254,7 +252,7 @@ def _bound_and_fork(problem: Problem, stack: Stack, depth: int) -> tuple[int, in
 @subroutine
 def _split(problem: Problem, stack: Stack, depth: int, fork: int) -> None:
     """Cut the top polygon along a split. The side away from its cheapest point goes on top."""
-    point, cut = problem.forest.feature[fork], problem.forest.threshold[fork]
+    point, threshold = problem.forest.feature[fork], problem.forest.threshold[fork]
     size = stack.sizes[depth]
     for vertex in range(size):
         for axis in range(2):
@@ -262,27 +260,34 @@ def _split(problem: Problem, stack: Stack, depth: int, fork: int) -> None:
     for other in stack.points:
         stack.lower[depth + 1, other] = stack.lower[depth, other]
         stack.upper[depth + 1, other] = stack.upper[depth, other]
-    below = depth + int(stack.cheapest[point] > cut)
+    below = depth + int(stack.cheapest[point] > threshold)
     above = 2 * depth + 1 - below
-    first, second, room = stack.steps[0, point], stack.steps[1, point], cut - problem.x[point]
+    first, second, room = stack.steps[0, point], stack.steps[1, point], threshold - problem.x[point]
     stack.sizes[below] = _clip(stack.vertices[below], size, first, second, room, stack.spare)
     stack.sizes[above] = _clip(stack.vertices[above], size, -first, -second, -room, stack.spare)
-    stack.upper[below, point], stack.lower[above, point] = cut, np.nextafter(cut, np.inf)
+    stack.upper[below, point], stack.lower[above, point] = (
+        threshold,
+        np.nextafter(threshold, np.inf),
+    )
 
 
 @subroutine
 def _step_inside(
-    problem: Problem, pair: Ints, polygon: Floats, size: int, a: float, b: float
-) -> Mix:
-    """Return a real win just inside the polygon from ``(a, b)``, or an infinite cost."""
-    weights = np.zeros((2, 1))
+    problem: Problem, stack: Stack, depth: int, a: float, b: float
+) -> tuple[float, float, float]:
+    """Return the cost and weights of a feasible mix just inside the polygon from ``(a, b)``."""
+    x, polygon, size = problem.x, stack.vertices[depth], stack.sizes[depth]
     for step in INWARD_STEPS:
-        weights[0, 0], weights[1, 0] = (1 - step) * a, (1 - step) * b
+        first, second, cost = (1 - step) * a, (1 - step) * b, problem.channel_penalty
         for vertex in range(size):
-            weights[0, 0] += step * polygon[vertex, 0] / size
-            weights[1, 0] += step * polygon[vertex, 1] / size
-        weights[0, 0], weights[1, 0] = max(weights[0, 0], 0.0), max(weights[1, 0], 0.0)
-        series = mix_series(problem, pair, weights)
-        if wins(problem, series):
-            return Mix(series_cost(problem, series), pair, weights)
-    return Mix(np.inf, pair, weights)
+            first += step * polygon[vertex, 0] / size
+            second += step * polygon[vertex, 1] / size
+        for point in range(len(x)):
+            change = first * stack.steps[0, point] + second * stack.steps[1, point]
+            value = min(max(x[point] + change, problem.lower[point]), problem.upper[point])
+            stack.cheapest[point] = stack.lower[depth, point] = stack.upper[depth, point] = value
+            cost += problem.weight[point] * change**2
+        _bound_and_fork(problem, stack, depth)
+        if none_negative(stack.margins[0]):
+            return cost, max(first, 0.0), max(second, 0.0)
+    return np.inf, 0.0, 0.0

@@ -1,7 +1,11 @@
-"""The cheapest mix inside one box: a convex quadratic programme.
+"""The cheapest mix inside one box: a convex quadratic programme. Exact.
 
-Constraints become heavily weighted rows of a non-negative least-squares problem. Weights and rows
-join it only when they are needed, so its size does not grow with the number of prototypes.
+    minimise  |D' w - anchor|**2   such that   w >= 0,  sum(w) <= 1 in each channel,
+                                               lower <= D' w <= upper,  slopes D' w >= shortfall
+
+Constraints become heavily weighted rows of a non-negative least-squares problem (Lawson and
+Hanson, 1974, chapter 22). Weights and rows join it only when they are needed, so its size does not
+grow with the number of prototypes. The rows' residuals are multipliers, which give a dual bound.
 """
 
 from typing import Any
@@ -10,63 +14,61 @@ import numpy as np
 from scipy.optimize import nnls
 
 from tscf.data.arrays import Bools, Floats
-from tscf.explainers.prototype.forest import cell_of
+from tscf.explainers.prototype.boxes import ROUNDING, cell_of
 from tscf.explainers.prototype.problem import Mix, Outcome, Problem, no_mix
-from tscf.explainers.prototype.search.settle import mix_series, settle
+from tscf.explainers.prototype.repair import repair
 from tscf.utils.deadline import Deadline
 
 # A constraint is then broken by about 1e-10 of its size, and its multiplier keeps six digits.
 PENALTY = 1e5
-# Kept from each cut, relative to the values there: a few float32 steps.
-CELL_MARGIN = 4e-7
-MAX_ROUNDS = 40
-MAX_COLUMNS = 600
-NEW_COLUMNS_PER_CHANNEL = 6
+# Kept from each wall, as a share of the channel's change: enough to cover that.
+WALL_SHARE = 1e-7
+# A round's time grows with the cube of its columns. Fewer new ones a round need more rounds.
+MAX_ROUNDS, MAX_COLUMNS, NEW_COLUMNS_PER_CHANNEL = 40, 600, 6
 
 
-def polish(
-    problem: Problem,
-    mix: Mix,
-    deadline: Deadline,
-    cell: tuple[Floats, Floats] | None = None,
-) -> Mix:
-    """Return the cheapest mix that changes the same channels and reaches the same leaves.
+def polish(problem: Problem, mix: Mix, deadline: Deadline, inside: Floats | None = None) -> Mix:
+    """Return the cheapest mix that changes the same channels, in its cell or that of `inside`.
 
-    Other prototypes join as far as the problem allows. The cost is infinite if no win results.
+    Other prototypes join as far as the problem allows. The cost is infinite if none is feasible.
     """
-    series = mix_series(problem, mix.prototypes, mix.weights)
-    lower, upper = cell or cell_of(problem.forest, series)
-    size = np.abs(series) + np.abs(series - problem.x)
-    margin = np.minimum(CELL_MARGIN * size + 100 * problem.clearance, (upper - lower) / 4)
-    # Where x itself sits closer to a cut than that, it may stay.
+    series = problem.series(mix)
+    lower, upper, _ = cell_of(problem.forest, series if inside is None else inside)
+    moved = problem.by_channel(np.abs(series - problem.x))
+    margin = WALL_SHARE * np.repeat(moved.max(axis=1), moved.shape[1])
+    margin += (problem.clearance + ROUNDING) * np.abs(series)
+    tight = problem._replace(shortfall=problem.shortfall + np.abs(problem.slopes) @ margin)
+    margin = np.minimum(margin, (upper - lower) / 4)
+    # Where x itself sits closer to a threshold than that, it may stay.
     lower = np.where(lower < problem.x, np.minimum(lower + margin, problem.x), lower + margin)
     upper = np.where(upper >= problem.x, np.maximum(upper - margin, problem.x), upper - margin)
-    channels = mix.weights.any(axis=0) | (problem.fee == 0)
-    allowed = np.tile(channels, (len(problem.ends), 1))
+    channels = mix.weights.any(axis=0) | (problem.channel_penalty == 0)
+    allowed = np.tile(channels, (len(problem.prototypes), 1))
     found = mix
     if problem.max_prototypes > len(mix.prototypes):
-        found = cheapest_in_box(problem, (lower, upper), allowed, mix, deadline).best
+        found = cheapest_in_box(tight, (lower, upper), allowed, mix, deadline).best
     if found is mix or len(found.prototypes) > problem.max_prototypes:
-        kept = found.heaviest(problem.max_prototypes)
+        kept = found.trimmed(problem.max_prototypes)
         allowed &= np.isin(np.arange(len(allowed)), kept.prototypes)[:, None]
-        found = cheapest_in_box(problem, (lower, upper), allowed, kept, deadline).best
-    return settle(problem, found)
+        found = cheapest_in_box(tight, (lower, upper), allowed, kept, deadline).best
+    return repair(problem, found, problem.is_feasible)
 
 
 def cheapest_in_box(
     problem: Problem, box: tuple[Floats, Floats], allowed: Bools, start: Mix, deadline: Deadline
 ) -> Outcome:
-    """Minimise the cost, fees aside, over the `allowed` weights and with no prototype limit.
+    """Minimise the cost, penalties aside, over the `allowed` weights and with no prototype limit.
 
     The mix is not checked: it breaks the constraints if they cannot be met. The bound is true.
     """
     n_channels, x = problem.n_channels, problem.x
     root = np.sqrt(problem.weight)
-    steps = ((problem.ends - x) * root).reshape(len(problem.ends), n_channels, -1)
+    steps = ((problem.prototypes - x) * root).reshape(len(problem.prototypes), n_channels, -1)
     lengths = np.sqrt(np.einsum("bjt,bjt->bj", steps, steps))
-    unit = lengths.max()
-    if not unit > 0:
-        return Outcome(no_mix(n_channels), 0.0)
+    if not lengths.any():
+        return Outcome(no_mix(n_channels))
+    # The penalty works best where the answer's length is about one, whatever the others' are.
+    unit = np.linalg.norm((problem.series(start) - x) * root) or np.median(lengths[lengths > 0])
     steps, allowed = steps / unit, allowed & (lengths > 0)
     lengths = np.where(allowed, lengths / unit, 1.0)
     anchor = (problem.anchor * root / unit).reshape(n_channels, -1)
@@ -99,7 +101,10 @@ def cheapest_in_box(
         most = np.concatenate([np.ones(n_channels), -needed, -lower[at_lower], upper[at_upper]])
         if len(rows) > 2 * MAX_COLUMNS:
             break
-        values = _penalised_least_squares(columns, in_channel, anchor, rows, most)
+        size = lengths[prototype, channel]
+        values = (
+            _least_squares(columns / size[:, None], in_channel, anchor, rows / size, most) / size
+        )
         weights[:] = 0.0
         weights[prototype, channel] = values
         change = in_channel @ (values[:, None] * columns)
@@ -110,10 +115,10 @@ def cheapest_in_box(
         on_sum, on_gain, on_lower, on_upper = np.split(
             prices, np.cumsum([n_channels, len(needed), len(low_j)])
         )
-        pull = 2 * (change - anchor) - np.tensordot(on_gain, slopes, 1)
-        pull[at_lower] -= on_lower
-        pull[at_upper] += on_upper
-        slope = np.where(allowed, np.einsum("bjt,jt->bj", steps, pull), 0.0)
+        linear = 2 * (change - anchor) - np.tensordot(on_gain, slopes, 1)
+        linear[at_lower] -= on_lower
+        linear[at_upper] += on_upper
+        slope = np.where(allowed, np.einsum("bjt,jt->bj", steps, linear), 0.0)
         square = ((change - anchor) ** 2).sum()
         descent = np.minimum(slope.min(axis=0), 0.0).sum() - (slope * weights).sum()
         bound = max(bound, square + prices[n_channels:] @ excess[n_channels:] + descent)
@@ -122,7 +127,7 @@ def cheapest_in_box(
         ranked = np.argsort(promise, axis=0)[:NEW_COLUMNS_PER_CHANNEL]
         joining = np.zeros_like(working)
         np.put_along_axis(joining, ranked, True, axis=0)
-        joining &= promise < -1e-5 * np.abs(pull).max()
+        joining &= promise < -1e-5 * np.abs(linear).max()
         below, above = (change < lower) & ~at_lower, (change > upper) & ~at_upper
         room = MAX_COLUMNS - np.count_nonzero(weights)
         if joining.sum() > room:
@@ -138,11 +143,13 @@ def cheapest_in_box(
         )
     weights /= np.maximum(weights.sum(axis=0), 1.0)
     cost = unit**2 * ((change - anchor) ** 2).sum() + problem.offset
-    mix = Mix(cost + problem.fee * weights.any(axis=0).sum(), np.arange(len(weights)), weights)
+    mix = Mix(
+        cost + problem.channel_penalty * weights.any(axis=0).sum(), np.arange(len(weights)), weights
+    )
     return Outcome(mix.trimmed(), float(unit**2 * bound + problem.offset))
 
 
-def _penalised_least_squares(
+def _least_squares(
     columns: Floats, in_channel: Bools, anchor: Floats, rows: Floats, most: Floats
 ) -> Floats:
     """Minimise ``|change - anchor|**2 + PENALTY**2 * |max(rows @ values - most, 0)|**2``."""
@@ -164,5 +171,5 @@ def _penalised_least_squares(
         target[n_rows + members[: len(factor)]] = factor[:, -1]
     try:
         return nnls(matrix, target, maxiter=20 * len(target))[0][:n_columns]
-    except RuntimeError:  # Degenerate rows can make it cycle. Zero weights are simply no win.
+    except RuntimeError:  # Degenerate rows can make it cycle. Zero weights still give a true bound.
         return np.zeros(n_columns)

@@ -1,7 +1,9 @@
-"""The shortest mix that passes given values at a few points, refitted in microseconds.
+"""The shortest mix that meets a few active constraints, refitted in microseconds.
 
-This is non-negative least squares on a Gram matrix, warm-started, with heavy rows for the pins.
-Unlike `convex`, it is approximate and gives no bound; its results are only proposals.
+    minimise  w' G w + PENALTY * sum_i (row_i . w - target_i)**2   over w >= 0
+
+This is non-negative least squares on the Gram matrix G (Lawson and Hanson, 1974, chapter 23),
+warm-started from the fit before. Unlike `qp`, it is approximate and gives no bound.
 """
 
 from typing import NamedTuple
@@ -9,9 +11,11 @@ from typing import NamedTuple
 import numpy as np
 
 from tscf.data.arrays import Floats, Ints
-from tscf.utils.jit import subroutine
+from tscf.utils.jit import allocating, subroutine
 
-PIN_WEIGHT = 1e6
+# More meets the constraints more closely, and leaves the Cholesky factor fewer digits.
+PENALTY = 1e6
+# Only a fit that cycles takes this many.
 MAX_STEPS = 80
 # A prototype joins only if it would shorten the mix by about the square of this share.
 JOINING_SHARE = 0.01
@@ -20,15 +24,14 @@ JOINING_SHARE = 0.01
 class Cone(NamedTuple):
     """The directions to some prototypes, each of length one."""
 
-    prototypes: Ints
-    rows: Floats  # (P + C, pool); the last rows give each channel's total weight
+    rows: Floats  # (P + 1, pool); the last row gives the total weight
     gram: Floats
     lower: Floats  # by row
     upper: Floats
 
 
 class Fit(NamedTuple):
-    """Pins, and the mix through them. `sizes` counts the pins and the members."""
+    """Active constraints, and the mix that meets them. `sizes` counts them and the members."""
 
     points: Ints
     targets: Floats
@@ -43,9 +46,9 @@ class Fit(NamedTuple):
     slopes: Floats
 
 
-@subroutine
+@allocating
 def empty_fit(cone: Cone, n_slots: int) -> Fit:
-    """Return a fit with no pins, that can hold one member fewer than `n_slots`."""
+    """Return a fit with no constraints, that can hold one member fewer than `n_slots`."""
     n_rows, n_pool = cone.rows.shape
     return Fit(
         np.empty(n_rows, np.int64),
@@ -64,7 +67,7 @@ def empty_fit(cone: Cone, n_slots: int) -> Fit:
 
 @subroutine
 def copy_fit(source: Fit, copy: Fit) -> None:
-    """Copy the pins and the mix."""
+    """Copy the constraints and the mix."""
     for point in range(len(source.change)):
         copy.change[point] = source.change[point]
     copy.sizes[0], copy.sizes[1] = source.sizes[0], source.sizes[1]
@@ -76,8 +79,8 @@ def copy_fit(source: Fit, copy: Fit) -> None:
 
 
 @subroutine
-def pin(fit: Fit, point: int, target: float, side: float) -> None:
-    """Pin a point, in place of any pin that it has."""
+def activate(fit: Fit, point: int, target: float, side: float) -> None:
+    """Hold a point on one side of a target, in place of any constraint that it has."""
     slot = 0
     while slot < fit.sizes[0] and fit.points[slot] != point:
         slot += 1
@@ -86,8 +89,8 @@ def pin(fit: Fit, point: int, target: float, side: float) -> None:
 
 
 @subroutine
-def unpin(fit: Fit, slot: int) -> None:
-    """Take a pin away."""
+def release(fit: Fit, slot: int) -> None:
+    """Drop a constraint."""
     fit.sizes[0] = last = fit.sizes[0] - 1
     fit.points[slot], fit.targets[slot] = fit.points[last], fit.targets[last]
     fit.sides[slot] = fit.sides[last]
@@ -95,9 +98,9 @@ def unpin(fit: Fit, slot: int) -> None:
 
 @subroutine
 def refit(cone: Cone, fit: Fit, typical_length: float) -> float:
-    """Fit the members, drop the pins that hold nothing, and return the squared length.
+    """Fit the members, drop the constraints that hold nothing, and return the squared length.
 
-    It is infinite if the pins cannot be met.
+    It is infinite if the constraints cannot be met.
     """
     members, weights, slopes, change = fit.members, fit.weights, fit.slopes, fit.change
     solution, may_join = fit.solution, True
@@ -125,7 +128,7 @@ def refit(cone: Cone, fit: Fit, typical_length: float) -> float:
             row, missing = cone.rows[fit.points[held]], fit.targets[held]
             for slot in range(size):
                 missing -= weights[slot] * row[members[slot]]
-            fit.forces[held] = force = PIN_WEIGHT * missing
+            fit.forces[held] = force = PENALTY * missing
             square += force * fit.targets[held]
             if force * fit.sides[held] < strain:
                 slack, strain = held, force * fit.sides[held]
@@ -143,23 +146,23 @@ def refit(cone: Cone, fit: Fit, typical_length: float) -> float:
             members[size], weights[size], fit.sizes[1] = newcomer, 0.0, size + 1
             continue
         if slack >= 0:
-            unpin(fit, slack)
+            release(fit, slack)
             may_join = True
             continue
         for point in range(len(change)):
             change[point] = 0.0
             for slot in range(size):
                 change[point] += weights[slot] * cone.rows[point, members[slot]]
-        # Cells between thresholds can be thinner than the fit's error, so pins count as met.
+        # Cells can be thinner than the fit's error, so the constraints count as met.
         for held in range(fit.sizes[0]):
             if abs(change[fit.points[held]] - fit.targets[held]) > 1e-3 * typical_length:
                 return np.inf
             change[fit.points[held]] = fit.targets[held]
-        n_pins, within = fit.sizes[0], True
+        n_active, within = fit.sizes[0], True
         for point in range(len(change)):
             allowed = min(max(change[point], cone.lower[point]), cone.upper[point])
-            if allowed != change[point] and fit.sizes[0] < n_pins + 2:
-                pin(fit, point, allowed, 1.0 if allowed > change[point] else -1.0)
+            if allowed != change[point] and fit.sizes[0] < n_active + 2:
+                activate(fit, point, allowed, 1.0 if allowed > change[point] else -1.0)
                 within = False
         if within:
             return square
@@ -177,10 +180,10 @@ def _least_squares(cone: Cone, fit: Fit) -> None:
     for held in range(fit.sizes[0]):
         along = cone.rows[fit.points[held]]
         for row in range(size):
-            pull = PIN_WEIGHT * along[members[row]]
-            weights[row] += pull * fit.targets[held]
+            heavy = PENALTY * along[members[row]]
+            weights[row] += heavy * fit.targets[held]
             for column in range(row + 1):
-                factor[row, column] += pull * along[members[column]]
+                factor[row, column] += heavy * along[members[column]]
     for row in range(size):
         for column in range(row + 1):
             value = factor[row, column]

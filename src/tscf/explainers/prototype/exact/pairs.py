@@ -1,17 +1,18 @@
-"""Two prototypes on one channel, exactly.
+"""Two prototypes on one channel. Exact.
 
-The mixes of a pair that are cheap enough to matter form a sector of a disc. Most sectors, or their
-halves, fail a screen that gives each tree its best reachable leaf. What is left is searched as
-polygons.
+The mixes ``x + a * step[i] + b * step[j]`` that cost less than the best so far form a sector of a
+disc. Most sectors, or their halves, fail the screen. What is left is searched as `polygons`.
 """
+
+from typing import Any
 
 import numpy as np
 
 from tscf.data.arrays import Floats
-from tscf.explainers.prototype.forest import LANES, may_win, narrow, tested_points
-from tscf.explainers.prototype.problem import Mix, Outcome, Problem, highest_cost
-from tscf.explainers.prototype.search.polygons import make_stack, search_polygon
-from tscf.explainers.prototype.search.rays import nearest_first
+from tscf.explainers.prototype.boxes import ROUNDING, narrow
+from tscf.explainers.prototype.exact.polygons import make_stack, search_polygon
+from tscf.explainers.prototype.exact.screening import LANES, may_be_feasible, tested_points
+from tscf.explainers.prototype.problem import Mix, Outcome, Problem, cheaper
 from tscf.utils.deadline import Deadline
 from tscf.utils.jit import kernel, subroutine
 
@@ -19,11 +20,13 @@ from tscf.utils.jit import kernel, subroutine
 # radii are roots of cost. The last three are the inner products of the two directions.
 FIRST, SECOND, LOW_SHARE, HIGH_SHARE, INNER, OUTER, FIRST_SQUARE, PRODUCT, SECOND_SQUARE = range(9)
 
-# A sector that passes the screen is halved and screened again, this many times at most.
+# A sector that passes the screen is halved and screened again, which is far cheaper than a
+# polygon but takes memory.
 N_HALVINGS = 9
 MAX_SECTORS = 100_000
 # Work is counted in tree nodes visited; the screen visits this many boxes for the price of one.
 SCREEN_SPEEDUP = 40
+# Between two looks at the clock.
 WORK_PER_CALL = 3_000_000
 
 
@@ -31,30 +34,28 @@ def search_pairs(
     problem: Problem, best: Mix, gap: float, max_work: float, deadline: Deadline
 ) -> Outcome:
     """Search all pairs of prototypes, which proves the result unless time or work runs out."""
-    order = nearest_first(problem)
-    steps = (problem.ends[order] - problem.x) * np.sqrt(problem.weight)
+    order = problem.nearest_first()
+    steps = (problem.prototypes[order] - problem.x) * np.sqrt(problem.weight)
     squares = np.einsum("bp,bp->b", steps, steps)
     order, steps, squares = order[squares > 0], steps[squares > 0], squares[squares > 0]
-    ceiling, unresolved = highest_cost(problem), np.inf
+    ceiling, unresolved = problem.highest_cost(), np.inf
     narrowed_at, start = np.inf, 1
     while start < len(order):
         limit = min(best.cost * (1 - gap), ceiling)
-        if limit <= problem.fee:
+        if limit <= problem.channel_penalty:
             break
         if limit < 0.95 * narrowed_at:
             problem, narrowed_at = narrow(problem, limit), limit
-        # Near prototypes are paired first: they give the early wins that prune the rest.
+        # Near prototypes are paired first: they give the early mixes that prune the rest.
         n_pairs = 4 * WORK_PER_CALL // (len(problem.forest.feature) + len(problem.x) + 200)
         stop = min(len(order), 2 * start, max(int(np.sqrt(start**2 + 2 * n_pairs)), start + 1))
         second, first = np.nonzero(np.arange(start, stop)[:, None] > np.arange(stop))
         sectors = np.zeros((len(first), 9))
         sectors[:, PRODUCT] = (steps[start:stop] @ steps[:stop].T)[second, first]
         sectors[:, FIRST], sectors[:, SECOND] = order[first], order[second + start]
-        sectors[:, FIRST_SQUARE], sectors[:, SECOND_SQUARE] = (
-            squares[first],
-            squares[second + start],
-        )
-        sectors[:, HIGH_SHARE], sectors[:, OUTER] = 1.0, np.sqrt(limit - problem.fee)
+        sectors[:, FIRST_SQUARE] = squares[first]
+        sectors[:, SECOND_SQUARE] = squares[second + start]
+        sectors[:, HIGH_SHARE], sectors[:, OUTER] = 1.0, np.sqrt(limit - problem.channel_penalty)
         for halving in range(N_HALVINGS + 1 if len(problem.forest.roots) else 0):
             max_work -= len(sectors) * (len(problem.forest.feature) + 300) // SCREEN_SPEEDUP
             again = halving < N_HALVINGS and len(sectors) < min(8 * n_pairs, MAX_SECTORS)
@@ -64,18 +65,17 @@ def search_pairs(
         sectors = sectors[np.argsort(sectors[:, INNER], kind="stable")]
         while len(sectors):
             if max_work < 0 or deadline.passed:
-                return Outcome(best, 0.0)
+                return Outcome(best)
             limit = min(best.cost * (1 - gap), ceiling)
-            done, work, found, open_bound = _search_sectors(problem, sectors, limit, gap)
-            best = found.trimmed() if found.cost < best.cost else best
-            sectors, max_work, unresolved = (
-                sectors[done:],
-                max_work - work,
-                min(unresolved, open_bound),
+            done, work, (cost, pair, weights), open_bound = _search_sectors(
+                problem, sectors, limit, gap
             )
+            best = cheaper(best, Mix(cost, np.array(pair), np.array(weights)[:, None]).trimmed())
+            sectors, max_work = sectors[done:], max_work - work
+            unresolved = min(unresolved, open_bound)
         start = stop
         if start < len(order) and (max_work < 0 or deadline.passed):
-            return Outcome(best, 0.0)
+            return Outcome(best)
     return Outcome(best, min(best.cost * (1 - gap), unresolved))
 
 
@@ -101,25 +101,17 @@ def _enclose(sector: Floats, corners: Floats) -> float:
         near0, near1, far0, far1, cosine = 0.0, 0.0, full0, full1, -1.0
     elif far0 * far1 > full0 * full1:
         far0, far1 = full0, full1
-    corners[0, 0], corners[0, 1], corners[1, 0], corners[1, 1] = (
-        a0 * near0,
-        b0 * near0,
-        a1 * near1,
-        b1 * near1,
-    )
-    corners[2, 0], corners[2, 1], corners[3, 0], corners[3, 1] = (
-        a1 * far1,
-        b1 * far1,
-        a0 * far0,
-        b0 * far0,
-    )
+    corners[0, 0], corners[0, 1] = a0 * near0, b0 * near0
+    corners[1, 0], corners[1, 1] = a1 * near1, b1 * near1
+    corners[2, 0], corners[2, 1] = a1 * far1, b1 * far1
+    corners[3, 0], corners[3, 1] = a0 * far0, b0 * far0
     return sector[OUTER] * np.sqrt(max(2 - 2 * cosine, 0.0))
 
 
 @kernel
 def _screen(problem: Problem, sectors: Floats, halve: bool) -> Floats:
-    """Return the sectors that may hold a win, each cut across its longer side if `halve`."""
-    x, ends = problem.x, problem.ends
+    """Return the sectors that may be feasible, each cut across its longer side if `halve`."""
+    x, ends = problem.x, problem.prototypes
     points = tested_points(problem.forest, len(x))
     lower, upper = np.empty((len(x), LANES)), np.empty((len(x), LANES))
     kept, corners, chords = np.empty((2 * len(sectors), 9)), np.empty((4, 2)), np.empty(LANES)
@@ -135,9 +127,10 @@ def _screen(problem: Problem, sectors: Floats, halve: bool) -> Floats:
                 for corner in range(1, 4):
                     step = corners[corner, 0] * first + corners[corner, 1] * second
                     least, most = min(least, step), max(most, step)
-                lower[point, lane] = x[point] + least - problem.clearance[point]
-                upper[point, lane] = x[point] + most + problem.clearance[point]
-        possible = may_win(problem.forest, points, lower, upper, n_lanes)
+                error = ROUNDING * (abs(x[point]) + abs(least) + abs(most))
+                lower[point, lane] = x[point] + least - error
+                upper[point, lane] = x[point] + most + error
+        possible = may_be_feasible(problem.forest, points, lower, upper, n_lanes)
         for lane in range(n_lanes):
             sector = sectors[start + lane]
             for half in range((1 + halve) * possible[lane]):
@@ -153,25 +146,24 @@ def _screen(problem: Problem, sectors: Floats, halve: bool) -> Floats:
 @kernel
 def _search_sectors(
     problem: Problem, sectors: Floats, limit: float, gap: float
-) -> tuple[int, int, Mix, float]:
+) -> tuple[int, int, Any, float]:
     """Search the first sectors for a while.
 
-    Return how many are done, the work, the best win, and a bound on what stayed unresolved.
+    Return how many are done, the work, the best mix, and a bound on what stayed unresolved.
     """
     stack, corners = make_stack(problem), np.empty((4, 2))
-    best, unresolved = Mix(np.inf, np.zeros(2, np.int64), np.zeros((2, 1))), np.inf
+    best, unresolved = (np.inf, (0, 0), (0.0, 0.0)), np.inf
     done = work = 0
     while done < len(sectors) and work < WORK_PER_CALL:
         sector, done = sectors[done], done + 1
-        if problem.fee + sector[INNER] ** 2 >= limit:
+        if problem.channel_penalty + sector[INNER] ** 2 >= limit:
             continue
         _enclose(sector, corners)
-        pair = np.empty(2, np.int64)
-        pair[0], pair[1] = int(sector[FIRST]), int(sector[SECOND])
-        found, open_bound, spent = search_polygon(
+        pair = int(sector[FIRST]), int(sector[SECOND])
+        (cost, a, b), open_bound, spent = search_polygon(
             problem, pair, sector[FIRST_SQUARE:], corners, (limit, gap), stack
         )
-        if found.cost < best.cost:
-            best, limit = found, min(limit, found.cost * (1 - gap))
+        if cost < best[0]:
+            best, limit = (cost, pair, (a, b)), min(limit, cost * (1 - gap))
         work, unresolved = work + spent, min(unresolved, open_bound)
     return done, work, best, unresolved

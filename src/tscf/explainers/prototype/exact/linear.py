@@ -1,0 +1,210 @@
+"""Linear models on several channels, and with any number of prototypes.
+
+Toward one prototype, with a weight ``a[j]`` for each channel, the problem is
+
+    minimise  sum_j (penalty * [a[j] > 0] + square[j] * a[j]**2 - 2 * linear[j] * a[j])
+    such that  gain @ a >= shortfall
+
+With a price on each margin it falls apart by channel. That Lagrangian dual is the bound in a
+branch and bound on which channels change, and is exact once all are decided. With several
+prototypes, lifting their limit leaves a quadratic programme, which is exact if it keeps to it.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tscf.data.arrays import Floats, Ints
+from tscf.explainers.prototype.exact.qp import cheapest_in_box, polish
+from tscf.explainers.prototype.exact.sweep import line_cost
+from tscf.explainers.prototype.problem import Mix, Outcome, Problem, cheaper
+from tscf.utils.deadline import Deadline
+from tscf.utils.jit import kernel, subroutine
+
+CLOSED, OPEN, UNDECIDED = 0, 1, 2
+# Nodes for one prototype, and passes over the prices at a node. More prove more, and take longer.
+MAX_NODES, MAX_SWEEPS = 2_000, 200
+# Well within what a reported bound is lowered by.
+RELATIVE_TOLERANCE = 1e-7
+
+
+class _Lines(NamedTuple):
+    """Weight ``a`` on a channel costs ``square * a**2 - 2 * linear * a`` and gains ``gain * a``."""
+
+    square: Floats
+    linear: Floats
+    cap: Floats
+    gain: Floats  # (margins, channels)
+    shortfall: Floats
+    channel_penalty: float
+
+
+def search_linear_channels(problem: Problem, best: Mix, deadline: Deadline) -> Outcome:
+    """Find the best single prototype, with a weight for each channel."""
+    resting, ceiling, bound = problem.resting_cost(), problem.highest_cost(), np.inf
+    for rank, ray in enumerate(problem.nearest_first()):
+        if rank and deadline.passed:
+            return Outcome(best)
+        limit = min(best.cost, ceiling) - resting
+        added, open_bound, weights = _choose_channels(problem, problem.prototypes[ray], limit)
+        found, rough = (Mix(resting + added, np.array([ray]), row[None]) for row in weights)
+        if open_bound < min(added, limit) and rough.weights.any():
+            found = cheaper(found, polish(problem._replace(max_prototypes=1), rough, deadline))
+        best, bound = cheaper(best, found), min(bound, resting + open_bound)
+    return Outcome(best, min(bound, best.cost))
+
+
+def relax_linear(problem: Problem, start: Mix, deadline: Deadline) -> Outcome:
+    """Solve without the prototype limit or the penalty. The mix may not be allowed."""
+    everything = np.ones((len(problem.prototypes), problem.n_channels), dtype=bool)
+    relaxed = cheapest_in_box(problem, (problem.lower, problem.upper), everything, start, deadline)
+    bound = np.inf if relaxed.bound > problem.highest_cost() else relaxed.bound
+    return Outcome(relaxed.best, bound + problem.channel_penalty)
+
+
+@kernel
+def _choose_channels(problem: Problem, end: Floats, limit: float) -> tuple[float, float, Floats]:
+    """Branch on which channels change toward `end`.
+
+    Return the best addition to the cost below `limit`, a bound on what stayed open, and the weights
+    behind each of the two.
+    """
+    n_channels, n_margins = problem.n_channels, len(problem.shortfall)
+    length = len(end) // n_channels
+    lines = _Lines(
+        np.empty(n_channels),
+        np.empty(n_channels),
+        np.empty(n_channels),
+        np.zeros((n_margins, n_channels)),
+        problem.shortfall,
+        problem.channel_penalty,
+    )
+    for channel in range(n_channels):
+        first, stop = channel * length, (channel + 1) * length
+        lines.square[channel], lines.linear[channel], lines.cap[channel] = line_cost(
+            problem, end, first, stop
+        )
+        for column in range(n_margins):
+            for point in range(first, stop):
+                step = end[point] - problem.x[point]
+                lines.gain[column, channel] += problem.slopes[column, point] * step
+    states = np.full(
+        (n_channels + 1, n_channels), UNDECIDED if problem.channel_penalty > 0 else OPEN
+    )
+    bounds, prices = np.full(n_channels + 1, -np.inf), np.zeros(n_margins)
+    weights, kept = np.zeros(n_channels), np.zeros((2, n_channels))
+    best, unresolved, depth = np.inf, np.inf, 0
+    for _ in range(MAX_NODES):
+        state = states[depth]
+        bound = max(bounds[depth], _maximise_dual(lines, state, prices, weights, limit))
+        channel = -1
+        if bound < limit - RELATIVE_TOLERANCE * abs(limit):
+            cost = _stretch(lines, weights)
+            is_best = cost < limit
+            best, limit = cost if is_best else best, min(limit, cost)
+            is_open = bound < limit - RELATIVE_TOLERANCE * abs(limit)
+            channel = _most_profitable(lines, state, prices) if is_open else -1
+            is_lowest = is_open and channel < 0 and bound < unresolved
+            unresolved = bound if is_lowest else unresolved
+            for other in range(n_channels):
+                kept[0, other] = weights[other] if is_best else kept[0, other]
+                kept[1, other] = weights[other] if is_lowest else kept[1, other]
+        if channel >= 0:
+            for other in range(n_channels):
+                states[depth + 1, other] = state[other]
+            state[channel], states[depth + 1, channel] = CLOSED, OPEN
+            bounds[depth] = bounds[depth + 1] = bound
+        depth += 1 if channel >= 0 else -1
+        if depth < 0:
+            break
+    for above in range(depth + 1):
+        unresolved = min(unresolved, bounds[above])
+    return best, unresolved, kept
+
+
+@subroutine
+def _respond(lines: _Lines, channel: int, prices: Floats) -> tuple[float, float]:
+    """Return an open channel's best weight when gains are paid for, and its net cost."""
+    linear = lines.linear[channel]
+    for column in range(len(prices)):
+        linear += prices[column] * lines.gain[column, channel] / 2
+    square = lines.square[channel]
+    weight = min(max(linear / square, 0.0), lines.cap[channel]) if square > 0 else 0.0
+    return weight, lines.channel_penalty + (square * weight - 2 * linear) * weight
+
+
+@subroutine
+def _dual(
+    lines: _Lines, state: Ints, prices: Floats, weights: Floats, column: int
+) -> tuple[float, float]:
+    """Return the Lagrangian bound and its slope in one price, and fill in the weights behind it."""
+    value, slope = 0.0, lines.shortfall[column]
+    for other in range(len(prices)):
+        value += prices[other] * lines.shortfall[other]
+    for channel in range(len(state)):
+        weight, cost = _respond(lines, channel, prices)
+        used = state[channel] == OPEN or (state[channel] == UNDECIDED and cost < 0)
+        weights[channel] = weight * used
+        value, slope = value + cost * used, slope - weights[channel] * lines.gain[column, channel]
+    return value, slope
+
+
+@subroutine
+def _maximise_dual(
+    lines: _Lines, state: Ints, prices: Floats, weights: Floats, limit: float
+) -> float:
+    """Raise the bound one price at a time, until it stalls or reaches `limit`."""
+    best = -np.inf
+    for _ in range(MAX_SWEEPS if len(prices) > 1 else 1):
+        before = best
+        for column in range(len(prices)):
+            prices[column] = low = 0.0
+            value, slope = _dual(lines, state, prices, weights, column)
+            high = max(abs(limit - value), 1e-300) / slope if slope > 0 else 0.0
+            bracketed = slope <= 0
+            for _ in range(300):
+                if bracketed and high - low <= 1e-11 * high:
+                    break
+                prices[column] = (low + high) / 2 if bracketed else high
+                value, slope = _dual(lines, state, prices, weights, column)
+                if value >= limit:
+                    prices[column] = 0.0
+                    return value
+                if slope > 0:
+                    low, high = prices[column], high if bracketed else 4 * high
+                else:
+                    high, bracketed = prices[column], True
+            prices[column] = high
+            best = max(best, _dual(lines, state, prices, weights, column)[0])
+        if best - before <= 1e-3 * RELATIVE_TOLERANCE * abs(best):
+            break
+    return best
+
+
+@subroutine
+def _stretch(lines: _Lines, weights: Floats) -> float:
+    """Stretch nearly feasible weights a little, in place. Return their cost if that does it."""
+    for stretch in (1.0, 1 + 1e-8, 1 + 1e-6, 1 + 1e-4, 1.01):
+        cost, is_met = 0.0, True
+        for channel in range(len(weights)):
+            weights[channel] = weight = min(weights[channel] * stretch, lines.cap[channel])
+            cost += lines.channel_penalty * (weight > 0)
+            cost += (lines.square[channel] * weight - 2 * lines.linear[channel]) * weight
+        for column in range(len(lines.shortfall)):
+            gained = 0.0
+            for channel in range(len(weights)):
+                gained += lines.gain[column, channel] * weights[channel]
+            is_met &= gained >= lines.shortfall[column]
+        if is_met:
+            return cost
+    return np.inf
+
+
+@subroutine
+def _most_profitable(lines: _Lines, state: Ints, prices: Floats) -> int:
+    best, best_cost = -1, np.inf
+    for channel in range(len(state)):
+        cost = _respond(lines, channel, prices)[1]
+        if state[channel] == UNDECIDED and cost < best_cost:
+            best, best_cost = channel, cost
+    return best

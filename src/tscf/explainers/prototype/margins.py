@@ -1,0 +1,128 @@
+"""What one model must score, as margins that may not be negative.
+
+Within the model's rounding error of zero, only its own `predict` knows a margin's sign. Proofs
+therefore use *relaxed* margins, which admit every series that `predict` may accept, and answers
+fall back on *cautious* ones, which admit only what it must accept. Ties among leaves that add up
+exactly are no matter of doubt: both follow the model's rule for them.
+"""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from tscf.data.arrays import Bools, Floats
+from tscf.models.trees.forest import Forest, forest_scores
+from tscf.models.trees.reading import ScoreModel, before_float32
+
+RELAXED, CAUTIOUS = 1, -1
+# As a share of the largest leaf: safely above what solvers tolerate.
+SOLVER_TIE = 1e-4
+
+
+class Margins(NamedTuple):
+    """The fields of `Problem` that say what is feasible."""
+
+    forest: Forest
+    slopes: Floats
+    shortfall: Floats
+
+
+@dataclass(frozen=True)
+class Requirement:
+    """``model.scores(series) @ matrix >= least``, in each column."""
+
+    model: ScoreModel
+    matrix: Floats  # (scores, margins)
+    least: Floats
+    takes_ties: Bools  # by margin
+    has_ties: bool = True  # False where `least` lies beyond the model's own boundary
+
+    @classmethod
+    def of_class(cls, model: ScoreModel, target: int, least: float) -> "Requirement":
+        """Return the requirement that the target's score is `least` above each other class's."""
+        others = np.array([number for number in model.tie_order if number != target])
+        identity = np.eye(len(others) + 1)
+        takes_ties = np.arange(len(others)) >= model.tie_order.index(target)
+        matrix = identity[:, [target]] - identity[:, others]
+        return cls(model, matrix, np.full(len(others), least), takes_ties, not least)
+
+    def without_lost_ties(self) -> "Requirement":
+        """Return the requirement with a margin that a solver's tolerance cannot take for a tie."""
+        largest = np.abs(self.model.forest.value @ self.matrix).max(axis=0, initial=0.0)
+        return replace(self, least=self.least + SOLVER_TIE * largest * ~self.takes_ties)
+
+    def margins(self, x: Floats, side: int) -> list[Margins]:
+        """Return the `RELAXED` margins, or the `CAUTIOUS` ones for both float64 and float32."""
+        model, trees = self.model, self.model.forest
+        error = side * self.has_ties * model.error(x[None])[0]
+        value, bias = trees.value @ self.matrix, trees.bias @ self.matrix - self.least + error
+        if model.coefficients is not None:
+            slopes = self.matrix.T @ model.coefficients
+            if side == CAUTIOUS:
+                bias -= (model.float32_error + np.abs(slopes) * 2.0**-24) @ np.abs(x)
+            forest = trees._replace(value=value[:, :0], bias=bias[:0])
+            return [Margins(forest, slopes, -bias - slopes @ x)]
+        if model.exact.any():
+            # Where the rule goes against `side`, a tie gets the benefit of an inexact leaf only.
+            benefit = 2 * error * (self.takes_ties == (side == CAUTIOUS))
+            value, bias = value + ~model.exact[:, None] * benefit, bias - benefit
+        thresholds = [trees.threshold]
+        if side == CAUTIOUS:
+            rounded = map(before_float32, (trees.threshold, model.float32_threshold))
+            thresholds = list({t.tobytes(): t for t in (trees.threshold, *rounded)}.values())
+        no_rows = np.zeros((0, len(x))), np.zeros(0)
+        trees = trees._replace(value=value, bias=bias)
+        return [Margins(trees._replace(threshold=t), *no_rows) for t in thresholds]
+
+    def sign(self, series: Floats) -> tuple[int, Floats]:
+        """Return 1 if the requirement is met, -1 if not and 0 if in doubt; and the margins."""
+        model, row = self.model, series[None]
+        margins = model.scores(row)[0] @ self.matrix - self.least
+        error = self.has_ties * model.error(row)[0]
+        if not -error <= margins.min() < error:
+            return (1 if margins.min() >= error else -1), margins
+        counter = model.forest._replace(
+            value=(~model.exact[:, None]).astype(float), bias=np.zeros(1)
+        )
+        if not model.exact.any() or forest_scores(counter, row)[0, 0]:
+            return 0, margins
+        return (1 if self.takes_ties[margins < error].all() else -1), margins
+
+    def holds_in_float32(self, series: Floats, margins: Floats) -> bool:
+        """Tell whether a series that is accepted with these margins stays so in float32.
+
+        A user may pass that on as it is, or cast it back first.
+        """
+        with np.errstate(over="ignore"):
+            rounded = series.astype(np.float32).astype(float)
+        model = self.model
+        narrow = replace(
+            model,
+            forest=model.forest._replace(threshold=model.float32_threshold),
+            point_error=model.point_error + model.float32_error,
+        )
+        signs = (view.sign(rounded) for view in (self, replace(self, model=narrow)))
+        in_doubt_before = not model.float32_error.any()
+        return bool(np.isfinite(rounded).all()) and all(
+            sign > 0 or (in_doubt_before and (after == margins).all()) for sign, after in signs
+        )
+
+
+def join(parts: list[Margins]) -> Margins:
+    """Return the margins that hold where all the parts' do."""
+    if len(parts) == 1:
+        return parts[0]
+    from scipy.linalg import block_diag
+
+    forests, slopes, shortfalls = zip(*parts)
+    starts = np.cumsum([0] + [len(forest.feature) for forest in forests])
+    forest = Forest(
+        np.concatenate([forest.roots + start for forest, start in zip(forests, starts)]),
+        np.concatenate([forest.feature for forest in forests]),
+        np.concatenate([forest.threshold for forest in forests]),
+        np.concatenate([forest.children + start for forest, start in zip(forests, starts)]),
+        block_diag(*(forest.value for forest in forests)),
+        np.concatenate([forest.bias for forest in forests]),
+    )
+    return Margins(forest, np.concatenate(slopes), np.concatenate(shortfalls))

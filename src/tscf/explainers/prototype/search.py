@@ -1,0 +1,91 @@
+"""Choose and chain the searches for a problem. Each starts from the best mix so far."""
+
+import numpy as np
+
+from tscf.explainers.prototype.exact.bounds import free_points_bound
+from tscf.explainers.prototype.exact.channels import ChannelSearch
+from tscf.explainers.prototype.exact.linear import relax_linear, search_linear_channels
+from tscf.explainers.prototype.exact.pairs import search_pairs
+from tscf.explainers.prototype.exact.qp import polish
+from tscf.explainers.prototype.exact.rays import search_rays
+from tscf.explainers.prototype.heuristic.active_set import anneal_active_sets
+from tscf.explainers.prototype.heuristic.annealing import anneal_mixes
+from tscf.explainers.prototype.heuristic.exchange import exchange
+from tscf.explainers.prototype.heuristic.greedy import descend, promising_assignments
+from tscf.explainers.prototype.problem import Mix, Outcome, Problem, cheaper
+from tscf.explainers.prototype.repair import repair
+from tscf.utils.deadline import REPAIR_SECONDS, Deadline
+
+# Work is counted in tree nodes visited, so that a search ends at the same point on any machine.
+# More of it proves more, and makes the calls that stay unproved slower.
+FIRST_CHANNELS_WORK, CHANNELS_WORK, ASSIGNMENTS_WORK = 2_000_000, 50_000_000, 5_000_000
+START_PAIRS_WORK, FIRST_PAIRS_WORK, PAIRS_WORK = 4_000_000, 90_000_000, 600_000_000
+# Up to this limit, which prototypes to use matters most; beyond it, which thresholds to cross.
+FEW_PROTOTYPES = 5
+
+
+def search_one(problem: Problem, best: Mix, deadline: Deadline) -> Outcome:
+    """Search the mixes of one prototype; the bound is for those alone."""
+    if problem.n_channels == 1:
+        return search_rays(problem, best, deadline)
+    if len(problem.shortfall):
+        return search_linear_channels(problem, best, deadline)
+    assignments = np.repeat(problem.nearest_first()[:, None], problem.n_channels, axis=1)
+    search = ChannelSearch(problem, assignments, best)
+    if not search.run(FIRST_CHANNELS_WORK, deadline).is_proved(0.0):
+        descend(search, deadline)
+    return search.run(CHANNELS_WORK, deadline)
+
+
+def search_several(
+    problem: Problem, best: Mix, gap: float, seed: int, deadline: Deadline
+) -> Outcome:
+    """Search the mixes of up to `max_prototypes`, to within a relative `gap`."""
+    is_linear, is_warped = len(problem.shortfall) > 0, problem.anchor.any()
+    has_pairs = problem.n_channels == 1 and not is_warped
+    pairs_prove = has_pairs and problem.max_prototypes == 2
+    outcome = _search_linear(problem, best, deadline) if is_linear else Outcome(best)
+
+    def is_open() -> bool:
+        return not (outcome.is_proved(gap) or deadline.passed)
+
+    if problem.n_channels > 1 and not is_linear and is_open():
+        search = ChannelSearch(problem, promising_assignments(problem, best, deadline), best)
+        outcome = Outcome(search.run(ASSIGNMENTS_WORK, deadline).best)
+    if has_pairs and is_open():
+        work = FIRST_PAIRS_WORK if problem.max_prototypes <= FEW_PROTOTYPES else START_PAIRS_WORK
+        pairs = search_pairs(problem, outcome.best, gap, work, deadline)
+        outcome = outcome.join(pairs if pairs_prove else Outcome(pairs.best))
+    if is_open() and (not is_linear or outcome.best.cost == np.inf):
+        outcome = outcome.join(Outcome(anneal(problem, outcome.best, seed, deadline)))
+    if not (is_linear or is_warped) and is_open():
+        bound = free_points_bound(problem, outcome.best.cost, deadline)
+        outcome = outcome.join(Outcome(outcome.best, bound))
+    if pairs_prove and is_open():  # Annealing has given it a lower cost to beat.
+        outcome = outcome.join(search_pairs(problem, outcome.best, gap, PAIRS_WORK, deadline))
+    return outcome
+
+
+def _search_linear(problem: Problem, best: Mix, deadline: Deadline) -> Outcome:
+    unlimited, bound, *_ = relax_linear(problem, best, deadline)
+    if bound < np.inf and len(unlimited.prototypes) <= problem.max_prototypes:
+        best = cheaper(best, polish(problem, unlimited, Deadline(REPAIR_SECONDS)))
+        best = cheaper(best, repair(problem, unlimited, problem.is_feasible))
+    elif bound < np.inf and (problem.n_channels > 1 or problem.max_prototypes > 2):
+        best = exchange(problem, best, unlimited, deadline)
+    return Outcome(best, bound)
+
+
+def anneal(problem: Problem, best: Mix, seed: int, deadline: Deadline) -> Mix:
+    """Return a mix no dearer than `best`, from the annealers that suit the problem."""
+    start = best
+    if best.cost == np.inf:  # Constraints can rule out each prototype alone, and still allow a mix.
+        nearest = problem.nearest_first()[: min(problem.max_prototypes, FEW_PROTOTYPES)]
+        weights = np.full((len(nearest), problem.n_channels), 0.5 / len(nearest))
+        start = Mix(np.inf, nearest, weights)
+    is_warped = problem.anchor.any()  # Then this is one of several steps, and gets less effort.
+    has_many = problem.n_channels == 1 and problem.max_prototypes > FEW_PROTOTYPES
+    if has_many and not (is_warped or len(problem.shortfall)):
+        starts = anneal_mixes(problem, start, seed, deadline, 0.05)
+        return cheaper(best, anneal_active_sets(problem, starts, seed, deadline))
+    return cheaper(best, anneal_mixes(problem, start, seed, deadline, 0.5 / (1 + is_warped))[0])

@@ -1,1 +1,0 @@
-"""Compiled searches for a `Problem`. `stages` says which one serves which case."""
