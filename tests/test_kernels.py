@@ -73,7 +73,9 @@ def random_problems(count, n_channels=1, max_prototypes=1, whole=True):
             count -= 1
             box = x, x + steps, lower, upper, rng.uniform(1, 2, size), 0 * x
             rest = np.zeros((0, size)), np.zeros(0), 0.0, rng.choice([0.0, 0.7])
-            yield Problem(*box, restrict(forest, lower, upper), *rest, n_channels, max_prototypes)
+            yield Problem(
+                *box, restrict(forest, lower, upper), *rest, n_channels, max_prototypes, n_channels
+            )
 
 
 def costs(problem, rows):
@@ -124,7 +126,7 @@ def test_restricted_forests_cells_and_cuts_match_a_plain_walk():
         low, high, reached = cell_of(forest, rows[0])
         same = (leaves(forest, rows) == reached).all(axis=1)
         assert same[0] and (same == ((rows > low) & (rows <= high)).all(axis=1)).all()
-        cut = exclude_cell(Problem(*[None] * 6, forest, *[None] * 6), rows[0]).forest
+        cut = exclude_cell(Problem(*[None] * 6, forest, *[None] * 7), rows[0]).forest
         assert ((margins(cut, rows)[:, -1] < 0) == same).all()
 
 
@@ -178,7 +180,8 @@ def test_intervals_keep_the_cheapest_mix_of_several_channels():
 
 
 def every_choice(intervals):
-    return np.array(list(itertools.product(*map(range, intervals.first, intervals.first[1:]))))
+    cells = np.array(list(itertools.product(*map(range, intervals.first, intervals.first[1:]))))
+    return cells[(cells > intervals.first[:-1]).sum(axis=1) <= intervals.max_moved]
 
 
 def random_intervals(rng, mode):
@@ -196,7 +199,8 @@ def random_intervals(rng, mode):
     if mode == "penalty":  # As along a warping path: a free first interval, a penalty, a valley.
         cost, home = cost + rng.uniform(-0.5, 2), np.maximum(home, 1)
         cost[:, 0] = 0
-    return Intervals(forest, first, first[:-1] + home, cost.ravel(), weight.ravel())
+    most = 2 * n_groups if mode == "two-sided" else rng.choice([1, 2, 2 * n_groups])
+    return Intervals(forest, first, first[:-1] + home, cost.ravel(), weight.ravel(), int(most))
 
 
 @pytest.mark.parametrize("mode", ["one-sided", "two-sided", "penalty"])
@@ -217,7 +221,7 @@ def test_branching_is_exact_and_every_early_stop_has_a_true_bound(mode):
 
 def test_single_moves_match_making_each_and_the_descent_mostly_ends_feasible():
     rng, found = np.random.default_rng(0), []
-    for _ in range(150):
+    for _ in range(200):
         intervals = random_intervals(rng, "one-sided")
         first, cells = intervals.first, every_choice(intervals)
         chosen = rng.integers(first[:-1], first[1:])
@@ -226,8 +230,10 @@ def test_single_moves_match_making_each_and_the_descent_mostly_ends_feasible():
         expected = np.maximum(-margins(intervals.forest, moved), 0).sum(axis=1)
         shortfall, after, _ = greedy.single_moves(intervals, chosen)
         np.testing.assert_allclose([*after, shortfall], expected, atol=1e-11)
+        chosen = cells[rng.integers(len(cells))]
         cost = greedy._descend(intervals, chosen, 1e3, FOREVER)[0]
         if cost < np.inf:
+            assert (chosen > first[:-1]).sum() <= intervals.max_moved
             assert margins(intervals.forest, chosen).min() >= 0
             assert cost == pytest.approx(intervals.cost[chosen].sum())
         if (margins(intervals.forest, cells) >= 0).all(axis=1).any():
@@ -267,12 +273,13 @@ def test_annealing_is_feasible_and_mostly_matches_a_grid_that_one_prototype_miss
 
 def test_linear_channels_match_a_plain_solver_on_every_set_of_channels():
     rng, n_feasible = np.random.default_rng(0), 0
-    for problem in random_problems(25, n_channels=3, whole=False):
+    for problem in random_problems(35, n_channels=3, whole=False):
         problem = problem._replace(
             prototypes=problem.prototypes[:1],
             forest=restrict(problem.forest, problem.x, problem.x)._replace(bias=np.zeros(0)),
             lower=problem.x - 9,
             upper=problem.x + 9,
+            max_channels=int(rng.integers(1, 4)),
             slopes=rng.normal(size=(2, 6)),
             shortfall=np.array([1.0, rng.normal()]),
         )
@@ -284,9 +291,10 @@ def test_linear_channels_match_a_plain_solver_on_every_set_of_channels():
             fit = minimize(
                 lambda a, s=squares: s @ a**2, used, bounds=[(0, u) for u in used], constraints=rule
             )
-            if rule["fun"](fit.x).min() > -1e-6:
+            if rule["fun"](fit.x).min() > -1e-6 and sum(used) <= problem.max_channels:
                 least = min(least, fit.fun + problem.channel_penalty * sum(used))
         best, bound, *_ = search_linear_channels(problem, no_mix(3), FOREVER)
-        assert [best.cost, bound] == pytest.approx([least, least], rel=1e-3)
+        assert best.cost == pytest.approx(least, rel=1e-3)
+        assert least == np.inf or bound == pytest.approx(least, rel=1e-3)
         n_feasible += least < np.inf
     assert n_feasible > 8

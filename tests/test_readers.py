@@ -264,7 +264,9 @@ def test_a_split_at_zero_that_only_the_bound_itself_crosses(n_channels):
     X = np.array([[-1.0, 0], [0, 5], [1, 0]]).repeat(5, axis=0)
     model = xgboost(min_child_weight=0).fit(X, np.repeat([0, 1, 1], 5))
     data = X[[0, -1]].reshape(2, n_channels, -1)
-    result = PrototypeMIQP(model, data).explain(data[0], constraints=Constraints(max_change=1))
+    result = PrototypeMIQP(model, data).explain(
+        data[0], constraints=Constraints(max_change=1, step=0)
+    )
     assert result.status == "optimal" and result.meta["objective"] == 1
 
 

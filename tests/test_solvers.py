@@ -112,6 +112,8 @@ def test_running_out_of_time_is_never_infeasible_or_optimal(channels, options):
 def test_no_result_and_no_proof_is_not_found(monkeypatch):
     explainer = PrototypeMIQP(MODEL, X, solver="search")
     monkeypatch.setattr(strategy, "search_one", lambda *_: Outcome(no_mix(2), 0.0))
+    assert explainer.explain(X[0]).status == "found"  # By asking the model along a few rays.
+    monkeypatch.setattr("tscf.explainers.prototype.explainer.scan", lambda *_: no_mix(2))
     with pytest.warns(NoCounterfactualWarning, match="time_limit"):
         assert explainer.explain(X[0]).status == "not_found"
 

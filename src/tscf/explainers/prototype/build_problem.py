@@ -6,9 +6,11 @@ import numpy as np
 
 from tscf.data.arrays import Bools, Floats, Ints
 from tscf.explainers.prototype.boxes import restrict
-from tscf.explainers.prototype.margins import CAUTIOUS, RELAXED, Margins, Requirement, join
+from tscf.explainers.prototype.grid import Grid
+from tscf.explainers.prototype.margins import CAUTIOUS, Requirement, join, no_margins
 from tscf.explainers.prototype.problem import Problem
 from tscf.query import Query
+from tscf.targets import ClassTarget, RangeTarget
 
 # Stands in for a weight of zero, relative to a typical cost. More would sway the optimum, and
 # less would be lost in the sum, so that equal costs no longer went to the closest.
@@ -32,12 +34,32 @@ class Settings:
     dtw_window: int | None
 
 
-def build_problem(
-    query: Query, settings: Settings, requirements: list[Requirement]
-) -> tuple[Problem, Ints]:
-    """Return the relaxed problem, and the row in the data of each of its prototypes."""
-    x, limits = query.x.ravel().copy(), query.constraints
-    lower, upper = limits.lower.ravel().copy(), limits.upper.ravel().copy()
+def build_requirements(query: Query, margin: float) -> list[Requirement]:
+    """Return what each model that can be read must score."""
+    requirements = []
+    for part in query.goal.parts:
+        if (model := part.model.readable) is None:
+            continue
+        if isinstance(part, RangeTarget):
+            requirements.append(Requirement.of_range(model, part.low, part.high, margin))
+        elif isinstance(part, ClassTarget):
+            # The margin must be exceeded, and the robustness only reached.
+            error, firm = model.error(query.x[None])[0], query.required * part.unit * (1 - 5e-13)
+            least = max(margin and margin + error, firm and max(firm, error))
+            requirements.append(Requirement.of_class(model, part.number, least))
+    return requirements
+
+
+def build_grid(query: Query) -> Grid:
+    """Return the values that each point may take."""
+    limits = query.constraints
+    step = np.where(limits.lower < limits.upper, limits.step, 0.0)
+    return Grid(*(array.flatten() for array in (query.x, limits.lower, limits.upper, step)))
+
+
+def build_problem(query: Query, settings: Settings, grid: Grid) -> tuple[Problem, Ints]:
+    """Return the problem with no margins yet, and the row in the data of each of its prototypes."""
+    (x, lower, upper, _), limits = grid, query.constraints
     # The candidates are those of the whole question, so that its bound holds for the parts too.
     whole = query.whole or query
     prototypes, rows = whole.prototypes.reshape(-1, len(x)).copy(), whole.prototype_rows
@@ -45,7 +67,7 @@ def build_problem(
         share = _ramp(limits.lower < limits.upper, settings.taper).ravel()
         prototypes = np.where(share == 1, prototypes, x + share * (prototypes - x))
     weight = np.repeat(settings.channel_weights, query.x.shape[1])
-    if not weight.all():
+    if len(rows) and not weight.all():
         squares = (prototypes - x) ** 2
         typical = settings.channel_penalty + np.median(squares @ weight)
         weight[weight == 0] = (
@@ -64,27 +86,34 @@ def build_problem(
         upper,
         weight,
         np.zeros(len(x)),
-        *_margins(requirements, x, lower, upper, RELAXED),
+        *no_margins(len(x)),
         offset=0.0,
         channel_penalty=settings.channel_penalty,
         n_channels=len(query.x),
         max_prototypes=min(settings.max_prototypes or len(rows), len(rows)),
+        max_channels=min(limits.max_channels or len(query.x), len(query.x)),
     )
     return problem, rows
 
 
-def make_cautious(problem: Problem, requirements: list[Requirement]) -> Problem:
-    """Return the problem whose feasible mixes the models must accept, in float32 too."""
-    margins = _margins(requirements, problem.x, problem.lower, problem.upper, CAUTIOUS)
-    return problem._replace(**margins._asdict(), clearance=CLEARANCE)
-
-
-def _margins(
-    requirements: list[Requirement], x: Floats, lower: Floats, upper: Floats, side: int
-) -> Margins:
-    margins = join([part for each in requirements for part in each.margins(x, side)])
-    forest = margins.forest._replace(value=np.ascontiguousarray(margins.forest.value))
-    return margins._replace(forest=restrict(forest, lower, upper))
+def with_margins(
+    problem: Problem, requirements: list[Requirement], grid: Grid, side: int, slack: int
+) -> Problem:
+    """Give a problem its `RELAXED` or `CAUTIOUS` margins. `slack` is that of `Grid.on_mix`."""
+    parts = [part for each in requirements for part in each.margins(problem.x, side)]
+    if grid.step.any():
+        parts = [grid.on_mix(part, problem.hull(), slack) for part in parts]
+    forest, slopes, shortfall = join(parts)
+    forest = forest._replace(value=np.ascontiguousarray(forest.value))
+    forest = restrict(forest, problem.lower, problem.upper)
+    # The searches' tolerances are for leaves of about one. A power of two rounds nothing.
+    unit = np.ldexp(1.0, np.frexp(np.abs(forest.value).max(axis=0, initial=0.0))[1])
+    return problem._replace(
+        forest=forest._replace(value=forest.value / unit, bias=forest.bias / unit),
+        slopes=np.ascontiguousarray(slopes),
+        shortfall=shortfall,
+        clearance=CLEARANCE * (side == CAUTIOUS),
+    )
 
 
 def _ramp(editable: Bools, taper: int) -> Floats:

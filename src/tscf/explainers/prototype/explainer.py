@@ -1,5 +1,6 @@
 """The `PrototypeMIQP` explainer."""
 
+from functools import reduce
 from typing import Any, ClassVar, Unpack
 
 import numpy as np
@@ -7,12 +8,21 @@ from numpy.typing import ArrayLike
 
 from tscf.base import CommonOptions, Counterfactual
 from tscf.constraints import Constraints
-from tscf.data.arrays import Floats
+from tscf.data.arrays import Bools, Floats, Ints
 from tscf.data.axes import Axes
 from tscf.dtw import check_table_size
-from tscf.explainers.prototype.build_problem import Settings, build_problem
+from tscf.explainers.prototype.boxes import exclude_cell
+from tscf.explainers.prototype.build_problem import (
+    Settings,
+    build_grid,
+    build_problem,
+    build_requirements,
+    with_margins,
+)
 from tscf.explainers.prototype.exact.bounds import reachable
-from tscf.explainers.prototype.margins import Requirement
+from tscf.explainers.prototype.heuristic.scan import scan
+from tscf.explainers.prototype.margins import RELAXED
+from tscf.explainers.prototype.problem import Mix, Outcome, Problem, no_mix
 from tscf.explainers.prototype.report import plain_meta, report
 from tscf.explainers.prototype.solver.miqp import check_size, check_solver
 from tscf.explainers.prototype.strategy import Strategy
@@ -44,8 +54,8 @@ class PrototypeMIQP(Counterfactual):
     Parameters
     ----------
     model
-        A fitted tree ensemble or linear classifier, alone, in a pipeline of linear steps or in a
-        fitted search. Any other is refused.
+        A fitted tree ensemble or linear model, classifier or regressor, alone, in a pipeline of
+        linear steps or in a fitted search. Any other is refused.
     data : X or (X, y)
         The reference series; see `Counterfactual`.
     max_prototypes : int or None
@@ -60,7 +70,7 @@ class PrototypeMIQP(Counterfactual):
         Keep only this many nearest prototypes. Proofs are then about those.
     margin : float
         How far the target's score must exceed every other class's, in the model's score units.
-        At 0, a tie counts where `predict` gives it to the target.
+        At 0, a tie counts where `predict` gives it to the target. It narrows a range at each end.
     solver : str
         "auto" searches, then hands what is unproved to the Pyomo model where that can help.
         "search" stops after the search and is deterministic. "scip", "gurobi" or another Pyomo
@@ -74,6 +84,8 @@ class PrototypeMIQP(Counterfactual):
         has no jump there. It scales `D`.
     dtw_window : int, optional
         The furthest that DTW may shift a point.
+    robustness : float
+        A `margin` in units of the median margin of the prototypes.
     **options
         See `Counterfactual`.
 
@@ -151,38 +163,48 @@ class PrototypeMIQP(Counterfactual):
             check_table_size(
                 length, length, length if dtw_window is None else dtw_window, "dtw_window"
             )
-        if (readable := self._setting.model.readable) is None:
+        if self._setting.model.readable is None:
             raise self._setting.model.unreadable
-        self._scores = readable
+        kinds = [
+            model.readable.coefficients is None for model in self._setting.models if model.readable
+        ]
         with progress("Compiling, once on this machine"):
-            self._warm_up()
+            self._warm_up(any(kinds), not all(kinds))
+            if reference.is_whole.all():  # On a grid, a linear model is searched as trees.
+                self._warm_up(True, False)
 
     def search(self, query: Query) -> SearchResult:
         """Solve the problem for one query."""
-        seconds, settings = query.budget.remaining, self._settings
-        self._warm_up()  # An explainer that was unpickled has yet to, and it must not cost time.
-        deadline, requirements = Deadline(seconds), self._requirements(query)
-        if len(query.prototypes):
-            problem, rows = build_problem(query, settings, requirements)
-        if not (len(query.prototypes) and len(rows)):
+        settings, (problem, rows, verifier) = self._settings, self._build(query)
+        if not len(rows):
             meta = plain_meta(query, settings, np.inf)
             return SearchResult(None, "infeasible", meta, no_prototypes(query))
-        verifier = Verifier(requirements, lambda series: bool(query.is_valid(series)[0]))
-        seed = int(query.rng.integers(2**30))
-        strategy = Strategy(self.solver, settings.gap, seed, deadline, verifier)
-        if settings.is_warped:
-            outcome, steps = strategy.solve_warped(problem, self.dtw_window)
-            return report(query, settings, problem, rows, outcome, steps)
-        if not (self.lambda_0 or settings.channel_weights.all()):
-            # Nothing is cheaper than changing free channels only, and the tie-break could miss it.
-            is_free = np.repeat(settings.channel_weights == 0, query.x.shape[1])
-            free = problem._replace(prototypes=np.where(is_free, problem.prototypes, problem.x))
-            if (outcome := strategy.solve(free, needs_proof=False)).best.cost < np.inf:
-                return report(query, settings, free, rows, outcome, 0)
-        return report(query, settings, problem, rows, strategy.solve(problem), 0)
+        outcome, steps, deadline = (
+            Outcome(no_mix(len(query.x))),
+            0,
+            Deadline(query.budget.remaining),
+        )
+        if verifier.requirements:
+            problem = with_margins(problem, verifier.requirements, verifier.grid, RELAXED, 1)
+            seconds = query.budget.remaining
+            # An explainer that was unpickled has yet to compile, and that must not cost time.
+            self._warm_up(len(problem.forest.bias) > 0, len(problem.shortfall) > 0)
+            seed, deadline = int(query.rng.integers(2**30)), Deadline(seconds)
+            strategy = Strategy(self.solver, settings.gap, seed, deadline, verifier)
+            outcome, steps = self._solve(problem, strategy)
+        is_sure = outcome.best.cost < np.inf and len(verifier.requirements) == len(query.goal.parts)
+        if outcome.bound < np.inf and not is_sure:
+            best = self._ask_models(query, problem, rows, outcome.best, verifier, deadline)
+            outcome = outcome._replace(best=best)
+        return report(query, settings, problem, rows, outcome, steps)
 
     def to_pyomo(
-        self, x: Any, *, class_of_interest: Any = None, constraints: Constraints | None = None
+        self,
+        x: Any,
+        *,
+        class_of_interest: Any = None,
+        output_range: tuple[Any, Any] | None = None,
+        constraints: Constraints | None = None,
     ) -> Any:
         """Return the unsolved Pyomo model for `x`, to inspect, extend or solve yourself.
 
@@ -192,32 +214,83 @@ class PrototypeMIQP(Counterfactual):
         Returns
         -------
         pyomo.environ.ConcreteModel
-            `cost` is the objective, ``counterfactual[j, t]`` the series, and ``alpha[b, j]`` the
-            weight of the prototype in row ``prototype_rows[b]`` of the data.
+            `cost` is the objective, ``counterfactual[j, t]`` the mix before any rounding, and
+            ``alpha[b, j]`` the weight of the prototype in row ``prototype_rows[b]`` of the data.
         """
         from tscf.explainers.prototype.solver.formulation import build_model
 
         query = self._query(
-            self._request(self._setting.read(x)[0], class_of_interest, None, constraints)
+            self._request(self._setting.read(x)[0], class_of_interest, output_range, constraints)
         )
-        if not len(query.prototypes):
+        problem, rows, verifier = self._build(query)
+        if not len(rows):
             raise ValueError(no_prototypes(query))
-        requirements = [each.without_lost_ties() for each in self._requirements(query)]
-        problem, rows = build_problem(query, self._settings, requirements)
-        problem = reachable(problem, np.inf)
-        check_size(problem)
+        for part in query.goal.parts:
+            if part.model.readable is None:
+                raise part.model.unreadable
+        problem = with_margins(problem, verifier.requirements, verifier.grid, RELAXED, -1)
+        check_size(reachable(problem, np.inf))
+        # Only `predict` can settle some ties, so those that it refuses are found and cut off first.
+        strategy = Strategy(
+            "search", self._settings.gap, 0, Deadline(self._allowance.seconds), verifier
+        )
+        strategy.solve(problem)
+        problem = reachable(reduce(exclude_cell, strategy.refused, problem), np.inf)
         model = build_model(problem, clearance=PYOMO_CLEARANCE)
         model.prototype_rows = rows.tolist()
         return model
 
-    def _warm_up(self) -> None:
-        n_channels = min(len(self._settings.channel_weights), 2)
-        is_linear, limit = self._scores.coefficients is not None, min(self.max_prototypes or 6, 6)
-        warm_up(is_linear, n_channels, limit, self._settings.is_warped)
+    def _warm_up(self, has_trees: bool, is_linear: bool) -> None:
+        sizes = min(len(self._settings.channel_weights), 2), min(self.max_prototypes or 6, 6)
+        warm_up(has_trees, is_linear, *sizes, self._settings.is_warped)
 
-    def _requirements(self, query: Query) -> list[Requirement]:
-        least = self.margin and self.margin + self._scores.error(query.x[None])[0]
-        return [Requirement.of_class(self._scores, query.goal.parts[0].number, least)]  # type: ignore[attr-defined]
+    def _build(self, query: Query) -> tuple[Problem, Ints, Verifier]:
+        model, grid = query.goal.parts[0].model, build_grid(query)
+        # A copy that `predict` has contradicted is put aside too, but then the models are asked.
+        if model.readable is None and not model.follows_predict:
+            raise model.unreadable
+        read = [part for part in query.goal.parts if part.model.readable]
+
+        def predicts_target(series: Floats) -> bool:
+            batch = series.reshape(1, *query.x.shape)
+            return all(part.accepts(part.model.output(batch))[0] for part in read)
+
+        verifier = Verifier(build_requirements(query, self.margin), grid, predicts_target)
+        return *build_problem(query, self._settings, grid), verifier
+
+    def _solve(self, problem: Problem, strategy: Strategy) -> tuple[Outcome, int]:
+        weights = self._settings.channel_weights
+        if self._settings.is_warped:
+            return strategy.solve_warped(problem, self.dtw_window)
+        if not (self.lambda_0 or weights.all()):
+            # Nothing is cheaper than changing free channels only, and the tie-break could miss it.
+            is_free = np.repeat(weights == 0, len(problem.x) // len(weights))
+            free = problem._replace(prototypes=np.where(is_free, problem.prototypes, problem.x))
+            if (outcome := strategy.solve(free, needs_proof=False)).best.cost < np.inf:
+                best = outcome.best._replace(weights=outcome.best.weights * (weights == 0))
+                return outcome._replace(best=best, bound=0.0), 0
+        return strategy.solve(problem), 0
+
+    @staticmethod
+    def _ask_models(
+        query: Query,
+        problem: Problem,
+        rows: Ints,
+        best: Mix,
+        verifier: Verifier,
+        deadline: Deadline,
+    ) -> Mix:
+        """Return `best` if every model accepts it, or else the best mix that a scan finds."""
+
+        def accepts(batch: Floats) -> Bools:
+            valid = query.is_valid(verifier.grid.round(batch))
+            valid[valid] = [verifier.accepts(row, in_float32=True) for row in batch[valid]]
+            return valid
+
+        if best.cost < np.inf and accepts(problem.series(best)[None])[0]:
+            return best
+        is_refused = np.isin(rows, query.prototype_rows[query.prototype_robustness <= 0])
+        return scan(problem, best, np.lexsort((problem.distances(), is_refused)), accepts, deadline)
 
     def _meta_without_search(self, query: Query) -> dict[str, Any]:
         is_met = query.goal.is_met(query.x[None])[0]

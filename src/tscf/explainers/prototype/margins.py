@@ -12,12 +12,10 @@ from typing import NamedTuple
 import numpy as np
 
 from tscf.data.arrays import Bools, Floats
-from tscf.models.trees.forest import Forest, forest_scores
+from tscf.models.trees.forest import Forest
 from tscf.models.trees.reading import ScoreModel, before_float32
 
 RELAXED, CAUTIOUS = 1, -1
-# As a share of the largest leaf: safely above what solvers tolerate.
-SOLVER_TIE = 1e-4
 
 
 class Margins(NamedTuple):
@@ -47,10 +45,13 @@ class Requirement:
         matrix = identity[:, [target]] - identity[:, others]
         return cls(model, matrix, np.full(len(others), least), takes_ties, not least)
 
-    def without_lost_ties(self) -> "Requirement":
-        """Return the requirement with a margin that a solver's tolerance cannot take for a tie."""
-        largest = np.abs(self.model.forest.value @ self.matrix).max(axis=0, initial=0.0)
-        return replace(self, least=self.least + SOLVER_TIE * largest * ~self.takes_ties)
+    @classmethod
+    def of_range(cls, model: ScoreModel, low: Floats, high: Floats, margin: float) -> "Requirement":
+        """Return the requirement that each output is `margin` inside a range, ends included."""
+        model, low, high = model.additive(low + margin, high - margin)
+        identity, least = np.eye(len(low)), np.concatenate([low, -high])
+        matrix, least = np.hstack([identity, -identity])[:, least > -np.inf], least[least > -np.inf]
+        return cls(model, matrix, least, np.ones(len(least), dtype=bool))
 
     def margins(self, x: Floats, side: int) -> list[Margins]:
         """Return the `RELAXED` margins, or the `CAUTIOUS` ones for both float64 and float32."""
@@ -61,8 +62,7 @@ class Requirement:
             slopes = self.matrix.T @ model.coefficients
             if side == CAUTIOUS:
                 bias -= (model.float32_error + np.abs(slopes) * 2.0**-24) @ np.abs(x)
-            forest = trees._replace(value=value[:, :0], bias=bias[:0])
-            return [Margins(forest, slopes, -bias - slopes @ x)]
+            return [no_margins(len(x))._replace(slopes=slopes, shortfall=-bias - slopes @ x)]
         if model.exact.any():
             # Where the rule goes against `side`, a tie gets the benefit of an inexact leaf only.
             benefit = 2 * error * (self.takes_ties == (side == CAUTIOUS))
@@ -71,21 +71,17 @@ class Requirement:
         if side == CAUTIOUS:
             rounded = map(before_float32, (trees.threshold, model.float32_threshold))
             thresholds = list({t.tobytes(): t for t in (trees.threshold, *rounded)}.values())
-        no_rows = np.zeros((0, len(x))), np.zeros(0)
         trees = trees._replace(value=value, bias=bias)
-        return [Margins(trees._replace(threshold=t), *no_rows) for t in thresholds]
+        return [no_margins(len(x))._replace(forest=trees._replace(threshold=t)) for t in thresholds]
 
     def sign(self, series: Floats) -> tuple[int, Floats]:
         """Return 1 if the requirement is met, -1 if not and 0 if in doubt; and the margins."""
         model, row = self.model, series[None]
         margins = model.scores(row)[0] @ self.matrix - self.least
         error = self.has_ties * model.error(row)[0]
-        if not -error <= margins.min() < error:
-            return (1 if margins.min() >= error else -1), margins
-        counter = model.forest._replace(
-            value=(~model.exact[:, None]).astype(float), bias=np.zeros(1)
-        )
-        if not model.exact.any() or forest_scores(counter, row)[0, 0]:
+        if not -error <= (least := margins.min(initial=np.inf)) < error:
+            return (1 if least >= error else -1), margins
+        if not model.exact.any() or model.leaf_totals(row, (~model.exact).astype(float))[0]:
             return 0, margins
         return (1 if self.takes_ties[margins < error].all() else -1), margins
 
@@ -107,6 +103,13 @@ class Requirement:
         return bool(np.isfinite(rounded).all()) and all(
             sign > 0 or (in_doubt_before and (after == margins).all()) for sign, after in signs
         )
+
+
+def no_margins(n_points: int) -> Margins:
+    """Return the margins under which every series is feasible."""
+    nodes, none = np.zeros(0, np.int64), np.zeros(0)
+    forest = Forest(nodes, nodes, none, nodes.reshape(0, 2), none.reshape(0, 0), none)
+    return Margins(forest, none.reshape(0, n_points), none)
 
 
 def join(parts: list[Margins]) -> Margins:

@@ -18,8 +18,9 @@ class Problem(NamedTuple):
     """Minimise ``channel_penalty * channels changed + sum(weight * (change - anchor) ** 2)``.
 
     Each channel of the counterfactual is a convex mix of `x` and at most `max_prototypes` rows
-    of `prototypes`, within `lower` and `upper`. It is *feasible* when no *margin* is negative:
-    neither a score of `forest`, nor an entry of ``slopes @ change - shortfall``.
+    of `prototypes`, within `lower` and `upper`, and at most `max_channels` change. It is
+    *feasible* when no *margin* is negative: neither a score of `forest`, nor an entry of
+    ``slopes @ change - shortfall``.
     """
 
     x: Floats
@@ -35,7 +36,13 @@ class Problem(NamedTuple):
     channel_penalty: float
     n_channels: int
     max_prototypes: int
+    max_channels: int
     clearance: float = 0.0  # kept from each threshold, as a share of the values there
+
+    @property
+    def counts_channels(self) -> bool:
+        """Whether it matters how many channels change."""
+        return self.channel_penalty > 0 or self.max_channels < self.n_channels
 
     def by_channel(self, values: Floats) -> Floats:
         """Return flat series as ``(..., C, T)``."""
@@ -100,6 +107,12 @@ class Mix(NamedTuple):
         totals = self.weights.sum(axis=1)
         order = np.argsort(-totals, kind="stable")[: np.count_nonzero(totals)][:count]
         return Mix(self.cost, self.prototypes[order], self.weights[order])
+
+    def limited(self, problem: Problem, preferred: "Mix") -> "Mix":
+        """Keep `max_channels` channels: those of `preferred`, then the most changed."""
+        change = problem.by_channel((problem.series(self) - problem.x) ** 2 * problem.weight)
+        order = np.lexsort((-change.sum(axis=1), ~preferred.weights.any(axis=0)))
+        return self._replace(weights=self.weights * (np.argsort(order) < problem.max_channels))
 
 
 class Outcome(NamedTuple):

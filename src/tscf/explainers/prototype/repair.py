@@ -24,7 +24,7 @@ def repair(
 
     Growing it by the share `spare` is tried first, for safety, even where there is no need.
     """
-    largest = _largest_factors(problem, mix)
+    largest = largest_factors(problem, mix)
 
     def scaled(factor: float) -> Mix:
         trial = mix._replace(weights=mix.weights * np.minimum(factor, largest))
@@ -44,7 +44,7 @@ def repair(
     return best.trimmed()
 
 
-def _largest_factors(problem: Problem, mix: Mix) -> Floats:
+def largest_factors(problem: Problem, mix: Mix) -> Floats:
     """Return by how much each channel's weights may be multiplied, within its bounds."""
     steps = problem.by_channel(problem.prototypes[mix.prototypes] - problem.x)
     change = np.einsum("bj,bjt->jt", mix.weights, steps).ravel()

@@ -6,7 +6,7 @@ import numpy as np
 
 from tscf.data.arrays import Ints
 from tscf.dtw import dtw_path
-from tscf.explainers.prototype.build_problem import Settings
+from tscf.explainers.prototype.build_problem import Settings, build_grid
 from tscf.explainers.prototype.heuristic.warping import diagonal_path
 from tscf.explainers.prototype.problem import Outcome, Problem
 from tscf.query import Query, SearchResult
@@ -48,11 +48,16 @@ def report(
         "lower_bound": float(min(bound, objective)),
         "prototypes": rows[mix.prototypes].tolist(),
         "weights": mix.weights,
-        "changed_channels": np.flatnonzero(changed).tolist(),
     }
+    answer = problem.by_channel(build_grid(query).round(series.ravel()))
+    meta["changed_channels"] = np.flatnonzero((answer != query.x).any(axis=1)).tolist()
+    if (answer != series).any():
+        notes += ("The mix is rounded to each channel's step; its cost is that before rounding.",)
+    if not is_proved and not all(part.model.readable for part in query.goal.parts):
+        notes += ("A model could not be read, so the bound leaves it out.",)
     status = "optimal" if is_proved else "found"
     return SearchResult(
-        series, status, meta, DISAGREEMENT, gap=settings.gap, weights=mix.weights, notes=notes
+        answer, status, meta, DISAGREEMENT, gap=settings.gap, weights=mix.weights, notes=notes
     )
 
 

@@ -7,11 +7,12 @@ from tscf.explainers.prototype.exact.channels import ChannelSearch
 from tscf.explainers.prototype.exact.linear import relax_linear, search_linear_channels
 from tscf.explainers.prototype.exact.pairs import search_pairs
 from tscf.explainers.prototype.exact.qp import polish
-from tscf.explainers.prototype.exact.rays import search_rays
+from tscf.explainers.prototype.exact.rays import cheapest_rays, search_rays
 from tscf.explainers.prototype.heuristic.active_set import anneal_active_sets
 from tscf.explainers.prototype.heuristic.annealing import anneal_mixes
 from tscf.explainers.prototype.heuristic.exchange import exchange
 from tscf.explainers.prototype.heuristic.greedy import descend, promising_assignments
+from tscf.explainers.prototype.margins import no_margins
 from tscf.explainers.prototype.problem import Mix, Outcome, Problem, cheaper
 from tscf.explainers.prototype.repair import repair
 from tscf.utils.deadline import REPAIR_SECONDS, Deadline
@@ -28,6 +29,8 @@ def search_one(problem: Problem, best: Mix, deadline: Deadline) -> Outcome:
     """Search the mixes of one prototype; the bound is for those alone."""
     if problem.n_channels == 1:
         return search_rays(problem, best, deadline)
+    if len(problem.shortfall) and len(problem.forest.bias):
+        return _search_both_kinds(problem._replace(max_prototypes=1), best, deadline)
     if len(problem.shortfall):
         return search_linear_channels(problem, best, deadline)
     assignments = np.repeat(problem.nearest_first()[:, None], problem.n_channels, axis=1)
@@ -56,9 +59,12 @@ def search_several(
         work = FIRST_PAIRS_WORK if problem.max_prototypes <= FEW_PROTOTYPES else START_PAIRS_WORK
         pairs = search_pairs(problem, outcome.best, gap, work, deadline)
         outcome = outcome.join(pairs if pairs_prove else Outcome(pairs.best))
-    if is_open() and (not is_linear or outcome.best.cost == np.inf):
+    is_convex = not (
+        len(problem.forest.bias) or (problem.counts_channels and problem.n_channels > 1)
+    )
+    if is_open() and (not is_convex or outcome.best.cost == np.inf):
         outcome = outcome.join(Outcome(anneal(problem, outcome.best, seed, deadline)))
-    if not (is_linear or is_warped) and is_open():
+    if len(problem.forest.bias) and not is_warped and is_open():
         bound = free_points_bound(problem, outcome.best.cost, deadline)
         outcome = outcome.join(Outcome(outcome.best, bound))
     if pairs_prove and is_open():  # Annealing has given it a lower cost to beat.
@@ -66,8 +72,30 @@ def search_several(
     return outcome
 
 
+def _search_both_kinds(problem: Problem, best: Mix, deadline: Deadline) -> Outcome:
+    """Trees and linear models together: each kind alone gives a bound, and a mix to start from."""
+    outcome, none = Outcome(best), no_margins(len(problem.x))
+    trees_only = problem._replace(slopes=none.slopes, shortfall=none.shortfall)
+    for part in (problem._replace(forest=none.forest), trees_only):
+        mix, bound, *_ = search_one(part, best, deadline)
+        if mix.cost < np.inf:
+            mix = cheaper(repair(problem, mix, problem.is_feasible), polish(problem, mix, deadline))
+        outcome = outcome.join(Outcome(mix, bound))
+    if outcome.is_proved(1e-5):
+        return outcome
+    if problem.max_channels == problem.n_channels:  # One weight for all channels is a start too.
+        rays = cheapest_rays(problem, problem.nearest_first(), np.inf, 1.0)[:1]
+        outcome = (
+            outcome.join(Outcome(repair(problem, rays[0], problem.is_feasible)))
+            if rays
+            else outcome
+        )
+    return outcome.join(Outcome(anneal(problem, outcome.best, 0, deadline)))
+
+
 def _search_linear(problem: Problem, best: Mix, deadline: Deadline) -> Outcome:
     unlimited, bound, *_ = relax_linear(problem, best, deadline)
+    unlimited = unlimited.limited(problem, best).trimmed()
     if bound < np.inf and len(unlimited.prototypes) <= problem.max_prototypes:
         best = cheaper(best, polish(problem, unlimited, Deadline(REPAIR_SECONDS)))
         best = cheaper(best, repair(problem, unlimited, problem.is_feasible))
@@ -82,7 +110,7 @@ def anneal(problem: Problem, best: Mix, seed: int, deadline: Deadline) -> Mix:
     if best.cost == np.inf:  # Constraints can rule out each prototype alone, and still allow a mix.
         nearest = problem.nearest_first()[: min(problem.max_prototypes, FEW_PROTOTYPES)]
         weights = np.full((len(nearest), problem.n_channels), 0.5 / len(nearest))
-        start = Mix(np.inf, nearest, weights)
+        start = Mix(np.inf, nearest, weights).limited(problem, best)
     is_warped = problem.anchor.any()  # Then this is one of several steps, and gets less effort.
     has_many = problem.n_channels == 1 and problem.max_prototypes > FEW_PROTOTYPES
     if has_many and not (is_warped or len(problem.shortfall)):

@@ -5,15 +5,17 @@ optimum, which is a tie, that cell is cut off and the problem is solved again. I
 not survive float32, the cautious problem gives the answer, and the bound stays the relaxed one's.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
 
+from tscf.data.arrays import Floats
 from tscf.explainers.prototype.boxes import exclude_cell
-from tscf.explainers.prototype.build_problem import make_cautious
+from tscf.explainers.prototype.build_problem import with_margins
 from tscf.explainers.prototype.exact.qp import polish
 from tscf.explainers.prototype.heuristic import warping
+from tscf.explainers.prototype.margins import CAUTIOUS
 from tscf.explainers.prototype.problem import Mix, Outcome, Problem, cheaper, no_mix
 from tscf.explainers.prototype.repair import repair
 from tscf.explainers.prototype.search import search_one, search_several
@@ -40,6 +42,7 @@ class Strategy:
     seed: int
     deadline: Deadline
     verifier: Verifier
+    refused: list[Floats] = field(default_factory=list)  # a series in each cell that was cut off
 
     def solve(self, problem: Problem, needs_proof: bool = True) -> Outcome:
         """Solve for the Euclidean cost."""
@@ -55,9 +58,12 @@ class Strategy:
             if not is_tie or len(problem.shortfall) or self.deadline.passed:
                 break
             problem = exclude_cell(problem, series)
-        cautious = make_cautious(problem, self.verifier.requirements)
-        best = self._repair(cautious, self._minimise(cautious, outcome.best, False).best)
-        best = cheaper(outcome.best, best)
+            self.refused.append(series)
+        best, verifier = outcome.best, self.verifier
+        # Where rounding to a grid blurs a linear margin, it is also tried as if there were none.
+        for slack in (0, -1) if len(problem.shortfall) and verifier.grid.step.any() else (0,):
+            cautious = with_margins(problem, verifier.requirements, verifier.grid, CAUTIOUS, slack)
+            best = cheaper(best, self._repair(cautious, self._minimise(cautious, best, False).best))
         if best.cost == np.inf:  # Nothing holds in float32, and the answer is float64.
             best = repair(problem, found.best, self.verifier.accepts, self._spare)
         return outcome._replace(best=best)

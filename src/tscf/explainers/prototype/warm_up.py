@@ -5,11 +5,13 @@ import functools
 import numpy as np
 
 from tscf.dtw import dtw_distance, dtw_path
-from tscf.explainers.prototype.boxes import cell_of
+from tscf.explainers.prototype.boxes import cell_of, restrict
 from tscf.explainers.prototype.exact.bounds import free_points_bound
 from tscf.explainers.prototype.exact.channels import ChannelSearch
 from tscf.explainers.prototype.exact.pairs import search_pairs
+from tscf.explainers.prototype.exact.rays import cheapest_rays
 from tscf.explainers.prototype.heuristic.greedy import descend
+from tscf.explainers.prototype.margins import no_margins
 from tscf.explainers.prototype.problem import Problem, no_mix
 from tscf.explainers.prototype.search import anneal, search_one
 from tscf.models.trees.forest import LEAF, Forest
@@ -17,24 +19,31 @@ from tscf.utils.deadline import Deadline
 
 
 @functools.cache
-def warm_up(is_linear: bool, n_channels: int, max_prototypes: int, is_warped: bool) -> None:
+def warm_up(
+    has_trees: bool, is_linear: bool, n_channels: int, max_prototypes: int, is_warped: bool
+) -> None:
     """Run each search that such a problem can reach, on a toy one."""
     ones, forever = np.ones(2 * n_channels), Deadline(np.inf)
     splits = np.array([0, LEAF, LEAF]), np.array([0.5, 0, 0]), np.array([[1, 2]] * 3)
     stump = Forest(np.array([0]), *splits, np.array([[0.0], [0], [2]]), -ones[:1])
     prototypes = np.tile([[1.0, 1.0], [1.0, -1.0], [1.0, 0.5]], (4, n_channels))
-    margins = stump, np.eye(int(is_linear), len(ones)), np.full(int(is_linear), 0.1)
+    forest = stump if has_trees else no_margins(0).forest
+    margins = forest, np.eye(int(is_linear), len(ones)), np.full(int(is_linear), 0.1)
     box = 0 * ones, prototypes, -ones, ones, ones, 0 * ones
-    problem = Problem(*box, *margins, 0.0, 0.0, n_channels, max_prototypes)
+    problem = Problem(*box, *margins, 0.0, 0.0, n_channels, max_prototypes, n_channels)
     best = search_one(problem, no_mix(n_channels), forever).best
-    cell_of(stump, ones)
-    if n_channels > 1 and not is_linear:
+    cell_of(restrict(stump, -ones, ones), ones)
+    problem.is_feasible(ones)
+    if n_channels > 1 and has_trees:
         descend(ChannelSearch(problem, np.zeros((1, n_channels), int), best), forever)
-    if max_prototypes > 1:
+    if n_channels > 1 and has_trees and is_linear:
+        cheapest_rays(problem, np.arange(1), np.inf, 1.0)
+    if max_prototypes > 1 or (n_channels > 1 and has_trees and is_linear):
         anneal(problem, best, 0, forever)
+    if max_prototypes > 1:
         if n_channels == 1:
             search_pairs(problem, best, 1e-3, np.inf, forever)
-        if not is_linear:
+        if has_trees:
             free_points_bound(problem, best.cost, forever)
     for function in (dtw_path, dtw_distance) * is_warped:
         function(ones[None], ones[None])

@@ -7,7 +7,8 @@ leaf needs. That bounds the margin by a sum over groups, which leaves a multiple
     minimise  sum_g extra cost[g]   such that   sum_g credit[g] >= d
 
 For any price ``u >= 0``, ``u * d - sum_g max(u * credit[g] - extra cost[g])`` bounds its optimum
-(Lagrangian relaxation), and the moves that attain it say where to branch.
+(Lagrangian relaxation), and the moves that attain it say where to branch. Under a limit on the
+groups that move, only that many of the largest terms count.
 """
 
 from typing import NamedTuple
@@ -15,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tscf.data.arrays import Floats, Ints
-from tscf.explainers.prototype.exact.intervals import Intervals, cheapest_interval
+from tscf.explainers.prototype.exact.intervals import Intervals, cheapest_interval, keep_largest
 from tscf.models.trees.forest import LEAF, forest_scores
 from tscf.utils.jit import kernel, subroutine
 
@@ -40,6 +41,7 @@ class _Node(NamedTuple):
     options: Floats  # by interval: the credit summed from the corner
     chosen: Ints
     profits: Floats
+    optional: Floats  # the profits of the groups that have not moved
 
 
 @kernel
@@ -69,8 +71,10 @@ def branch_and_bound(
         np.empty(n_intervals),
         np.empty(n_groups, np.int64),
         np.empty(n_groups),
+        np.empty(n_groups),
     )
-    low, high, corner = node.low, node.high, node.corner
+    # `node.high` is `high`, less what the limit on moved groups rules out.
+    low, high, corner, first = node.low, node.high.copy(), node.corner, intervals.first
     for group in range(n_groups):
         high[group] -= 1
     # Each depth keeps its branching group, that group's range before, and the sibling's range.
@@ -79,15 +83,23 @@ def branch_and_bound(
     best, best_cost = np.zeros(n_groups, np.int64), np.inf
     depth, work, bound = 0, 0, -np.inf
     while True:
-        cost = 0.0
+        cost, room, n_moved, optional = 0.0, intervals.max_moved, 0, -1
         for group in range(n_groups):
-            corner[group] = cheapest_interval(
-                intervals.cost, intervals.ideal[group], low[group], high[group]
+            room -= low[group] > first[group]
+        for group in range(n_groups):
+            node.high[group] = high[group] if room or low[group] > first[group] else first[group]
+            corner[group] = at_corner[0, group] = cheapest_interval(
+                intervals.cost, intervals.ideal[group], low[group], node.high[group]
             )
-            at_corner[0, group] = corner[group]
-            cost += intervals.cost[corner[group]]
+            cost, n_moved = (
+                cost + intervals.cost[corner[group]],
+                n_moved + (corner[group] > first[group]),
+            )
+            optional = group if corner[group] > low[group] == first[group] else optional
         group = -1
-        if cost < limit:
+        if cost < limit and n_moved > intervals.max_moved:  # Along a warping path, moving can pay.
+            group, split = optional, first[optional] + 1
+        elif cost < limit:
             margins = forest_scores(intervals.forest, at_corner)[0]
             column = 0
             for other in range(len(margins)):
@@ -98,7 +110,7 @@ def branch_and_bound(
                 deficit = -margins[column] - GAIN_TOLERANCE
                 most, visited = _credit_leaves(intervals, node, column, limit - cost)
                 work += visited + n_intervals // 4 + n_groups
-                needed = _knapsack(intervals, node, deficit, limit - cost)
+                needed = _knapsack(intervals, node, deficit, limit - cost, room)
                 bound = max(bound, cost + needed)
                 if most >= deficit and most > 0 and bound < limit:
                     group, split = _choose_branch(node)
@@ -229,7 +241,7 @@ def _between(interval: int, corner: int, farthest: int) -> bool:
 
 
 @subroutine
-def _knapsack(intervals: Intervals, node: _Node, deficit: float, slack: float) -> float:
+def _knapsack(intervals: Intervals, node: _Node, deficit: float, slack: float, room: int) -> float:
     """Return a bound on what it costs to collect `deficit` of credit, and clear the credit.
 
     `node.chosen` is left with intervals that collect it, and `node.options` with their credit.
@@ -260,6 +272,13 @@ def _knapsack(intervals: Intervals, node: _Node, deficit: float, slack: float) -
             profit = price * node.options[interval] - (cost[interval] - cost[corner[group]])
             if profit > profits[group]:
                 chosen[group], profits[group] = interval, profit
+        if room < n_groups:
+            for group in range(n_groups):
+                node.optional[group] = profits[group] * (corner[group] == intervals.first[group])
+            keep_largest(node.optional, room)
+            for group in range(n_groups):
+                if corner[group] == intervals.first[group] and not node.optional[group]:
+                    chosen[group], profits[group] = corner[group], 0.0
         value, collected = price * deficit, 0.0
         for group in range(n_groups):
             value -= profits[group]

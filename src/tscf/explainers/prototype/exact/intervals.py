@@ -28,6 +28,7 @@ class Intervals(NamedTuple):
     ideal: Ints  # the cheapest interval of each group after its first; costs rise on both sides
     cost: Floats  # what each interval adds to the cost
     weight: Floats  # the weight at which it does so
+    max_moved: int  # the most groups that may leave their first interval; twice all, for no limit
 
 
 @kernel
@@ -105,7 +106,8 @@ def channel_intervals(problem: Problem, end: Floats, budget: float) -> Intervals
                 opens = max(opens, starts[order[rank]])
                 forest.threshold[splits[order[rank]]] = n_intervals - 0.5
     first[n_channels] = n_intervals
-    return Intervals(forest, first, ideal, cost[:n_intervals], weight[:n_intervals])
+    most = problem.max_channels if problem.max_channels < n_channels else 2 * n_channels
+    return Intervals(forest, first, ideal, cost[:n_intervals], weight[:n_intervals], most)
 
 
 def point_intervals(
@@ -135,7 +137,7 @@ def point_intervals(
     cost = np.repeat(problem.weight[points], counts + 1) * distance**2
     edges = np.full(first[-1], -np.inf)
     edges[below + 1] = beyond
-    return Intervals(forest, first, home, cost, distance), points, edges
+    return Intervals(forest, first, home, cost, distance, 2 * len(first)), points, edges
 
 
 @subroutine
@@ -143,3 +145,17 @@ def cheapest_interval(cost: Floats, ideal: int, low: int, high: int) -> int:
     """Return a group's cheapest interval from `low` to `high`."""
     nearest = min(max(ideal, low), high)
     return low if cost[low] <= cost[nearest] else nearest
+
+
+@subroutine
+def keep_largest(profits: Floats, count: int) -> None:
+    """Set all but the `count` largest of some non-negative profits to zero."""
+    if count >= len(profits):
+        return
+    for _ in range(count):  # Those to keep are marked by their sign.
+        best = 0
+        for index in range(len(profits)):
+            best = index if profits[index] > profits[best] else best
+        profits[best] = -abs(profits[best])
+    for index in range(len(profits)):
+        profits[index] = max(-profits[index], 0.0)

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tscf.data.arrays import Floats, Ints
+from tscf.explainers.prototype.exact.intervals import keep_largest
 from tscf.explainers.prototype.exact.qp import cheapest_in_box, polish
 from tscf.explainers.prototype.exact.sweep import line_cost
 from tscf.explainers.prototype.problem import Mix, Outcome, Problem, cheaper
@@ -37,6 +38,8 @@ class _Lines(NamedTuple):
     gain: Floats  # (margins, channels)
     shortfall: Floats
     channel_penalty: float
+    max_channels: int
+    profits: Floats  # scratch space, by channel
 
 
 def search_linear_channels(problem: Problem, best: Mix, deadline: Deadline) -> Outcome:
@@ -78,6 +81,8 @@ def _choose_channels(problem: Problem, end: Floats, limit: float) -> tuple[float
         np.zeros((n_margins, n_channels)),
         problem.shortfall,
         problem.channel_penalty,
+        problem.max_channels,
+        np.empty(n_channels),
     )
     for channel in range(n_channels):
         first, stop = channel * length, (channel + 1) * length
@@ -88,9 +93,8 @@ def _choose_channels(problem: Problem, end: Floats, limit: float) -> tuple[float
             for point in range(first, stop):
                 step = end[point] - problem.x[point]
                 lines.gain[column, channel] += problem.slopes[column, point] * step
-    states = np.full(
-        (n_channels + 1, n_channels), UNDECIDED if problem.channel_penalty > 0 else OPEN
-    )
+    is_counted = problem.channel_penalty > 0 or problem.max_channels < n_channels
+    states = np.full((n_channels + 1, n_channels), UNDECIDED if is_counted else OPEN)
     bounds, prices = np.full(n_channels + 1, -np.inf), np.zeros(n_margins)
     weights, kept = np.zeros(n_channels), np.zeros((2, n_channels))
     best, unresolved, depth = np.inf, np.inf, 0
@@ -141,11 +145,20 @@ def _dual(
     value, slope = 0.0, lines.shortfall[column]
     for other in range(len(prices)):
         value += prices[other] * lines.shortfall[other]
+    room = lines.max_channels
     for channel in range(len(state)):
-        weight, cost = _respond(lines, channel, prices)
-        used = state[channel] == OPEN or (state[channel] == UNDECIDED and cost < 0)
-        weights[channel] = weight * used
-        value, slope = value + cost * used, slope - weights[channel] * lines.gain[column, channel]
+        weights[channel], cost = _respond(lines, channel, prices)
+        lines.profits[channel] = max(-cost, 0.0) * (state[channel] == UNDECIDED)
+        if state[channel] == OPEN:
+            value, room = value + cost, room - 1
+    if lines.max_channels < len(state):
+        keep_largest(lines.profits, room)
+    for channel in range(len(state)):
+        weights[channel] *= state[channel] == OPEN or lines.profits[channel] > 0
+        value, slope = (
+            value - lines.profits[channel],
+            slope - weights[channel] * lines.gain[column, channel],
+        )
     return value, slope
 
 
@@ -202,9 +215,11 @@ def _stretch(lines: _Lines, weights: Floats) -> float:
 
 @subroutine
 def _most_profitable(lines: _Lines, state: Ints, prices: Floats) -> int:
-    best, best_cost = -1, np.inf
+    """Return the undecided channel to branch on, or -1 if no more may open."""
+    best, best_cost, room = -1, np.inf, lines.max_channels
     for channel in range(len(state)):
         cost = _respond(lines, channel, prices)[1]
         if state[channel] == UNDECIDED and cost < best_cost:
             best, best_cost = channel, cost
-    return best
+        room -= state[channel] == OPEN
+    return best if room else -1

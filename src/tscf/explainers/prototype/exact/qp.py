@@ -42,7 +42,7 @@ def polish(problem: Problem, mix: Mix, deadline: Deadline, inside: Floats | None
     # Where x itself sits closer to a threshold than that, it may stay.
     lower = np.where(lower < problem.x, np.minimum(lower + margin, problem.x), lower + margin)
     upper = np.where(upper >= problem.x, np.maximum(upper - margin, problem.x), upper - margin)
-    channels = mix.weights.any(axis=0) | (problem.channel_penalty == 0)
+    channels = mix.weights.any(axis=0) | (not problem.counts_channels)
     allowed = np.tile(channels, (len(problem.prototypes), 1))
     found = mix
     if problem.max_prototypes > len(mix.prototypes):

@@ -92,7 +92,7 @@ def _anneal(
             for slot in range(n_slots):
                 totals[channel] += trial[slot, channel]
             n_open, largest = n_open + (totals[channel] > 0), max(largest, totals[channel])
-        if n_open == 0:
+        if not 0 < n_open <= problem.max_channels:
             continue
         for channel in range(n_channels):
             first, stop = channel * length, (channel + 1) * length

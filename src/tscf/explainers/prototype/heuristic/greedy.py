@@ -30,7 +30,11 @@ def descend(search: ChannelSearch, deadline: Deadline) -> None:
     for assignment in search.assignments:
         intervals = search.intervals(assignment, OVERSPEND * abs(search.budget))
         # From x, greedy moves can stall on a plateau; from the far end they only save.
-        for chosen in (intervals.first[:-1].copy(), intervals.first[1:] - 1):
+        near, far = intervals.first[:-1].copy(), intervals.first[1:] - 1
+        if intervals.max_moved < len(far):
+            ranks = np.argsort(np.argsort(single_moves(intervals, near)[1][far]))
+            far = np.where(ranks < intervals.max_moved, far, near)
+        for chosen in (near, far):
             added, spent = _descend(intervals, chosen, search.budget, deadline)
             search.offer(assignment, intervals.weight[chosen], added)
             work += spent
@@ -59,16 +63,18 @@ def promising_assignments(problem: Problem, best: Mix, deadline: Deadline) -> In
         if deadline.passed:
             break
     # With a penalty, only as many channels count as the best mix pays for.
-    n_paid = int(min(limit / (problem.channel_penalty or limit / n_channels), n_channels))
+    n_paid = int(min(limit / (problem.channel_penalty or limit / n_channels), problem.max_channels))
     profits, assignments = np.array(earned), []
     for seed in np.argsort(-np.sort(profits)[:, -n_paid:].sum(axis=1))[:N_ASSIGNMENTS]:
         members = [seed]
-        while len(members) < min(problem.max_prototypes, n_channels) and not deadline.passed:
+        while len(members) < min(problem.max_prototypes, n_channels):
             joint = np.maximum(profits, profits[members].max(axis=0))
             members.append(np.sort(joint)[:, -n_paid:].sum(axis=1).argmax())
             if members[-1] in members[:-1]:
                 break
         assignments.append(tuple(rays[np.array(members)[profits[members].argmax(axis=0)]]))
+        if deadline.passed:
+            break
     return np.array(list(dict.fromkeys(assignments)))
 
 
@@ -84,6 +90,8 @@ def _descend(
         extra, gain = cost - cost[chosen][group_of], shortfall - after
         rate = np.divide(extra, gain, out=np.full(len(cost), np.inf), where=gain > 1e-12)
         rate = np.where((extra < 0) & (gain >= 0), extra, rate)
+        if np.count_nonzero(is_moved := chosen > intervals.first[:-1]) == intervals.max_moved:
+            rate[~is_moved[group_of]] = np.inf
         is_too_dear = shortfall > 0 and total > budget + (OVERSPEND - 1) * abs(budget)
         if rate.min() == np.inf or is_too_dear or (shortfall == 0 and deadline.passed):
             return total if shortfall == 0 else np.inf, work

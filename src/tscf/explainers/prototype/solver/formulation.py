@@ -74,7 +74,11 @@ def build_model(problem: Problem, limit: float | None = None, clearance: float =
         m.channels, rule=lambda m, j: _dot(shrink[:, j], m.alpha[:, j]) <= m.changed[j]
     )
     m.some_change = pyo.Constraint(expr=pyo.quicksum(m.changed.values()) >= 1)
-    if problem.channel_penalty == 0:
+    if problem.max_channels < n_channels:
+        m.few_channels = pyo.Constraint(
+            expr=pyo.quicksum(m.changed.values()) <= problem.max_channels
+        )
+    if not problem.counts_channels:
         m.changed.fix(1)
         m.some_change.deactivate()
     if problem.max_prototypes < len(steps):
