@@ -20,8 +20,7 @@ from tscf.dtw import dtw_distance, dtw_path
 def small_problem(seed, channels, linear=False):
     X, y = bumps(18, channels, 5, 2 + seed % 2, seed, noise=0.8)
     model = LogisticRegression().fit(flat(X), y) if linear else forest(X, y, 5, 3, seed)
-    scores = model.predict_proba(flat(X[:1]))[0]
-    target = int(np.argsort(-scores, kind="stable")[1])
+    target = PrototypeMIQP(model, X).explain(X[0]).target
     return model, X, target, X[model.predict(flat(X)) == target]
 
 
@@ -295,6 +294,8 @@ def test_a_tie_that_only_predict_can_settle_is_cut_off_and_the_proof_kept():
     result = PrototypeMIQP(model, X).explain(X[0])
     assert_flips(model, result)
     assert result.status == "optimal" and result.objective == pytest.approx(9, rel=1e-3)
+    optimum = solve_with_scip(PrototypeMIQP(model, X).to_pyomo(X[0]), 60)[0]
+    assert optimum == pytest.approx(9, rel=1e-3)
 
 
 @pytest.mark.parametrize("limit", [1, 2, None])

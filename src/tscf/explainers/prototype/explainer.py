@@ -98,7 +98,7 @@ class PrototypeMIQP(Counterfactual):
     --------
     >>> import numpy as np
     >>> from sklearn.tree import DecisionTreeClassifier
-    >>> X, y = np.array([[0.0, 0.0], [4.0, 0.0]]), ["low", "high"]
+    >>> X, y = np.array([[0.5, 0.0], [3.5, 0.0]]), ["low", "high"]
     >>> result = PrototypeMIQP(DecisionTreeClassifier().fit(X, y), X).explain([1.0, 0.0])
     >>> result.counterfactual.round(3), result.label, result.status
     (array([2., 0.]), 'high', 'optimal')
