@@ -323,6 +323,16 @@ def test_votes_exactly_on_a_moved_threshold_go_where_predict_sends_them(threshol
     assert (model.predict(tied) == copy.tie_order[0]).all()
 
 
+class SquaredThreshold(FixedThresholdClassifier):
+    def predict(self, X):
+        return (self.estimator_.predict_proba(X)[:, 1] ** 2 > self.threshold).astype(int)
+
+
+@pytest.mark.parametrize("family", ["forest", "gradient boosting"])
+def test_a_wrappers_rule_is_asked_for_and_not_assumed(family):
+    assert_follows(fitted(SquaredThreshold(TREES[family], threshold=0.45), X, Y), X)
+
+
 def test_voters_so_sure_that_their_probabilities_round_off_are_refused():
     model = fitted(TWO_CLASSES["two lines"], X, Y)
     for member, point in zip(model.estimators_, (0, 11)):

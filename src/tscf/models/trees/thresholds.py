@@ -3,13 +3,14 @@
 A margin is the second class's score less the first's.
 """
 
+import copy
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from tscf.data.arrays import Floats
+from tscf.data.arrays import Bools, Floats
 from tscf.models.predictor import Predictor
 from tscf.models.trees.estimators import EXACT_SHARES
 from tscf.models.trees.preprocessing import Preprocessing
@@ -34,22 +35,22 @@ def move_boundary(
         # Along the slope, predict itself can be asked, whatever curve it applies.
         start, slope = predictor.probes[:1], np.diff(model.coefficients.T)[:, 0]
         step = (slope / (slope @ slope or 1.0)).reshape(start.shape)
-        boundary, sign = _bisect(
-            lambda margin: predictor.predict(start + (margin - margins[0]) * step)[0] == 1,
-            (-reach, reach),
-            wrapper,
-        )
-        takes_tie = True
+
+        def along_slope(tried: Floats) -> Bools:
+            return predictor.predict(start + (tried - margins[0])[:, None, None] * step) == 1
+
+        (boundary, sign), takes_tie = _bisect(along_slope, (-reach, reach), wrapper), True
     else:
-        is_second, method = _rule(parts)
-        is_share = method == "predict_proba"
-        cut, sign = _bisect(is_second, (-1.0, 2.0) if is_share else (-reach, reach), wrapper)
+        is_second, is_share = _rule(parts)
+        ends = (0.0, 1.0) if is_share else (-reach, reach)
+        cut, sign = _bisect(lambda tried: is_second(1 - tried, tried), ends, wrapper)
         boundary, takes_tie = cut, True
         if model.is_probability:
+            # A forest counts the first class's votes itself, and 1 / 10 is more than 1 - 9 / 10.
             n_shares = EXACT_SHARES * len(model.forest.roots)
             count = round(cut * n_shares)
             boundary = 2 * cut - 1
-            takes_tie = is_second(count / n_shares, (n_shares - count) / n_shares)
+            takes_tie = is_second([(n_shares - count) / n_shares], [count / n_shares])[0]
         elif is_share:
             steepness, precision = logistic_curve(parts.estimator, model, steps)
             if not 0 < cut < 1:
@@ -79,47 +80,62 @@ def logistic_curve(estimator: Any, model: ScoreModel, steps: Preprocessing) -> t
     raise unsupported(estimator, "its probabilities are no logistic curve of its scores")
 
 
-def _rule(parts: Unwrapped) -> tuple[Callable[..., bool], str]:
-    """Return whether a response for the second class gives that label, and the method behind it."""
-    wrapper, estimator = parts.thresholded, parts.estimator
-    has_shares, has_margins = (
-        hasattr(estimator, m) for m in ("predict_proba", "decision_function")
-    )
+def _rule(parts: Unwrapped) -> tuple[Callable[[Any, Any], Bools], bool]:
+    """Return whether two classes' scores give the second label, and if they are probabilities.
+
+    Releases of scikit-learn differ in which scores a wrapper takes and what it does to them. So
+    copies of the wrappers are asked, around a classifier that returns its input as its scores.
+    """
+    from sklearn.base import BaseEstimator, ClassifierMixin
+
+    used = []
+
+    def predict_proba(_: Any, scores: Floats) -> Floats:
+        used.append(True)
+        return scores
+
+    def decision_function(_: Any, scores: Floats) -> Floats:
+        used.append(False)
+        return scores[:, 1]
+
+    methods = {
+        method.__name__: method
+        for method in (predict_proba, decision_function)
+        if hasattr(parts.estimator, method.__name__)
+    }
+    model = type("Echo", (ClassifierMixin, BaseEstimator), {"fit": None, **methods})()
+    model.classes_ = (parts.calibrated or parts.thresholded).classes_
     if parts.calibrated is not None:
-        curve = parts.calibrated.calibrated_classifiers_[0].calibrators[0]
-        is_share, uses_shares = True, not has_margins
-    else:
-        is_share = uses_shares = has_shares and wrapper.response_method != "decision_function"
-    if wrapper is not None:
-        level: Any = getattr(wrapper, "best_threshold_", getattr(wrapper, "threshold", "auto"))
-        level = 0.5 * is_share if level == "auto" else level
-        scorer = getattr(wrapper, "_curve_scorer", None)
-        label = getattr(wrapper, "pos_label", None) if scorer is None else scorer._get_pos_label()
+        curve = _with(parts.calibrated.calibrated_classifiers_[0], estimator=model)
+        model = _with(parts.calibrated, calibrated_classifiers_=[curve])
+    if parts.thresholded is not None:
+        model = _with(parts.thresholded, estimator=model, estimator_=model)
 
-    def is_second(response: float, for_first: float | None = None) -> bool:
-        second = response if parts.calibrated is None else float(curve.predict([response])[0])
-        # A forest counts the first class's votes itself, and 1 / 10 is more than 1 - 9 / 10.
-        is_derived = for_first is None or parts.calibrated is not None
-        first: Any = is_share - second if is_derived else for_first
-        if wrapper is None:
-            return second > first
-        return bool(first < level if label == wrapper.classes_[0] else second >= level)
+    def is_second(first: Any, second: Any) -> Bools:
+        return model.predict(np.column_stack([first, second])) == model.classes_[1]
 
-    return is_second, "predict_proba" if uses_shares else "decision_function"
+    is_second([0.5], [0.5])
+    return is_second, used[0]
+
+
+def _with(model: Any, **attributes: Any) -> Any:
+    twin = copy.copy(model)
+    vars(twin).update(attributes)
+    return twin
 
 
 def _bisect(
-    is_second: Callable[[float], Any], ends: tuple[float, float], wrapper: Any
+    is_second: Callable[[Floats], Bools], ends: tuple[float, float], wrapper: Any
 ) -> tuple[float, int]:
     """Return where a monotone rule changes, and 1 if the second class lies above or else -1."""
-    low, high = ends
-    above = is_second(high)
-    if is_second(low) == above:
+    below, above = is_second(np.array(ends))
+    if below == above:
         raise unsupported(wrapper, "it gives the same label whatever the score")
-    for _ in range(64):
-        middle = (low + high) / 2
-        low, high = (low, middle) if is_second(middle) == above else (middle, high)
-    return high, 1 if above else -1
+    for _ in range(16):  # Each round gains four bits.
+        line = np.linspace(*ends, 17)
+        first = np.append(is_second(line[1:-1]) == above, True).argmax()
+        ends = line[first], line[first + 1]
+    return ends[1], 1 if above else -1
 
 
 def _swapped(model: ScoreModel) -> ScoreModel:
