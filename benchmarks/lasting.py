@@ -310,16 +310,20 @@ def setting(text):
     return name, ast.literal_eval(value)
 
 
-def explainer_arguments(description, sections):
-    """Return a parser with the options of every benchmark that takes any explainer."""
-    parser = arguments(description, sections)
-    parser.add_argument("--cache", type=Path, required=True, help="a folder for fitted models")
+def add_explainer_options(parser):
     parser.add_argument("--explainer", default="Splice", choices=["Splice", "Glacier"])
     parser.add_argument("--set", nargs="+", type=setting, default=[], metavar="OPTION=VALUE")
-    parser.add_argument("--sets", nargs="+", default=TUNING_SETS, help=f"or {HELD_OUT_SETS}")
-    parser.add_argument("--models", nargs="+", default=MODELS, choices=MODELS)
     parser.add_argument("--series", type=int, default=10)
     parser.add_argument("--seed", type=int, default=0)
+
+
+def explainer_arguments(description, sections):
+    """Return a parser with the options of the benchmarks that run any explainer on the cells."""
+    parser = arguments(description, sections)
+    add_explainer_options(parser)
+    parser.add_argument("--cache", type=Path, required=True, help="a folder for fitted models")
+    parser.add_argument("--sets", nargs="+", default=TUNING_SETS, help=f"or {HELD_OUT_SETS}")
+    parser.add_argument("--models", nargs="+", default=MODELS, choices=MODELS)
     return parser
 
 

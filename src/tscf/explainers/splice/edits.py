@@ -1,13 +1,12 @@
-"""Propose edits to a set of pieces, and combine those that the model has scored.
+"""Propose edits to a set of pieces.
 
-An edit puts in one piece, which may be empty, and takes out the pieces that it replaces. `progress`
-is 0 at x and 1 where an answer is as firm as asked. Each proposal is a random piece, or a random
-variant of a present one, improved by hill climbing on
+An edit puts in one piece, which may be empty, and takes out those that it replaces. The piece is a
+random one, or a random variant of a present one. Some are then improved by hill climbing on
 
     log cost - price * log progress
 
-with progress guessed by the surrogate. Combining is a knapsack problem: if gains add up, which
-edits reach each level of progress at least cost? Dynamic programming over the levels answers it.
+where progress is 0 at x and 1 at the robustness asked for, and the surrogate guesses it. Each climb
+has a price of its own, so that some edits gain progress and others save cost.
 """
 
 from typing import Any
@@ -18,27 +17,118 @@ from tscf.data.arrays import Bools, Floats, Ints
 from tscf.explainers.splice.pieces import (
     COUNT,
     LINEAR,
+    PEAK,
+    PIECE,
     POINTS,
+    SIZES,
     SQUARES,
     STUMPS,
+    TERMS,
     Material,
     Records,
     apply,
-    log_cost,
+    describe,
+    merit,
+    misfit,
     overlap,
     trim,
 )
+from tscf.query import Query
 from tscf.utils.jit import kernel, subroutine
 
-# The share of donors that are tried at another time. Aligned series gain nothing from those.
-SHIFTED = 0.4
-# The levels of progress, of which those nearest 1 are FINEST apart and the rest ever wider.
-N_LEVELS, FINEST = 48, 0.03
+# The fewest points in a piece, and their share of the length. Shorter ones look like glitches.
+SHORTEST, SHORTEST_SHARE = 4, 0.03
+# The shares of edits that are new pieces, that are climbed, and whose donor is tried at another
+# time. What is not climbed finds what the surrogate cannot see.
+FRESH, CLIMBED, SHIFTED = 0.5, 0.5, 0.4
+# New pieces go to promising points, with weight 1; to odd ones, with a weight that nears 1 once
+# their oddness sums to more than FAINT; and to all points alike, with weight UNIFORM.
+FAINT, UNIFORM = 50.0, 0.3
+# The most points that one climb visits, and its most steps. More only fits the surrogate's errors.
+EFFORT, MAX_STEPS = 2000, 48
 START, STOP, SLIDE, SHIFT, WEIGHT, DONOR = range(6)
 
 
+class Editor:
+    """Proposes edits for one query. New pieces go mostly where the ``(C, T)`` `promise` is high."""
+
+    def __init__(self, query: Query, material: Material, promise: Floats) -> None:
+        limits, length = query.constraints, query.x.shape[1]
+        self.rng, self.material = query.rng, material
+        self.most = np.array([limits.max_points or np.inf, limits.max_stretches or np.inf], float)
+        self.longest = int(min(length, self.most[0]))
+        self.shortest = int(min(max(SHORTEST, SHORTEST_SHARE * length), (self.longest + 1) // 2))
+        oddness = -np.log(material.points["price"] * query.scale**2).clip(max=0)
+        is_free = limits.editable
+        promise, oddness = promise * is_free, oddness * is_free
+        self.chances = np.cumsum(
+            promise / (promise.sum() or 1)
+            + oddness / (oddness.sum() + FAINT)
+            + UNIFORM * is_free / is_free.sum()
+        )
+
+    def propose(
+        self,
+        present: Records,
+        progress: float,
+        count: int,
+        n_drops: int,
+        prices: tuple[float, float],
+        weights: Floats,
+    ) -> tuple[Records, Bools]:
+        """Return each edit's piece, and a mask of the `present` ones that it takes out.
+
+        Up to `n_drops` edits that only take out a group of pieces come first, and then `count`
+        others. `weights` are the surrogate's.
+        """
+        kind, parent, price, effort, climbed = self.rng.random((5, count))
+        worth = describe(present, self.material)
+        worth[:, STUMPS] = worth[:, TERMS] @ weights
+        totals = np.append(worth[:, SIZES].sum(axis=0), progress)
+        new, parents = self._random_pieces(count + 1), np.full(count, -1)
+        is_variant = (kind >= FRESH) & (len(present) > 0)
+        is_full = totals[POINTS] + self.shortest > self.most[0] or totals[COUNT] >= self.most[1]
+        parents = np.where(is_variant | is_full, parent * len(present), -1).astype(int)
+        new[:-1][is_variant] = present[parents[is_variant]]
+        draws = self.rng.random((count, MAX_STEPS, 4))
+        draws[~is_variant, 0, 3] = 1.0  # The first step of a new piece draws its donor.
+        _climb(
+            new,
+            parents,
+            prices[0] * (prices[1] / prices[0]) ** price,
+            EFFORT * effort * (climbed < CLIMBED) * weights.any(),
+            draws,
+            present,
+            np.vstack([worth, np.zeros(PEAK + 1)]),
+            totals,
+            weights,
+            self.shortest,
+            self.most,
+            self.material,
+            np.empty(self.material.points.shape),
+        )
+        gone = overlap(new[:-1, None], present) | (parents[:, None] == np.arange(len(present)))
+        n_drops = min(len(present), n_drops) if len(present) > 1 else 0
+        drops = self.rng.permutation(len(present)) % max(n_drops, 1) == np.arange(n_drops)[:, None]
+        return np.concatenate([np.zeros(n_drops, PIECE), new[:-1]], dtype=PIECE), np.vstack(
+            [drops, gone]
+        )
+
+    def _random_pieces(self, count: int) -> Records:
+        (place, size, weight), length = self.rng.random((3, count)), self.material.points.shape[1]
+        channel, middle = np.divmod(np.searchsorted(self.chances, place * self.chances[-1]), length)
+        lengths = (self.shortest * (self.longest / self.shortest) ** size**0.7).astype(int)
+        pieces = np.zeros(count, PIECE)
+        pieces["channel"] = self.material.channels["leader"][channel]
+        pieces["start"] = starts = np.minimum(
+            np.maximum(middle - lengths // 2, 0), length - lengths
+        )
+        pieces["stop"], pieces["weight"] = starts + lengths, np.minimum(0.4 + weight, 1)
+        return pieces
+
+
 @subroutine
-def vary(piece: Any, kind: int, draws: Floats, shortest: int, material: Material) -> None:
+def _vary(piece: Any, kind: int, draws: Floats, shortest: int, material: Material) -> None:
     """Change one thing about a piece, by three uniform `draws`."""
     length, width = material.points.shape[1], material.donors.shape[2]
     size = 2 * draws[0] - 1
@@ -57,21 +147,13 @@ def vary(piece: Any, kind: int, draws: Floats, shortest: int, material: Material
     piece.start = min(max(piece.start, 0), length - shortest)
     piece.stop = min(max(piece.stop, piece.start + shortest), length)
     piece.shift = max(min(piece.shift, width - piece.stop), -piece.start)
+    if piece.shift and misfit(piece, piece.shift, material) > misfit(piece, 0, material):
+        piece.shift = 0
     trim(piece, material)
 
 
-@subroutine
-def merit(
-    squares: float, points: float, count: float, progress: float, price: float, most: Floats
-) -> float:
-    """Return what the search minimises; infinity for too many points or pieces, or for none."""
-    if count < 0.5 or points > most[0] or count > most[1]:
-        return np.inf
-    return log_cost(squares, points, count) - price * np.log(max(progress, 1e-6))
-
-
 @kernel
-def climb(
+def _climb(
     proposals: Records,
     parents: Ints,
     prices: Floats,
@@ -98,8 +180,7 @@ def climb(
         for step in range(draws.shape[1]):
             proposals[-1] = proposals[i]
             trial = proposals[-1]
-            kind = DONOR if step == 0 and parents[i] < 0 else int(draws[i, step, 3] * 7)
-            vary(trial, kind, draws[i, step], shortest, material)
+            _vary(trial, int(draws[i, step, 3] * 7), draws[i, step], shortest, material)
             apply(trial, material, scratch, sums)
             squares, points = totals[0] + sums[SQUARES], totals[1] + sums[POINTS]
             count = totals[2] + sums[COUNT]
@@ -114,37 +195,3 @@ def climb(
             effort -= sums[POINTS] + len(present)
             if effort <= 0 and least < np.inf:
                 break
-
-
-@kernel
-def knapsack(
-    changes: Floats, clashes: Bools, price: float, most: Floats, totals: Floats, taken: Bools
-) -> None:
-    """Put the cheapest edits that reach level k in row k of `taken`, and their sums in `totals`.
-
-    `changes` has what each edit adds to the squares, points, count and progress. The last row of
-    `totals` starts with those of the present pieces, and the others with NaN.
-    """
-    least = np.full(N_LEVELS, np.inf)
-    for i in range(len(changes)):
-        for k in range(N_LEVELS + 1):
-            squares, points = totals[k, 0] + changes[i, 0], totals[k, 1] + changes[i, 1]
-            count, progress = totals[k, 2] + changes[i, 2], totals[k, 3] + changes[i, 3]
-            if progress != progress:
-                continue
-            level = int(min(max(level_of(progress) + N_LEVELS // 2, 0), N_LEVELS - 1))
-            value = merit(squares, points, count, progress, price, most)
-            for j in range(i + 1 if value < least[level] else 0):
-                if taken[k, j] and clashes[i, j]:
-                    value = np.inf
-            if value < least[level]:
-                least[level], totals[level, 0], totals[level, 1] = value, squares, points
-                totals[level, 2], totals[level, 3] = count, progress
-                for j in range(i + 1):
-                    taken[level, j] = taken[k, j] or j == i
-
-
-@subroutine
-def level_of(progress: Any) -> Any:
-    """Return how many levels a progress lies above 1."""
-    return 4 * np.arcsinh((progress - 1) / (4 * FINEST))

@@ -5,11 +5,11 @@ A piece moves steps ``start <= t < stop`` of one channel toward a donor, a real 
     y[t] = x[t] + weight * rise(t) * fall(t) * (donor[t + shift] - x[t])
 
 `rise` and `fall` are smoothsteps from 0 to 1. Each is as long as it takes to close the gap at its
-edge in steps no larger than the two series take themselves, so no seam shows. A set of pieces costs
+edge with a slope and a curvature like the series' own, so no seam shows. A set of pieces costs
 
     L2 * points ** POINTS_POWER * pieces ** PIECES_POWER
 
-which has no units to balance. L2 is in channel spreads.
+which has no units to balance. L2 is in channel spreads, and discounted where x is odd.
 """
 
 from typing import Any, NamedTuple
@@ -18,27 +18,32 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tscf.data.arrays import Bools, Floats, Ints
-from tscf.explainers.splice.surrogate import stump_evidence, stump_table
+from tscf.explainers.splice.oddness import prices
+from tscf.explainers.splice.surrogate import stump_evidence, stump_table, two_groups
 from tscf.limits import Linked
 from tscf.query import Query
 from tscf.utils.jit import kernel, subroutine
 
 # Higher powers buy fewer points and fewer pieces with a longer change.
-POINTS_POWER, PIECES_POWER = 0.8, 0.7
-# The steepest taper, in root-mean-square steps of the series. Steeper ones save points, but show.
-TAPER_SLOPE = 2.0
+POINTS_POWER, PIECES_POWER = 0.8, 0.5
+# How steep and how curved a taper may be, over the series' mean. More saves points, but shows.
+TAPER_LIMITS = np.array([2.0, 3.0])
 
 Records = NDArray[Any]
 PIECE = np.dtype(
     [*((name, "i8") for name in ("channel", "start", "stop", "donor", "shift")), ("weight", "f8")]
 )
 POINT = np.dtype(
-    [(name, "f8") for name in ("x", "lower", "upper", "slope", "centre", "width", "is_open")]
+    [
+        (name, "f8")
+        for name in ("x", "lower", "upper", "slope", "centre", "width", "price", "is_open")
+    ]
 )
 # `linked` is the next channel of a group, or -1. A code, such as one-hot, is copied, not blended.
-CHANNEL = np.dtype([("scale", "f8"), ("linked", "i8"), ("leader", "i8"), ("is_code", "i8")])
-# The sums that describe a piece, and so a set of them. The last two are the surrogate's terms.
-SQUARES, POINTS, COUNT, STUMPS, LINEAR = range(5)
+CHANNEL = np.dtype([("linked", "i8"), ("leader", "i8"), ("is_code", "i8")])
+# What describes a piece: the cost's three sums, the surrogate's two, and its peak weight.
+SQUARES, POINTS, COUNT, STUMPS, LINEAR, PEAK = range(6)
+SIZES, TERMS = slice(SQUARES, STUMPS), slice(STUMPS, PEAK)
 
 
 class Material(NamedTuple):
@@ -47,7 +52,7 @@ class Material(NamedTuple):
     points: Records  # (C, T) of POINT
     channels: Records  # (C,) of CHANNEL
     donors: Floats  # (B, C, longest), NaN where there is nothing to copy
-    tapers: Floats  # (B, C): the largest step that a taper may add
+    tapers: Floats  # (B, C, 2): the most slope and curvature that a taper may add
     stumps: Floats  # (C, T, bins + 1)
 
 
@@ -58,20 +63,25 @@ def gather(query: Query, chosen: Ints) -> Material:
     points["x"], points["lower"], points["upper"] = x, limits.lower, limits.upper
     # A piece runs across a gap, where no seam can show, but ends at any other frozen point.
     points["is_open"] = limits.editable | query.gaps & limits.editable.any(axis=1, keepdims=True)
-    points["slope"], points["centre"], points["width"], stumps = stump_table(query)
-    channels["scale"], channels["linked"], channels["leader"] = query.scale.T, -1, range(len(x))
+    groups = two_groups(query)
+    points["slope"], points["centre"], points["width"], stumps = stump_table(query, *groups)
+    points["price"] = prices(x, np.concatenate([groups[0], groups[1][:-1]]), query.scale)
+    channels["linked"], channels["leader"] = -1, range(len(x))
     linked = limits.find(Linked)
     for group, codes in zip(linked.groups, linked.codes) if linked else ():
         channels["linked"][group[:-1]], channels["leader"][group] = group[1:], group[0]
         channels["is_code"][group] = codes is not None
-    steps = np.maximum(_typical_step(query.prototypes[chosen], query), _typical_step(x, query))
-    tapers = TAPER_SLOPE * np.maximum(steps, np.maximum(limits.step, 1e-9 * query.scale).T)
+    own = np.maximum(_roughness(query.prototypes[chosen], query), _roughness(x, query))
+    tapers = TAPER_LIMITS * np.maximum(own, np.maximum(3 * limits.step, 1e-9 * query.scale))
     return Material(points, channels, np.ascontiguousarray(query.donors[chosen]), tapers, stumps)
 
 
-def _typical_step(series: Floats, query: Query) -> Floats:
-    counted = ~(query.missing[:, 1:] | query.missing[:, :-1])
-    return np.sqrt((np.diff(series) ** 2 * counted).sum(-1) / np.maximum(counted.sum(-1), 1))
+def _roughness(series: Floats, query: Query) -> Floats:
+    """Return each channel's mean absolute first and second differences, along a last axis."""
+    series = np.where(query.missing, np.nan, series)
+    sizes = (np.abs(np.diff(series, order)) for order in (1, 2))
+    means = [np.nansum(size, -1) / np.maximum((size == size).sum(-1), 1) for size in sizes]
+    return np.stack(means, axis=-1)
 
 
 @subroutine
@@ -79,6 +89,16 @@ def log_cost(squares: Any, points: Any, count: Any) -> Any:
     """Return the logarithm of the cost, from the sums over a set of pieces."""
     logs = np.log(np.abs(squares) + 1e-300) / 2 + POINTS_POWER * np.log(points + 1e-300)
     return logs + PIECES_POWER * np.log(count + 1e-300)
+
+
+@subroutine
+def merit(
+    squares: float, points: float, count: float, progress: float, price: float, most: Floats
+) -> float:
+    """Return the log cost less a price on progress; infinity past the `most` points or pieces."""
+    if count < 0.5 or points > most[0] or count > most[1]:
+        return np.inf
+    return log_cost(squares, points, count) - price * np.log(max(progress, 1e-6))
 
 
 @subroutine
@@ -109,40 +129,61 @@ def trim(piece: Any, material: Material) -> None:
 @subroutine
 def apply(piece: Any, material: Material, out: Floats, sums: Floats) -> None:
     """Write a piece's values into the series `out`, and its sums into `sums`."""
-    points, channels, donors, tapers, stumps = material
+    points, channels, donors, _, stumps = material
     c, start, stop, shift = piece.channel, piece.start, piece.stop, piece.shift
-    squares = size = count = evidence = linear = 0.0
+    squares = size = count = evidence = linear = peak = 0.0
     while c >= 0 and start < stop:
-        weight, rise, fall, scale = 1.0, 1.0, 1.0, channels[c].scale
+        weight = rise = fall = 1.0
         if not channels[c].is_code:
-            weight, taper = piece.weight, tapers[piece.donor, c]
-            first, last = (
-                donors[piece.donor, c, start + shift],
-                donors[piece.donor, c, stop - 1 + shift],
-            )
+            weight, inside = piece.weight, min(2, stop - start - 1)
             if start > 0:
-                rise = _pace(points[c, start - 1].x, points[c, start].x, first, weight, taper)
+                rise = _pace(piece, material, c, start - 1, start, start + inside)
             if stop < points.shape[1]:
-                fall = _pace(points[c, stop].x, points[c, stop - 1].x, last, weight, taper)
+                fall = _pace(piece, material, c, stop, stop - 1, stop - 1 - inside)
         for t in range(start, stop):
             point = points[c, t]
             share = weight * _smoothstep((t - start + 1) * rise) * _smoothstep((stop - t) * fall)
             value = point.x + share * (donors[piece.donor, c, t + shift] - point.x)
             out[c, t] = value = min(max(value, point.lower), point.upper)
-            squares += ((value - point.x) / scale) ** 2
+            squares += point.price * (value - point.x) ** 2
+            peak = max(peak, share)
             linear += point.slope * (value - point.x)
             evidence += stump_evidence(stumps, c, t, value - point.centre, point.width)
         size, count, c = size + stop - start, count + 1, channels[c].linked
     sums[SQUARES], sums[POINTS], sums[COUNT] = squares, size, count
-    sums[STUMPS], sums[LINEAR] = evidence, linear
+    sums[STUMPS], sums[LINEAR], sums[PEAK] = evidence, linear, peak
 
 
 @subroutine
-def _pace(outside: float, edge: float, donor: float, weight: float, taper: float) -> float:
-    """Return one over a taper's length. Where x itself jumps, the gap may need no closing."""
-    change = weight * (donor - edge)
-    # A smoothstep is 1.5 times as steep in its middle as on average.
-    return min(1.0, taper / (1.5 * min(abs(change), abs(edge + change - outside))))
+def _pace(piece: Any, material: Material, c: int, outer: int, edge: int, inner: int) -> float:
+    """Return one over the length of the taper at an `edge`."""
+    points, donors, donor = material.points, material.donors, piece.donor
+    slope, curvature = material.tapers[donor, c, 0], material.tapers[donor, c, 1]
+    change = piece.weight * (donors[donor, c, edge + piece.shift] - points[c, edge].x)
+    further = piece.weight * (donors[donor, c, inner + piece.shift] - points[c, inner].x)
+    gap, jump = abs(change), points[c, edge].x - points[c, outer].x
+    # The two may cross at the edge and part just inside it. But a jump of x's own may go at once.
+    if abs(points[c, inner].x - points[c, edge].x) < 6 * slope:
+        gap = max(gap, abs(further))
+    if abs(jump) > 3 * slope:
+        gap = min(gap, max(abs(jump + change) - slope, 0.0))
+    # A smoothstep of height h and length n has a slope of 1.5 h / n, and a curvature of 6 h / n**2.
+    return min(1.0, slope / (1.5 * gap), np.sqrt(curvature / (6 * gap)))
+
+
+@subroutine
+def misfit(piece: Any, shift: int, material: Material) -> float:
+    """Return the mean squared gap between x and the shifted donor, just outside the piece."""
+    points, donors, c = material.points, material.donors, piece.channel
+    reach, total, count = 2 + min((piece.stop - piece.start) // 4, 6), 0.0, 0
+    for k in range(2 * reach):
+        t = piece.start - 1 - k // 2 if k % 2 else piece.stop + k // 2
+        if 0 <= t < points.shape[1] and 0 <= t + shift < donors.shape[2]:
+            total, count = (
+                total + (donors[piece.donor, c, t + shift] - points[c, t].x) ** 2,
+                count + 1,
+            )
+    return total / count
 
 
 @subroutine
@@ -150,12 +191,37 @@ def _smoothstep(share: float) -> float:
     return 1.0 if share >= 1 else share * share * (3 - 2 * share)
 
 
-@kernel
-def blend(pieces: Records, sets: Bools, material: Material, batch: Floats, sums: Floats) -> None:
-    """Write each set of pieces into its copy of x in `batch`, and each piece's sums into `sums`.
+def blend(pieces: Records, sets: Bools, material: Material) -> tuple[Floats, Floats]:
+    """Return the series that each row of `sets` makes of the pieces it marks, and `describe`."""
+    batch = np.repeat(np.ascontiguousarray(material.points["x"])[None], len(sets) + 1, axis=0)
+    sums = np.empty((len(pieces), PEAK + 1))
+    _blend(pieces, np.ascontiguousarray(sets), material, batch, sums)
+    return batch[:-1], sums
 
-    Row i of `sets` marks the pieces of series i. The last row of `batch` is for scratch.
-    """
+
+def describe(pieces: Records, material: Material) -> Floats:
+    """Return a row for each piece, with the columns SQUARES to PEAK."""
+    return blend(pieces, np.zeros((0, len(pieces)), dtype=bool), material)[1]
+
+
+def whole_donors(material: Material, count: int) -> Records:
+    """Return a piece for each run of points that one of the first donors can replace."""
+    points, leaders, donors = material.points, material.channels["leader"], material.donors
+    length = min(points.shape[1], donors.shape[2])
+    is_shut = np.isnan(donors[:count, :, :length]) | (points["is_open"][:, :length] == 0)
+    for c in np.flatnonzero(leaders != np.arange(len(leaders))):
+        is_shut[:, leaders[c]] |= is_shut[:, c]
+        is_shut[:, c] = True
+    donor, channel, edges = np.nonzero(np.diff(is_shut, prepend=True, append=True))
+    pieces = np.zeros(len(edges) // 2, PIECE)
+    pieces["donor"], pieces["channel"], pieces["weight"] = donor[::2], channel[::2], 1.0
+    pieces["start"], pieces["stop"] = edges[::2], edges[1::2]
+    return pieces
+
+
+@kernel
+def _blend(pieces: Records, sets: Bools, material: Material, batch: Floats, sums: Floats) -> None:
+    """Fill `batch`, whose last row is for scratch, and `sums`."""
     for j in range(len(pieces)):
         piece = pieces[j]
         apply(piece, material, batch[-1], sums[j])

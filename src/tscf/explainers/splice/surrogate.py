@@ -18,16 +18,17 @@ from tscf.query import Query
 from tscf.utils.jit import subroutine
 
 # More bins and more series place the thresholds better, and take longer to count.
-N_BINS, N_SERIES = 24, 32
+N_BINS, N_SERIES = 24, 16
 
 
-def stump_table(query: Query) -> tuple[Floats, Floats, Floats, Floats]:
+def stump_table(
+    query: Query, wanted: Floats, others: Floats
+) -> tuple[Floats, Floats, Floats, Floats]:
     """Return each point's slope, the centre and width of its bins, and the evidence at their edges.
 
     The evidence is zero at x.
     """
     x, scale = query.x, query.scale
-    wanted, others = _thinned(query.prototypes, N_SERIES), _like_x(query)
     means = wanted.mean(axis=0), others.mean(axis=0)
     centre = (means[0] + means[1]) / 2
     width = sum(np.abs(group - centre).mean(axis=0) for group in (wanted, others)) / 2
@@ -82,13 +83,24 @@ class Fit:
             self.weights = weights / sizes
             self.explained = 1 - residual**2 / (self._gains @ self._gains)
 
+    def estimate(self, terms: Floats, measured: Floats, trust: float) -> Floats:
+        """Return the gains of some edits, of which the first were `measured`.
 
-def _like_x(query: Query) -> Floats:
-    """Return x and its nearest reference series that miss the target."""
+        Those are drawn toward the guess, which does not depend on the model's seed. The rest are
+        guessed, less a doubt.
+        """
+        gains, n = terms @ self.weights, len(measured)
+        gains[n:] -= (1 - self.explained) * (np.abs(gains[n:]) + np.abs(measured).sum() / max(n, 1))
+        gains[:n] += (1 - trust * self.explained) * (measured - gains[:n])
+        return gains
+
+
+def two_groups(query: Query) -> tuple[Floats, Floats]:
+    """Return some prototypes; and the nearest series that miss the target, with x last."""
     rows = query.goal.parts[0].model.rows[query.goal.reference <= 0]
     series = query.reference(_thinned(rows, 8 * N_SERIES))
     nearest = np.argsort(distances(series, query))[: min(N_SERIES, len(query.prototypes))]
-    return np.concatenate([series[nearest], query.x[None]])
+    return _thinned(query.prototypes, N_SERIES), np.concatenate([series[nearest], query.x[None]])
 
 
 def distances(series: Floats, query: Query) -> Floats:
