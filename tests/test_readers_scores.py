@@ -12,6 +12,7 @@ from catboost import CatBoostClassifier, CatBoostRegressor
 from made_up import assert_flips, bumps
 from scipy.sparse import csr_matrix
 from sklearn import ensemble, impute, linear_model, svm
+from sklearn.base import clone
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.cross_decomposition import PLSRegression
 from sklearn.decomposition import PCA
@@ -312,10 +313,11 @@ def test_what_is_no_sum_is_refused_by_name(model, y, why):
         read(fitted(model, X, y), X)
 
 
+@pytest.mark.parametrize("wrap", [clone, OneVsRestClassifier])
 @pytest.mark.parametrize("pos_label", [0, 1])
 @pytest.mark.parametrize("threshold", [0.1, 0.2, 0.3, 0.7, 0.9])
-def test_votes_exactly_on_a_moved_threshold_go_where_predict_sends_them(threshold, pos_label):
-    inner = fitted(ensemble.RandomForestClassifier(10), X, Y)
+def test_votes_exactly_on_a_moved_threshold_go_where_predict_sends_them(threshold, pos_label, wrap):
+    inner = wrap(ensemble.RandomForestClassifier(10, random_state=0))
     model = FixedThresholdClassifier(inner, threshold=threshold, pos_label=pos_label).fit(X, Y)
     copy, rows = read(model, X), np.concatenate([X, UNSEEN])
     tied = rows[copy.clear_winners(rows) < 0]

@@ -75,7 +75,7 @@ def read_one_vs_rest(ensemble: Any, read: ReadMember) -> ScoreModel:
     members = [read(estimator) for estimator in ensemble.estimators_]
     first, identity = members[0], np.eye(len(members))
     if len(members) == 1:
-        return replace(first.model, exact=np.zeros_like(first.model.exact))
+        return first.model
     if first.model.is_probability:
         model = _sum(ensemble, members, [np.outer([0, 1], row) for row in identity])
         if len({len(member.model.forest.roots) for member in members}) > 1:

@@ -14,7 +14,7 @@ from tscf.data.arrays import Bools, Floats
 from tscf.models.predictor import Predictor
 from tscf.models.trees.estimators import EXACT_SHARES
 from tscf.models.trees.preprocessing import Preprocessing
-from tscf.models.trees.readers.parsed import unsupported
+from tscf.models.trees.readers.parsed import lineage, unsupported
 from tscf.models.trees.score_model import ScoreModel
 from tscf.models.trees.wrappers import Unwrapped
 
@@ -46,11 +46,13 @@ def move_boundary(
         cut, sign = _bisect(lambda tried: is_second(1 - tried, tried), ends, wrapper)
         boundary, takes_tie = cut, True
         if model.is_probability:
-            # A forest counts the first class's votes itself, and 1 / 10 is more than 1 - 9 / 10.
             n_shares = EXACT_SHARES * len(model.forest.roots)
             count = round(cut * n_shares)
-            boundary = 2 * cut - 1
-            takes_tie = is_second([(n_shares - count) / n_shares], [count / n_shares])[0]
+            first, second = (n_shares - count) / n_shares, count / n_shares
+            # A forest counts the first class's votes itself, and 1 / 10 is more than 1 - 9 / 10.
+            if "sklearn.OneVsRestClassifier" in lineage(parts.estimator):
+                first = 1 - second
+            boundary, takes_tie = 2 * cut - 1, is_second([first], [second])[0]
         elif is_share:
             steepness, precision = logistic_curve(parts.estimator, model, steps)
             if not 0 < cut < 1:
