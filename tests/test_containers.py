@@ -116,9 +116,15 @@ def test_frames_with_a_time_index_need_no_channels_last():
 
 
 def test_y_shows_when_tables_are_flattened_the_wrong_way():
-    with pytest.raises(ValueError, match="channels_last=True"):
-        X, y = bumps(40, 3, 8, n_classes=4, noise=0.2)
-        Blend(LogisticRegression().fit(flat(X.swapaxes(1, 2)), y), (long_table(X), y))
+    X = np.random.default_rng(0).normal(size=(40, 3, 8))
+    y = X[:, 0].mean(axis=1) > 0
+    for model, advice in (
+        (LogisticRegression().fit(flat(X.swapaxes(1, 2)), y), "channels_last=True"),
+        (lambda batch: batch[:, :, 0].mean(axis=1) > 0, "channels_last=True"),
+        (LogisticRegression().fit(flat(X[:, [1, 2, 0]]), y), "Sort the table's columns"),
+    ):
+        with pytest.raises(ValueError, match=advice):
+            Blend(model, (long_table(X), y))
 
 
 def test_xarray_is_matched_by_coordinates_and_comes_back_as_it_came():
@@ -209,6 +215,61 @@ def test_lag_columns_are_channels(Explainer, interleaved):
 def test_other_columns_are_one_channel(names):
     table = pd.DataFrame(X[:, 0, :4], columns=names)
     assert Blend(LogisticRegression().fit(table, y), table).explain(table[:1]).axes.grid == (1, 4)
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    ["{}_{}", "{}(t-{})", "{}[{}]", "lag{1}_{0}", "t{1}_{0}", "{}_{}h", "{}_lag_{}h", "{} lag{}"],
+)
+def test_each_common_spelling_of_lags_is_read(pattern):
+    names = [pattern.format(name, lag) for name in ("temp", "co2", "var1") for lag in range(8)]
+    table = pd.DataFrame(flat(X), columns=names)
+    result = Blend(forest(table, y), table).explain(table.iloc[0])
+    assert result.axes.channels == ("temp", "co2", "var1")
+    np.testing.assert_array_equal(result.axes.to_grid(result.original), X[0])
+
+
+@pytest.mark.parametrize(
+    ("names", "channels", "length"),
+    [
+        (["a", "a_lag1", "a_lag2", "b", "b_lag1", "b_lag2"], ("a", "b"), 3),
+        (["hr_0", "hr_1", "hr_2", "age", "pm10", "pm25"], ("hr", "age", "pm10", "pm25"), 3),
+        ([f"sales_{year}_0{month}" for year in (2021, 2022) for month in (1, 2, 3)], (0,), 6),
+        (pd.MultiIndex.from_product([range(3), ["a", "b"]]), ("a", "b"), 3),
+    ],
+)
+def test_other_mixes_of_columns(names, channels, length):
+    table = pd.DataFrame(X[:, 0, :6], columns=names)
+    axes = Blend(forest(X[:, 0, :6], y), table).explain(table.iloc[0]).axes
+    assert (axes.channels, len(axes.times)) == (channels, length)
+
+
+def test_a_long_table_reaches_a_model_of_named_flat_columns_by_name():
+    wide = pd.DataFrame(flat(X), columns=[f"{name}_{t}" for name in SENSORS for t in range(8)])
+    model = LogisticRegression().fit(wide.sort_index(axis=1), y)
+    assert_expected(Blend(model, long_table()).explain_batch(long_table()[:8])[0])
+
+
+def test_unsorted_whole_number_times_are_refused_in_x_too():
+    table = pd.concat([pd.DataFrame(x.T, columns=SENSORS) for x in X], keys=range(40))
+    with pytest.raises(ValueError, match="unsorted"):
+        Blend(MODEL, table).explain(table.loc[0][::-1])
+
+
+def test_constraints_follow_labels_or_refuse_where_orders_differ():
+    explainer, x = Blend(MODEL, long_table()), frames()[0]
+    cap = pd.Series([0.0] * 2 + [9.0] * 6, x.index)[::-1]
+    change = explainer.explain(x, constraints=Constraints(max_change={"amps": cap})).change
+    assert (change[1] != 0).tolist() == [False] * 2 + [True] * 6
+    with pytest.raises(ValueError, match="another order"):
+        explainer.explain(x[SENSORS[::-1]], constraints=Constraints(max_change=[9, 9, 0]))
+
+
+def test_an_unchanged_large_integer_comes_back_as_it_was():
+    stamped = long_table().assign(stamp=1_700_000_000_000_000_001)
+    explainer = Blend(lambda t: t["temp"].groupby(level=0).mean() - 0.5, stamped)
+    back = explainer.explain(stamped.loc["pump 0"]).to_input()
+    assert (back["stamp"] == 1_700_000_000_000_000_001).all()
 
 
 def test_one_channel_name_overrides_what_looks_like_lags():
@@ -319,6 +380,13 @@ def test_padding_is_found_untouched_and_never_copied(at_start):
         assert result.counterfactual[result.original != 0].min() >= data[data != 0].min()
     assert not Blend(masked_mean, data, pad_value=None).explain(data[0]).missing.any()
     assert Blend(masked_mean, data[7::8], pad_value=0).explain(data[0]).missing.sum() == 14
+
+
+def test_a_real_step_never_becomes_padding():
+    data = np.where(padded() == 0, 0, np.round(2 * padded() - 6.5) // 2 * 2 + 1)[:, :1]
+    explainer = Blend(lambda b: b.sum(axis=(1, 2)) + 0.5, data, pad_value=0)
+    for result in explainer.explain_batch(data[:10]):
+        np.testing.assert_array_equal(result.counterfactual == 0, result.original == 0)
 
 
 def test_a_value_that_also_occurs_inside_is_no_padding():

@@ -120,6 +120,14 @@ def test_a_label_that_names_no_channel_is_an_error():
         (pd.Index(list("lkjihgfedcba")), ("j", "g"), range(2, 5)),
         (pd.Index(np.arange(12) / 10), (0.25, 0.55), range(3, 6)),
         (pd.RangeIndex(2000, 2012), (2004, 2006), range(4, 6)),
+        (pd.Index(0.3 * np.arange(12)), (0.9, 1.8), range(3, 6)),
+        (pd.RangeIndex(-11, 1), (-6, 0), range(5, 11)),
+        (pd.date_range("2024-05-01", periods=12), (datetime.date(2024, 5, 9), None), range(8, 12)),
+        (
+            pd.date_range("2024", periods=12, freq="2h").astype("timestamp[s][pyarrow]"),
+            ("18:00", "24:00"),
+            range(9, 12),
+        ),
         (pd.RangeIndex(2000, 2012), (4, 7), range(4, 7)),
     ],
 )

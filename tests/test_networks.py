@@ -231,7 +231,7 @@ def test_keras_masking_a_fixed_batch_size_and_state():
     model = keras.Sequential([keras.Input(batch_shape=(32, 6, 2)), *layers])
     middle = np.median(model.predict_on_batch(turned[:32]))
     state = recurrent.states[0].numpy().copy()
-    explainer = Blend(model, turned[:10], channels_last=True, output="values")
+    explainer = Blend(model, turned[:10], output="values")
     result = explainer.explain(turned[0], output_range=(middle + 0.01, None))
     np.testing.assert_array_equal(recurrent.states[0].numpy(), state)
     recurrent.reset_state()

@@ -1,6 +1,7 @@
 """What a model's output means is read from the model and y. Doubt is an error, never a guess."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from made_up import Blend, bumps
 from scipy.special import expit, softmax
@@ -44,6 +45,7 @@ def query_of(model, data, x, **options):
         (lambda batch: batch.mean(axis=1) - 0.4, (X, X.mean(axis=1))),
         (lambda batch: 60 + batch.sum(axis=1), X),
         (lambda batch: 60 + batch.sum(axis=1), (X, np.arange(60))),
+        (lambda batch: 60 + batch.sum(axis=1), (X, y)),
         (LinearRegression().fit(X, y), X),
         (sigmoids, X),
         (sigmoids, (X, sigmoids(X) > 0.5)),
@@ -75,6 +77,15 @@ def test_the_option_settles_what_is_in_doubt():
             Blend(model, X, output=output)
     with pytest.raises(ValueError, match="output must be one of"):
         Blend(LINEAR, X, output="scores")
+
+
+def test_columns_are_named_by_a_dataframe_and_y_exposes_another_order():
+    words = np.array(["ok", "alarm"])[y]
+    named = Blend(lambda b: pd.DataFrame(LINEAR.predict_proba(b), columns=["ok", "alarm"]), X)
+    assert named.explain(X[0]).label == "alarm"
+    for call in (LINEAR.predict_proba, LINEAR.decision_function):
+        with pytest.raises(ValueError, match=r"output is for \['alarm', 'ok'\]"):
+            Blend(call, (X, words))
 
 
 def test_y_may_lack_a_class_that_the_model_has():

@@ -1,9 +1,7 @@
 """What a counterfactual may change, as the user states it."""
 
-import datetime
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -11,10 +9,10 @@ from numpy.typing import ArrayLike
 
 from tscf import limits
 from tscf.data.arrays import Bools, Floats, read_only
-from tscf.data.axes import Axes
+from tscf.data.axes import Axes, Series
 from tscf.data.containers import as_pandas
-from tscf.data.names import is_default, is_text, is_time_like
 from tscf.data.reference import Reference
+from tscf.data.windows import in_window, is_window, window_error
 from tscf.limits import Constraint, Limits
 from tscf.utils.options import check_limit
 
@@ -92,8 +90,8 @@ class Constraints:
         self._set(
             "linked_channels", (groups,) if is_one_group else tuple(map(_as_channels, groups))
         )
-        if self.window is not None and not _is_window(self.window):
-            raise _window_error(self.window)
+        if self.window is not None and not is_window(self.window):
+            raise window_error(self.window)
         if self.editable is not None and not np.size(self.editable):  # type: ignore[arg-type]
             self._set("editable", None)
         for name in ("max_channels", "max_stretches", "max_points"):
@@ -132,10 +130,13 @@ class Constraints:
             and (not isinstance(value, tuple | dict | bool | np.bool_) or value)
         ]
 
-    def resolve(self, x: Floats, axes: Axes, missing: Bools, reference: Reference) -> Limits:
+    def resolve(self, x: Floats, series: Series, missing: Bools, reference: Reference) -> Limits:
         """Return the limits round `x`, whose `missing` points hold no value and never change."""
+        axes = series.axes
+        if series.source is not None and series.source.cells is not None:
+            self._check_positions(series)
         derived = {axes.channel_number(c, "derive"): f for c, f in (self.derive or {}).items()}
-        may_move = self._editable(axes) & ~missing
+        may_move = self._editable(axes, reference.reader.any_length) & ~missing
         box = self._box(x, axes, may_move, missing, reference)
         is_searched = ~np.isin(np.arange(len(x)), list(derived))[:, None]
         editable = may_move & is_searched
@@ -148,6 +149,15 @@ class Constraints:
         step = np.where(np.isnan(asked), is_whole, asked)[:, None]
         inferred = np.where(np.isnan(asked), is_whole, 0.0)[:, None]
         rules = [box, *self._further_rules(x, axes, missing, reference, step)]
+        pad = reference.pad_value
+        # Only rounding or clipping can land on the pad value exactly.
+        if (
+            pad is not None
+            and ((step > 0) | (box.lower == pad) | (box.upper == pad))[:, ~missing[0]]
+            .all(axis=0)
+            .any()
+        ):
+            rules.insert(1 + bool(step.any()), limits.NoPadding(x, pad))
         rules += [limits.Derived(x, axes.channels, derived, ~missing)] if derived else []
         return Limits(
             x,
@@ -159,6 +169,18 @@ class Constraints:
             tuple(rules),
             limits.Step(x, inferred) if inferred.any() else None,
         )
+
+    def _check_positions(self, series: Series) -> None:
+        """Refuse a plain array where it could follow the order of x or that of the data."""
+        for name in self.given if any(series.reordered) else ():
+            if isinstance(given := getattr(self, name), np.ndarray):
+                values = series.axes.broadcast(given, name, by_channel=name in ("step", "max_rate"))
+                varies = (values != values[:1]).any(), (values != values[:, :1]).any()
+                if np.logical_and(series.reordered, varies).any():
+                    raise ValueError(
+                        f"{name} has no labels, and x is in another order than the data. Give it "
+                        "as a dict or a labelled object, or put x in the data's order."
+                    )
 
     def _box(
         self, x: Floats, axes: Axes, editable: Bools, missing: Bools, reference: Reference
@@ -179,7 +201,7 @@ class Constraints:
             lower, upper = np.where(direction > 0, x, lower), np.where(direction < 0, x, upper)
         return limits.Box(x, np.where(editable, lower, x), np.where(editable, upper, x))
 
-    def _editable(self, axes: Axes) -> Bools:
+    def _editable(self, axes: Axes, any_length: bool) -> Bools:
         editable = np.ones(axes.grid, dtype=bool)
         if self.editable is not None:
             editable &= self._spread("editable", axes, 1) > 0
@@ -188,7 +210,7 @@ class Constraints:
         for channel in self.frozen_channels:
             editable[axes.channel_number(channel, "frozen_channels")] = False
         if self.window is not None:
-            editable &= _in_window(self.window, axes.times)
+            editable &= in_window(self.window, axes.times, any_length)
         return editable
 
     def _further_rules(
@@ -226,10 +248,11 @@ class Constraints:
             )
         codes, shared = [], np.zeros(x.shape, dtype=bool)
         for group in groups:
-            is_code = (step[group] > 0).all()
+            is_code = ((step[group, 0] > 0) | reference.is_whole[group]).all()
             codes.append(reference.combinations(tuple(group)) if is_code else None)
             for channel in () if is_code else group:
-                shared[channel] = np.isin(x[channel], reference.observed[:, channel])
+                values, counts = np.unique(reference.observed[:, channel], return_counts=True)
+                shared[channel] = np.isin(x[channel], values[counts > 1])  # x may be in the data.
         return limits.Linked(x, groups, tuple(codes), shared)
 
     def _spread(self, name: str, axes: Axes, default: Any) -> Floats:
@@ -242,22 +265,21 @@ class Constraints:
     def _keep_values(self, name: str, allowed: str, is_allowed: Any) -> None:
         def checked(given: Any) -> Any:
             message = f"{name} must hold {allowed}, with no NaN; got "
+            table = as_pandas(given)
             try:
-                values = np.array(given, dtype=float)
+                values = np.array(given if table is None else table, dtype=float)
             except (TypeError, ValueError):
                 raise ValueError(f"{message}{given!r}.") from None
             if not is_allowed(values).all():
                 raise ValueError(f"{message}{values[~is_allowed(values)].flat[0]}.")
-            return values
+            # A labelled object keeps its labels, which say where each value belongs.
+            return values if table is None else table.astype(float)
 
         given = getattr(self, name)
         if isinstance(given, Mapping):
             self._set(name, {channel: checked(value) for channel, value in given.items()})
         elif given is not None:
-            # A labelled object keeps its labels, which say where each value belongs.
-            table = as_pandas(given)
-            values = checked(given if table is None else table)
-            self._set(name, values if table is None else table.astype(float))
+            self._set(name, checked(given))
 
 
 def _is_several(channels: Any) -> bool:
@@ -266,66 +288,6 @@ def _is_several(channels: Any) -> bool:
 
 def _as_channels(channels: Any) -> tuple[Any, ...]:
     return () if channels is None else tuple(channels) if _is_several(channels) else (channels,)
-
-
-def _is_window(window: Any) -> bool:
-    if not isinstance(window, tuple | list | np.ndarray) or len(window) != 2:
-        return False
-    if not all(end is None or isinstance(end, Integral) for end in window):
-        return all(np.ndim(end) == 0 for end in window)
-    return bool(0 <= (window[0] or 0) < (np.inf if window[1] is None else window[1]))
-
-
-def _window_error(window: Any) -> ValueError:
-    return ValueError(
-        "window must be (start, stop): integers with 0 <= start < stop, or time labels of x; "
-        f"got {window!r}."
-    )
-
-
-def _in_window(window: Any, times: Any) -> Bools:
-    """Mark the steps in a window. Integers are positions wherever they can be."""
-    start, stop = window
-    steps = np.arange(len(times))
-    if all(end is None or isinstance(end, Integral) for end in window):
-        if (start or 0) < len(times) and (stop or 0) <= len(times):
-            return (steps >= (start or 0)) & (steps < (stop or len(times)))
-        first, last = np.asarray(times)[[0, -1]]
-        ends = [end for end in window if end is not None]
-        if is_default(times) or not (isinstance(first, Real) and first <= min(ends) <= last):
-            raise ValueError(f"window={window} runs past the series' length, {len(times)}.")
-    if is_default(times):
-        raise _window_error(window)
-    try:
-        inside = _between_labels(start, stop, times)
-    except (KeyError, TypeError, ValueError) as error:
-        raise ValueError(f"window={window} does not fit x's times, {times[0]!r}: {error}") from None
-    if not inside.any():
-        raise ValueError(f"window={window} holds none of x's times, {times[0]} to {times[-1]}.")
-    return inside
-
-
-def _between_labels(start: Any, stop: Any, times: Any) -> Bools:
-    if is_text(times):  # Names have no order but their own.
-        values = np.arange(len(times))
-        start, stop = (None if end is None else times.get_loc(end) for end in (start, stop))
-    elif is_time_like(times) and times.dtype.kind != "m" and _is_time_of_day(start or stop):
-        values = (times if times.dtype.kind == "M" else times.to_timestamp()).time
-        start, stop = (
-            end and datetime.time.fromisoformat(str(end).zfill(5)) for end in (start, stop)
-        )
-        if start and stop and stop < start:  # It runs over midnight.
-            return (values >= start) | (values < stop)
-    else:
-        values = times
-    inside = np.ones(len(times), dtype=bool)
-    if start is not None:
-        inside &= np.asarray(values >= start)
-    return inside if stop is None else inside & np.asarray(values < stop)
-
-
-def _is_time_of_day(end: Any) -> bool:
-    return isinstance(end, datetime.time) or (isinstance(end, str) and ":" in end[:3])
 
 
 def _check_order(lower: Any, upper: Any) -> None:

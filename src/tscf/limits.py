@@ -79,6 +79,20 @@ class Step(Constraint):
 
 
 @dataclass(frozen=True, eq=False)
+class NoPadding(Constraint):
+    """No step comes to hold the pad value in all channels, which would shorten the series."""
+
+    name = "pad_value"
+    value: float
+
+    def allows(self, batch: Floats) -> Bools:
+        return _all(self.project(batch) == batch)
+
+    def project(self, batch: Floats, limits: Any = None) -> Floats:
+        return np.where((batch == self.value).all(axis=1, keepdims=True), self.x, batch)
+
+
+@dataclass(frozen=True, eq=False)
 class _Count(Constraint):
     """At most `most` parts of the series change. Projecting keeps those that change most."""
 

@@ -153,6 +153,8 @@ class Query:
         if not len(series):
             return np.zeros(0, dtype=bool)
         trials = (self.x + (series - self.x) / (1 + level))[:, None] + self._jitters
+        if self.constraints.rounding is not None:  # The model may take nothing but whole numbers.
+            trials = self.constraints.rounding.nearest(trials)
         met = part.is_met(trials.reshape(-1, *self.x.shape))
         return np.asarray(met.reshape(len(series), -1).all(axis=1))
 

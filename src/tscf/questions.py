@@ -61,7 +61,8 @@ class Setting:
     def reader(self) -> SeriesReader:
         """Reads series by the data's names or, if it has none, by the model's."""
         reader, columns = self.reference.reader, self.model.layout.columns
-        return replace(reader, columns=columns) if reader.columns is None else reader
+        is_unnamed = self.reference.container == "array" and columns is not None
+        return replace(reader, columns=columns) if is_unnamed else reader
 
     def read(self, x: Any, *, batch: bool = False) -> list[Series]:
         """Check one series, or a batch."""
@@ -119,7 +120,7 @@ class Setting:
         if requests[0].output_range is not None:
             RangeTarget(self.model.of_values, requests[0].output_range)
         for series, *_, rules, _ in {id(r.constraints): r for r in reversed(requests)}.values():
-            rules.resolve(self.filled(series), series.axes, self.missing(series), self.reference)
+            rules.resolve(self.filled(series), series, self.missing(series), self.reference)
 
     def missing(self, series: Series) -> Bools:
         """Mark the points of a series that hold no value."""
@@ -165,7 +166,7 @@ class Setting:
             prototype_rows=rows,
             prototype_robustness=read_only(goal.reference[parts[0].is_prototype]),
             donors=donors,
-            constraints=constraints.resolve(x, series.axes, missing, self.reference),
+            constraints=constraints.resolve(x, series, missing, self.reference),
             required=self.robustness if output_range is None else 0.0,
             rng=np.random.default_rng(self.seed),
             budget=budget,

@@ -162,7 +162,10 @@ def _result(
         status = "optimal" if is_proved and is_firm else "found"
     else:
         status = "infeasible" if found.status == "infeasible" else "not_found"
-        meta["reason"] = reason = _reason(found, broken, met[:, 0])
+        reason = _reason(found, broken, met[:, 0])
+        if (pad := setting.reference.pad_value) is not None:
+            reason += f" Steps of {pad:g} are padding; pass pad_value=None if they are readings."
+        meta["reason"] = reason
     rows = found.prototypes if found.prototypes is not None else [p.row for p in found.pieces]
     source = series.source
     if source is not None and met.shape[1] > 1:

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tscf.data.arrays import Floats, Ints
+from tscf.data.arrays import Floats, Ints, is_pandas
+from tscf.data.columns import grid_of_columns
 from tscf.data.containers import Source, as_pandas
-from tscf.data.names import grid_of_columns, is_default, match
+from tscf.data.names import is_default, match
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,6 +90,8 @@ class Axes:
             for channel, value in given.items():
                 if np.shape(value) not in [()] + [(length,)] * (not by_channel):
                     raise ValueError(f"{name}[{channel!r}] has shape {np.shape(value)}.")
+                if is_pandas(value):
+                    value = self._ordered(value.to_numpy(float)[None], None, value.index, name)
                 spread[self.channel_number(channel, name)] = value
             return spread
         values = self._labelled(given, name)
@@ -170,6 +173,16 @@ class Series(NamedTuple):
     axes: Axes
     name: Any = None
     source: Source | None = None
+
+    @property
+    def reordered(self) -> tuple[bool, bool]:
+        """Whether its channels, and its times, came in another order than the data's."""
+        cells = self.source and self.source.cells
+        if cells is None:
+            return False, False
+        if self.axes.positions is not None:
+            return (bool((np.diff(self.axes.from_grid(cells).ravel()) < 0).any()),) * 2
+        return bool((np.diff(cells[:, 0]) < 0).any()), bool((np.diff(cells[0]) < 0).any())
 
 
 def _broadcasts(shape: tuple[int, ...], full: tuple[int, ...]) -> bool:

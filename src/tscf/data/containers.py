@@ -62,6 +62,9 @@ class Source(NamedTuple):
         table = as_pandas(self.template)
         frame = table.to_frame() if table.ndim == 1 else table
         present = (self.cells >= 0) & ~np.isnan(grid)
+        # What has not changed is not written, because float64 cannot hold every large integer.
+        held = frame.to_numpy(na_value=np.nan).ravel()[self.cells[present]]
+        present[present] = held.astype(float) != grid[present]
         rows, numbers = np.divmod(self.cells[present], frame.shape[1])
         values, dtypes = grid[present], set(frame.dtypes)
         if len(dtypes) == 1 and isinstance(dtype := dtypes.pop(), np.dtype):
@@ -112,7 +115,9 @@ def native_frame(values: Any) -> Any:
         return None
     import narwhals as nw
 
-    frame = nw.from_native(values, eager_only=True, pass_through=True)
+    frame = nw.from_native(values, pass_through=True)
+    if isinstance(frame, nw.LazyFrame):
+        raise ValueError("The table is lazy. Call collect() on it first.")
     return frame if isinstance(frame, nw.DataFrame) else None
 
 
@@ -142,7 +147,8 @@ def as_pandas(values: Any) -> Any:
         flat = values.squeeze([name for name in values.dims[:-2] if values.sizes[name] == 1])
         return flat.to_pandas() if flat.ndim in (1, 2) else None
     if isinstance(values, Mapping):
-        return pd.DataFrame(dict(values))
+        is_row = all(map(np.isscalar, values.values()))
+        return pd.Series(dict(values)) if is_row else pd.DataFrame(dict(values))
     if isinstance(values, list | tuple):
         return pd.concat(values, axis=1, sort=False) if values[0].ndim == 1 else None
     if (frame := native_frame(values)) is not None:
@@ -172,7 +178,7 @@ def _from_pandas(table: Any, template: Any) -> Any:
     if is_xarray(template):
         return template.copy(data=table.to_numpy().reshape(template.shape))
     if isinstance(template, Mapping):
-        return {name: column.to_numpy() for name, column in table.items()}
+        return {name: part if table.ndim == 1 else part.to_numpy() for name, part in table.items()}
     if isinstance(template, list | tuple):
         return type(template)(
             new.rename(old.name) for old, (_, new) in zip(template, table.items())

@@ -8,16 +8,8 @@ import numpy as np
 
 from tscf.data.arrays import Ints
 
-# "temp_3", "temp lag3" and "temp_t-3" are step 3 of a channel. "08:15" is not.
-LAG_COLUMN = re.compile(r"([^\W\d].*?)(?:[_ .]?lag[_ ]?|[_ .]t[-+]?|[_ .-])?(?<![\d:])(\d+)")
-
-# These spell the times of one channel: "t3" or "08:15", and "Jan 2024" or "mon_8".
+# These spell the times of one channel, as "t3" and "08:15" do.
 STEP_COLUMN = re.compile(r"t[_ ]?[-+]?\d+|\d\d?:\d\d(:\d\d)?")
-CALENDAR_WORD = re.compile(
-    r"(jan|feb|mar|apr|may|jun|jul|aug|sept?|oct|nov|dec|mon|tue|wed|thu|fri|sat|sun|q[1-4])"
-    r"(uary|ruary|ch|il|e|y|ust|tember|ober|ember|day|sday|nesday|rsday|urday)?",
-    re.IGNORECASE,
-)
 
 
 def is_default(labels: Any) -> bool:
@@ -90,40 +82,13 @@ def check_times(times: Any, name: str) -> None:
     if times.is_monotonic_increasing:
         return
     if is_text(times):
+        numbers = [
+            tuple(map(int, re.findall(r"\d+", time))) for time in times if are_steps(times[:2])
+        ]
+        if numbers and numbers == sorted(numbers):
+            return
         raise ValueError(
             f"{name} has times that are text, such as {times[0]!r}, and unsorted as text. "
             "Convert them with pd.to_datetime or pd.to_numeric, then call sort_index()."
         )
     raise ValueError(f"{name} has unsorted times. Call sort_index() first.")
-
-
-def grid_of_columns(columns: Any, channels_last: bool) -> tuple[tuple[Any, ...], Any, Ints] | None:
-    """Return the channels and times that a wide table's columns spell, if there are several.
-
-    The third item is each ``(C, T)`` point's column, or -1 for a lag that a channel does not have.
-    """
-    import pandas as pd
-
-    if columns.nlevels == 2:
-        pairs = [pair[::-1] if channels_last else pair for pair in columns]
-        times = columns.unique(0 if channels_last else 1)
-    else:
-        found = [isinstance(label, str) and LAG_COLUMN.fullmatch(label) for label in columns]
-        sizes = Counter(lag[1] for lag in found if lag)
-        if sum(size > 1 for size in sizes.values()) < 2 or all(map(CALENDAR_WORD.fullmatch, sizes)):
-            return None
-        longest = sizes.most_common(1)[0][0]
-        steps = [int(lag[2]) for lag in found if lag and lag[1] == longest]
-        every = {int(lag[2]) for lag in found if lag and sizes[lag[1]] > 1}
-        # Lags that count down are in the order of time already.
-        times = pd.Index(sorted(every, reverse=steps == sorted(steps, reverse=True)))
-        pairs = [
-            (lag[1], int(lag[2])) if lag and sizes[lag[1]] > 1 else (label, times[0])
-            for label, lag in zip(columns, found)
-        ]
-    if len(set(pairs)) < len(pairs):
-        raise ValueError(f"data has two columns for {Counter(pairs).most_common(1)[0][0]}.")
-    numbers, channels = pd.factorize(pd.Series([channel for channel, _ in pairs], dtype=object))
-    positions = np.full((len(channels), len(times)), -1)
-    positions[numbers, times.get_indexer([time for _, time in pairs])] = np.arange(len(pairs))
-    return tuple(channels), times, positions

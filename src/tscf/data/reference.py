@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from tscf.data.arrays import Bools, Floats, Ints, channel_spread, is_pandas, to_floats
 from tscf.data.axes import Axes, Series
+from tscf.data.columns import grid_of_columns
 from tscf.data.containers import (
     as_pandas,
     id_name,
@@ -20,7 +21,7 @@ from tscf.data.containers import (
     split_rows,
 )
 from tscf.data.gaps import fill_gaps, find_padding, missing_points, resample
-from tscf.data.names import grid_of_columns, is_default, is_text
+from tscf.data.names import is_default, is_text
 from tscf.data.series import SeriesReader, has_time_rows, refuse_long_columns, table_values
 
 # More channels than this with a single step are far more likely a series in Keras's layout.
@@ -34,6 +35,7 @@ class Habits(NamedTuple):
 
     n_features: int | None = None
     frames_have_time_rows: bool = False
+    arrays_have_time_rows: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,8 +141,11 @@ def read_reference(
     habits: Habits | None = None,
 ) -> Reference:
     """Read ``X`` or ``(X, y)``."""
-    X, y = _split_labels(data)
-    reference = _read_collection(X, channels_last, habits or Habits())
+    (X, y), habits = _split_labels(data), habits or Habits()
+    shape: Any = getattr(X, "shape", ())
+    if habits.arrays_have_time_rows and len(shape) == 3:
+        channels_last |= channel_names is None or len(channel_names) == shape[2]
+    reference = _read_collection(X, channels_last, habits)
     axes = reference.axes
     if channel_names is not None:
         names = tuple(channel_names)
@@ -252,7 +257,7 @@ def _read_each(X: Any, channels_last: bool) -> Reference:
         longest = replace(longest, shape=shape, channels_last=channels_last)
     return Reference(
         given,
-        SeriesReader(longest, columns, is_ragged),
+        SeriesReader(longest, columns, is_ragged, container == "long"),
         container,
         read[0].source.template if read[0].source else None,
         names=None if None in names or (is_default(names) and not id_name(X)) else names,

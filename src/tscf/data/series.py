@@ -43,11 +43,14 @@ class SeriesReader:
         The names of a series' values, if it is a row of a wide table.
     any_length : bool
         Whether series differ in length.
+    has_times : bool
+        Whether any index is one of times, as in a long table, and so must rise.
     """
 
     axes: Axes
     columns: Any = None
     any_length: bool = False
+    has_times: bool = False
 
     def read(self, x: Any, name: str = "x", label: Any = None) -> Series:
         """Check one series, which errors call `name` and results `label`."""
@@ -123,7 +126,7 @@ class SeriesReader:
             order = match(labels, self.columns, name)
         if order is not None:
             table, cells, labels = table.take(order, along), cells.take(order, along), labels[order]
-        elif is_time_like(labels) and self.columns is None:
+        elif (is_time_like(labels) or self.has_times) and self.columns is None:
             check_times(labels, name)
         axes = self._axes_for(table.shape, name)
         if axes.grid == (1, len(labels)) and not is_default(labels):
@@ -140,7 +143,11 @@ class SeriesReader:
         is_lone = len(channels) == table.shape[1] == 1
         if not is_lone and (order := match(table.columns, channels, name, strict=True)) is not None:
             table, cells = table.take(order, axis=1), cells[:, order]
-        if is_time_like(table.index):
+        if (
+            is_time_like(table.index)
+            or self.has_times
+            or str(table.index.name).lower() in TIME_NAMES
+        ):
             check_times(table.index, name)
         elif is_text(self.axes.times) and not self.any_length:
             order = match(table.index, self.axes.times, name)

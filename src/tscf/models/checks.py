@@ -1,5 +1,7 @@
 """Checks that a model is a function of one series, and gets its input the right way round."""
 
+import warnings
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -7,14 +9,16 @@ import numpy as np
 
 from tscf.data.arrays import Floats
 from tscf.data.labels import matching_labels
+from tscf.data.layout import Layout
 from tscf.data.reference import Reference
 from tscf.models.outputs import are_classes
 
 # Scores may differ between batches by this share of their range, as bfloat16 does.
 BATCH_TOLERANCE = 0.02
 N_CHECKED = 8
-# The other orientation is taken for the true one if it gets this much more of y right.
+# Another reading is taken for the true one if it gets this much more of y right, on so many series.
 ACCURACY_GAIN = 0.25
+MIN_COMPARED, MAX_COMPARED = 16, 200
 
 
 def check_alone(model: Any, reference: Reference) -> None:
@@ -38,25 +42,58 @@ def check_alone(model: Any, reference: Reference) -> None:
             )
 
 
-def check_orientation(model: Any, reference: Reference) -> None:
-    """Refuse to turn tables into arrays in an order that y shows to be the wrong one."""
-    y, layout = reference.y, model.layout
-    was_built = reference.times is not None and layout.container in ("array", "wide")
-    if not (was_built and model.classes and y is not None and are_classes(y)):
+def check_against_y(model: Any, reference: Reference) -> None:
+    """Refuse a reading of the model's input or output that y shows to be the wrong one."""
+    y, rows = reference.y, model.rows[:MAX_COMPARED]
+    if y is None or not model.classes or not are_classes(y) or len(rows) < MIN_COMPARED:
         return
-    if min(layout.axes.grid) == 1 or (len(layout.axes.shape) > 1 and np.ptp(layout.axes.grid)):
+    known = np.unique(y).tolist()
+    numbers = {k: n for n, label in enumerate(model.classes) for k in matching_labels(label, known)}
+    truth = np.array([numbers.get(label, -2) for label in y[rows].tolist()])
+    predicted = model.reference_classes[: len(rows)]
+    accuracy = np.mean(predicted == truth)
+    if accuracy > 1 - ACCURACY_GAIN or not numbers:
         return
-    known, rows = np.unique(y).tolist(), model.rows[:200]
-    names = np.array([(matching_labels(label, known) or [None])[0] for label in model.classes])
-    turned = replace(layout.axes, channels_last=not layout.axes.channels_last)
-    scrambled = layout.axes.to_grids(turned.from_grids(reference.given[rows]))
-    as_is, otherwise = (
-        np.mean(names[numbers] == y[rows])
-        for numbers in (model.reference_classes[: len(rows)], model.predict(scrambled))
-    )
-    if otherwise > as_is + ACCURACY_GAIN:
-        order = "time by time" if turned.channels_last else "channel by channel"
-        raise ValueError(
-            f"model gets {as_is:.0%} of y right, but {otherwise:.0%} if the values come {order}. "
-            f"Set channels_last={turned.channels_last}."
+    says = f"model gets {accuracy:.0%} of y right"
+    if model.kind != "labels" and model.classes != list(range(len(model.classes))):
+        best = sum(
+            np.unique(predicted[truth == n], return_counts=True)[1].max() for n in set(truth)
         )
+        if accuracy < ACCURACY_GAIN and best > (1 - ACCURACY_GAIN) * len(rows):
+            raise ValueError(
+                f"{says} if its output is for {model.classes}, in that order, so it is not. Have "
+                "it return its scores in that order, or as a DataFrame with a column a label."
+            )
+    if reference.times is None or model.layout.container not in ("array", "wide"):
+        return
+    for advice, layout in _other_orders(model.layout):
+        try:
+            other = model.class_numbers(model.laid_out(layout).output(reference.given[rows]))
+        except Exception:  # A model that cannot take this order was not trained on it.
+            continue
+        if (otherwise := np.mean(other == truth)) > accuracy + ACCURACY_GAIN:
+            raise ValueError(
+                f"{says}, but {otherwise:.0%} with the values in another order. {advice}"
+            )
+    if (
+        accuracy <= np.bincount(truth[truth >= 0]).max() / len(rows)
+        and model.layout.axes.grid[0] > 1
+    ):
+        warnings.warn(
+            f"{says}, which is no better than chance. Does it take the channels as "
+            f"{list(reference.axes.channels)}? If not, pass a function of the table.",
+            stacklevel=2,
+        )
+
+
+def _other_orders(layout: Layout) -> Iterator[tuple[str, Layout]]:
+    """Yield the other ways in which tables are commonly turned into arrays, with the remedy."""
+    axes = layout.axes
+    if min(axes.grid) == 1 or axes.positions is not None:
+        return
+    turned = replace(axes, shape=axes.shape[::-1], channels_last=not axes.channels_last)
+    yield f"Set channels_last={turned.channels_last}.", replace(layout, axes=turned)
+    ranks = np.argsort(np.argsort(np.array(axes.channels, str)))
+    positions = axes.to_grid(np.arange(np.prod(axes.grid)).reshape(axes.shape))[ranks]
+    advice = "Sort the table's columns by name, as pivot_table does."
+    yield advice, replace(layout, axes=replace(axes, positions=positions))

@@ -79,7 +79,9 @@ def layers_of(model: Any) -> list[Any]:
 def habits(model: Any) -> Habits:
     """Return what a model says about its input."""
     model = getattr(model, "__self__", model)
-    return Habits(getattr(model, "n_features_in_", None), library(model) == "sktime")
+    return Habits(
+        getattr(model, "n_features_in_", None), library(model) == "sktime", _reads_time_first(model)
+    )
 
 
 def masking_value(model: Any) -> float | None:
@@ -106,6 +108,17 @@ def check_fitted(model: Any) -> None:
     is_estimator = isinstance(model, BaseEstimator) and hasattr(model, "fit")
     if fitted is None and is_estimator and not hasattr(model, "classes_"):
         check_is_fitted(model)
+
+
+def _reads_time_first(model: Any) -> bool:
+    """Tell whether a Keras network's first layer that knows of time has it before the channels."""
+    for layer in layers_of(model) if is_keras(model) else ():
+        kinds = {kind.__name__ for kind in type(layer).__mro__}
+        if kinds & {"Permute", "Reshape", "Flatten", "Lambda"}:
+            break
+        if kinds & {"Masking", "RNN", "Bidirectional", "Conv1D"}:
+            return getattr(layer, "data_format", "channels_last") == "channels_last"
+    return False
 
 
 def _objective(booster: Any) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tscf.data.arrays import not_finite
+from tscf.data.columns import grid_of_columns
 from tscf.data.layout import Batch, Layout
 from tscf.data.names import is_text, match
 from tscf.data.reference import Reference
@@ -83,7 +84,7 @@ def _candidates(model: Any, reference: Reference) -> list[Layout]:
             return [own]
         if container == "list" and len(axes.shape) == 2:
             return [own]
-        return [Layout(panel, arrays[0].container)]
+        return [Layout(panel, arrays[0].container), *arrays[1:] * (container == "wide")]
     n_features = getattr(model, "n_features_in_", None)
     if reference.lengths is None and n_features == arrays[1].axes.shape[0]:
         return [_flat(arrays[1], own, getattr(model, "feature_names_in_", None))]
@@ -98,12 +99,22 @@ def _flat(flat: Layout, own: Layout, names: Any) -> Layout:
     """Return the layout for a model of flat features, in the order of its own names."""
     if names is None:
         return flat
-    order = None
+    import pandas as pd
+
+    order, what = None, "data, against the model's feature names,"
     if own.columns is not None and is_text(own.columns):
-        order = match(own.columns, names, "data, against the model's feature names,")
+        # LightGBM stores a name's spaces as underscores.
+        spelling = {str(label).replace(" ", "_"): label for label in own.columns}
+        names = [name if name in own.columns else spelling.get(name, name) for name in names]
+        order = match(own.columns, names, what)
+    elif is_text(own.axes.channels) and (spelled := grid_of_columns(pd.Index(names), False)):
+        channels, _, positions = spelled
+        if positions.shape == own.axes.grid and set(channels) == set(own.axes.channels):
+            positions = positions[[channels.index(channel) for channel in own.axes.channels]]
+            return Layout(replace(flat.axes, positions=positions), "wide", names)
     if order is None:
         template = own.template if own.container == "wide" else None
-        return Layout(flat.axes, "wide", names, template)
+        return Layout(flat.axes, "wide", pd.Index(names), template)
     positions = flat.axes.to_grid(np.argsort(order) + 1) - 1
     return Layout(replace(flat.axes, positions=positions), "wide", names, own.template)
 

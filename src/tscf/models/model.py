@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from tscf.data.arrays import Bools, Floats, Ints
 from tscf.data.axes import Series
-from tscf.data.layout import Batch
+from tscf.data.layout import Batch, Layout
 from tscf.data.reference import Reference
-from tscf.models.checks import check_alone, check_orientation
+from tscf.models.checks import check_against_y, check_alone
 from tscf.models.declared import has_classes, is_booster
 from tscf.models.predictor import Predictor
 from tscf.models.scores import ScoreSource, describe_scores, find_source, label_probabilities
@@ -74,7 +74,7 @@ class Model(Predictor):
         self.follows_predict = self.source is not None and not self.source.decides
         if self.readable is None:
             check_alone(self, reference)
-        check_orientation(self, reference)
+        check_against_y(self, reference)
         self.pace = self._budget.pace if self.readable is None else 0.0
 
     @property
@@ -85,7 +85,7 @@ class Model(Predictor):
     @property
     def may_be_a_quantity(self) -> bool:
         """Whether one output was taken for a logit by default, though it was never negative."""
-        is_guess = self.kind == "logits" and self.may_be_values and self._reference.y is None
+        is_guess = self.kind == "logits" and self.may_be_values
         return is_guess and self.reference_output.shape[1] == 1 and self.reference_output.min() > 0
 
     @cached_property
@@ -122,6 +122,12 @@ class Model(Predictor):
             return self.readable.scores(batch)
         numbers = self.readable.clear_winners(batch)
         return None if -1 in numbers else np.array(self.classes, object)[numbers, None]
+
+    def laid_out(self, layout: Layout) -> "Model":
+        """Return the model with its input laid out otherwise."""
+        view = copy.copy(self)
+        view.layout = layout
+        return view
 
     def at(self, series: Series, budget: Budget, trusted: bool = True) -> "Model":
         """Return the model for variants of one series: with its gaps and times, counting rows.

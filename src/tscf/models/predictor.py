@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from tscf.data.arrays import Floats, Ints
 from tscf.data.labels import plain
 from tscf.data.layout import Batch
+from tscf.data.names import is_text
 from tscf.data.reference import Reference
 from tscf.models import declared
 from tscf.models.batching import call_in_chunks
@@ -62,6 +63,7 @@ class Predictor:
         returned = self.call(self.layout.for_model(self._filled_up(sample)))
         if parts := several_outputs(returned, self._fixed_size or len(sample)):
             self._key = choose_output(parts, reference.y)
+        self._names = list(getattr(self.pick(returned), "columns", ()))
         if isinstance(rows, np.ndarray):
             self._read_output(reference, output, rows, len(rows))
         else:
@@ -149,17 +151,21 @@ class Predictor:
         """Put the first `size` series to the model, and more for as long as a class is missing."""
         count = N_PROBES if size == len(reference.given) else N_SLOW_PROBES
         self.probes = _probes(reference, order[:size], count)
+        is_declared = declared.declared_classes(self.model) or declared.declares_values(self.model)
+        if is_declared:  # An estimator may encode whole numbers as categories.
+            self.probes[:, reference.is_whole] = self.probes[:, reference.is_whole].round()
         output = self.output(reference.rows(order[:size]))
         if output.dtype.kind == "f" and np.isnan(output).any():
             refuse_gaps(reference)
             raise ValueError("model returned NaN for a reference series.")
-        is_declared = declared.declared_classes(self.model) or declared.declares_values(self.model)
         self.probe_output = None if is_declared else self.output(self.probes)
         while True:
             on_mixes = output if self.probe_output is None else self.probe_output
             self.kind, self.classes, self.may_be_values = read_meaning(
                 self.model, asked, output, on_mixes, reference.y
             )
+            if self.kind in ("probabilities", "logits") and is_text(self._names[1:]):
+                self.classes = self._names
             self._numbers = {label: number for number, label in enumerate(self.classes)}
             if len(output) == len(order) or self.kind == "values":
                 break
