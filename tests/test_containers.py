@@ -7,6 +7,7 @@ import pyarrow as pa
 import pytest
 import xarray as xr
 from made_up import Blend, built_in, bumps, flat, forest
+from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.linear_model import LogisticRegression
 
 from tscf import Constraints
@@ -358,9 +359,6 @@ def test_an_x_in_other_units_gives_a_warning():
     assert Blend(MODEL, X).explain(spike).original_label is not None
 
 
-# Gaps, padding and unequal lengths
-
-
 def padded(at_start=False):
     series = np.random.default_rng(0).normal(3, 1, (60, 2, 16))
     series *= np.arange(16) < np.arange(60)[:, None, None] % 8 + 9
@@ -406,3 +404,17 @@ def test_unequal_lengths_reach_a_model_that_takes_them():
         assert result.valid and result.counterfactual.shape == x.shape
         assert level([x])[0] * level([result.to_input()])[0] < 0
     assert explainer.explain(np.full((2, 40), 3.2)).valid
+
+
+@built_in
+def test_gaps_stay_gaps_and_are_never_copied(Explainer):
+    gaps = np.random.default_rng(0).random(X.shape) < 0.15
+    model = HistGradientBoostingClassifier(max_iter=10, min_samples_leaf=3)
+    model.fit(flat(np.where(gaps, np.nan, X)), y)
+    explainer = Explainer(model, [np.ma.array(x, mask=mask) for x, mask in zip(X, gaps)])
+    for row in range(3):
+        result = explainer.explain(np.ma.array(X[row], mask=gaps[row]))
+        assert result.valid and model.predict(flat([result.counterfactual])) == result.target
+        np.testing.assert_array_equal(np.isnan(result.counterfactual), gaps[row])
+        np.testing.assert_array_equal(result.to_input().mask, gaps[row])
+        assert np.isfinite(result.change).all()

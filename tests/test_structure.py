@@ -14,7 +14,7 @@ LAYERS = [
     ["utils"],
     ["data"],
     ["models"],
-    ["limits", "constraints", "targets", "result", "query", "questions", "settings"],
+    ["rules", "limits", "constraints", "targets", "result", "query", "questions", "settings"],
     ["dtw", "reporting", "plotting"],
     ["explanation", "verification", "alternatives", "base"],
     ["explainers", "metrics", "testing"],

@@ -4,9 +4,9 @@ import dataclasses
 
 import numpy as np
 import pytest
-from made_up import Blend, assert_flips, bumps, forest
+from made_up import Blend, assert_flips, bumps, every_explainer, forest
 from scipy.special import logit
-from sklearn.ensemble import RandomForestClassifier
+from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
 from sklearn.neural_network import MLPClassifier
@@ -167,3 +167,27 @@ def test_a_compiled_copy_that_disagrees_gives_way_to_the_model():
 def test_a_range_that_no_series_reaches_is_not_found():
     with pytest.warns(NoCounterfactualWarning, match="range"):
         assert not Blend(Ridge().fit(X, LIFE), X).explain(X[0], output_range=(1e4, None)).valid
+
+
+@every_explainer
+def test_every_further_model_must_agree(Explainer):
+    others = [forest(X, y, seed=seed) for seed in (1, 2)] + [LINEAR]
+    explainer = Explainer(FOREST, X, also_valid_for=others, robustness=0)
+    for result in explainer.explain_batch(X[:4]):
+        for model in (FOREST, *others):
+            assert model.predict([result.counterfactual]) == result.target
+        assert_flips(FOREST, result)
+
+
+@every_explainer
+@pytest.mark.parametrize(
+    "model", [Ridge().fit(X, LIFE), RandomForestRegressor(8, random_state=0).fit(X, LIFE)]
+)
+@pytest.mark.parametrize("wanted", [(90, None), (None, 50), (75, 95)])
+def test_a_regressor_is_brought_into_a_range(Explainer, model, wanted):
+    x = X[np.argsort(LIFE)[20]]
+    result = Explainer(model, X).explain(x, output_range=wanted)
+    before, after = model.predict([x, result.counterfactual])
+    assert result.valid and (wanted[0] or 0) <= after <= (wanted[1] or 999)
+    assert (result.original_label, result.label) == pytest.approx((before, after))
+    assert result.target == wanted and result.change.any() and np.isnan(result.confidence)

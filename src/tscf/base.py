@@ -21,7 +21,7 @@ from tscf.data.reference import read_reference
 from tscf.explanation import Explanation
 from tscf.models.batching import rows_per_call
 from tscf.models.declared import habits, masking_value
-from tscf.models.model import Classifier, Model
+from tscf.models.model import Model
 from tscf.models.networks import reduce_torchscript
 from tscf.models.outputs import OUTPUTS
 from tscf.query import Query, SearchResult
@@ -150,8 +150,6 @@ class Counterfactual(FixedSettings, ABC):
             reference.reader, reference.container, reference.template, output, batch_size
         )
         self._setting = Setting(reference, (first, *more), robustness, seed, form)
-        self._reference, self._seed, self._scale = reference, seed, reference.scale
-        self._classifier: Any = Classifier(first)
         self._is_built = True
 
     @property
@@ -311,9 +309,6 @@ class Counterfactual(FixedSettings, ABC):
         found = SearchResult(np.where(np.isnan(answer.values), query.x, answer.values))
         result = verification.verify(setting, "check", [query], [found], False)[0][0]
         return self._finished(request, replace(result, seconds=time.perf_counter() - started))
-
-    def _probabilities(self, batch: Floats) -> Floats:
-        return self._setting.model.probabilities(batch)
 
     def _meta_without_search(self, query: Query) -> dict[str, Any]:
         """Return the method's keys for a series that needs no change or allows none."""

@@ -11,7 +11,6 @@ from numpy.typing import ArrayLike
 from tscf.data.arrays import Bools, Floats, Ints, read_only
 from tscf.data.axes import Axes, Series
 from tscf.limits import Limits
-from tscf.models.model import Classifier
 from tscf.result import Piece, Status
 from tscf.targets import BARELY, Target
 from tscf.utils.deadline import Budget
@@ -82,14 +81,6 @@ class Query:
     def gaps(self) -> Bools:
         """The points at which the model gets NaN."""
         return np.isnan(self.series.values)
-
-    @property
-    def classifier(self) -> Any:
-        return Classifier(self.goal.parts[0].model)
-
-    @property
-    def target_number(self) -> int:
-        return self.goal.parts[0].number  # type: ignore[attr-defined]
 
     def is_valid(self, batch: ArrayLike) -> Bools:
         """Tell for each series whether it is allowed, and meets the target as firmly as asked."""

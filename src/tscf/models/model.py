@@ -260,25 +260,3 @@ def _slopes(function: Callable[[Floats], Floats], outputs: Floats) -> Floats:
     steps = np.maximum(steps, 1e-30 if is_share.all() else 1e-12)
     values = function(np.vstack([flat, flat + np.diag(steps)]))
     return (values[1:] - values[0]) / steps
-
-
-class Classifier:
-    """The older view of a model, until the explainers read it through the query."""
-
-    def __init__(self, model: Model) -> None:
-        self._model = model
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "_model":
-            raise AttributeError(name)
-        return getattr(self._model, name)
-
-    def scores(self, batch: Floats) -> Floats:
-        return self._model.own_scores(batch)
-
-    def labels(self, batch: Floats) -> list[Any]:
-        return self._model.labels(self._model.output(batch))
-
-    def probabilities(self, scores: Floats, temperature: float | None = None) -> Floats:
-        source = self._model.source
-        return scores if source is None else source.probabilities(scores, temperature)

@@ -15,8 +15,8 @@ import numpy as np
 
 from tscf.data.arrays import Floats, Ints
 from tscf.explainers.prototype.margins import Margins
-from tscf.limits import Step
 from tscf.models.trees.forest import LEAF, Forest
+from tscf.rules import Step
 
 # Each is searched like a tree. With more than this the grid is fine, and rounding matters little.
 MAX_STUMPS = 20_000

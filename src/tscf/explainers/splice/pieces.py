@@ -20,8 +20,8 @@ from numpy.typing import NDArray
 from tscf.data.arrays import Bools, Floats, Ints
 from tscf.explainers.splice.oddness import prices
 from tscf.explainers.splice.surrogate import stump_evidence, stump_table, two_groups
-from tscf.limits import Linked
 from tscf.query import Query
+from tscf.rules import Linked
 from tscf.utils.jit import kernel, subroutine
 
 # Higher powers buy fewer points and fewer pieces with a longer change.

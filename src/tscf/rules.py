@@ -1,0 +1,415 @@
+"""Each kind of constraint on one series is one class, with `allows` and `project`.
+
+To add one, subclass `Constraint`, give `Constraints` a field, and list it in `resolve` there.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+import numpy as np
+
+from tscf.data.arrays import Bools, Floats, Ints
+
+# Sums and differences are exact to this share of the values in them.
+TOLERANCE = 1e-11
+
+
+class Room(Protocol):
+    """What a projection may use: the ``(C, T)`` box, and each channel's step and spread."""
+
+    @property
+    def lower(self) -> Floats: ...
+    @property
+    def upper(self) -> Floats: ...
+    @property
+    def editable(self) -> Bools: ...
+    @property
+    def step(self) -> Floats: ...
+    @property
+    def scale(self) -> Floats: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Constraint(ABC):
+    """One rule about the ``(n, C, T)`` variants of `x`. `x` itself always obeys it."""
+
+    name: ClassVar[str]
+    x: Floats
+
+    @abstractmethod
+    def allows(self, batch: Floats) -> Bools:
+        """Tell, for each series, whether it obeys the rule."""
+
+    @abstractmethod
+    def project(self, batch: Floats, room: Room) -> Floats:
+        """Return nearby series that obey it, and that change no point which these do not."""
+
+
+@dataclass(frozen=True, eq=False)
+class Box(Constraint):
+    """Each point stays in an interval, which for a frozen point holds only its own value."""
+
+    name = "the bounds and frozen points"
+    lower: Floats
+    upper: Floats
+
+    def allows(self, batch: Floats) -> Bools:
+        return _all((batch >= self.lower) & (batch <= self.upper))
+
+    def project(self, batch: Floats, room: Room) -> Floats:
+        clipped = np.maximum(batch, self.lower)
+        return np.minimum(clipped, self.upper, out=clipped)
+
+
+class Lines(NamedTuple):
+    """Single channels from a batch, a row each: their values, x's, and the limits on them."""
+
+    channels: Ints
+    values: Floats
+    x: Floats
+    lower: Floats
+    upper: Floats
+    step: Floats
+
+
+@dataclass(frozen=True, eq=False)
+class ChannelRule(Constraint):
+    """A rule about each channel on its own. It only looks at those that have changed."""
+
+    @property
+    @abstractmethod
+    def applies(self) -> Bools:
+        """The channels that it is about."""
+
+    @abstractmethod
+    def holds(self, values: Floats, channels: Ints) -> Bools:
+        """Tell for each ``(T,)`` row of values, from the channel given, whether it obeys."""
+
+    @abstractmethod
+    def mend(self, lines: Lines) -> Floats:
+        """Return values near those of `lines` that obey."""
+
+    def allows(self, batch: Floats) -> Bools:
+        allowed = np.ones(len(batch), dtype=bool)
+        allowed[self._broken(batch)[0]] = False
+        return allowed
+
+    def project(self, batch: Floats, room: Room) -> Floats:
+        rows, channels = self._broken(batch)
+        if not len(rows):
+            return batch
+        around = (part[channels] for part in (self.x, room.lower, room.upper, room.step))
+        mended = batch.copy()
+        mended[rows, channels] = self.mend(Lines(channels, batch[rows, channels], *around))
+        return mended
+
+    def _broken(self, batch: Floats) -> tuple[Ints, Ints]:
+        rows, channels = np.nonzero((batch != self.x).any(axis=2) & self.applies)
+        broken = ~self.holds(batch[rows, channels], channels)
+        return rows[broken], channels[broken]
+
+
+@dataclass(frozen=True, eq=False)
+class Step(ChannelRule):
+    """A changed value is a multiple of its channel's ``(C, 1)`` step, unless that is zero."""
+
+    name = "step"
+    step: Floats
+
+    @property
+    def applies(self) -> Bools:
+        return self.step[:, 0] > 0
+
+    def holds(self, values: Floats, channels: Ints) -> Bools:
+        error = np.abs(values - _nearest(values, self.step[channels]))
+        return _rows((error <= 1e-15 * np.abs(values)) | (values == self.x[channels]))
+
+    def mend(self, lines: Lines) -> Floats:
+        _, values, x, lower, upper, step = lines
+        rounded = _nearest(values, step)
+        rounded = _nearest(rounded + step * ((rounded < lower) * 1.0 - (rounded > upper)), step)
+        is_closer = np.abs(values - rounded) < np.abs(values - x) - 1e-9 * step
+        return np.where(is_closer & (rounded >= lower) & (rounded <= upper), rounded, x)
+
+    def nearest(self, values: Floats) -> Floats:
+        """Return the nearest multiples, whatever the bounds."""
+        return np.where(self.step > 0, _nearest(values, self.step + (self.step == 0)), values)
+
+
+@dataclass(frozen=True, eq=False)
+class NoPadding(Constraint):
+    """No step comes to hold the pad value in all channels, which would shorten the series."""
+
+    name = "pad_value"
+    value: float
+
+    def allows(self, batch: Floats) -> Bools:
+        return _all(self.project(batch) == batch)
+
+    def project(self, batch: Floats, room: Any = None) -> Floats:
+        return np.where((batch == self.value).all(axis=1, keepdims=True), self.x, batch)
+
+
+@dataclass(frozen=True, eq=False)
+class _Count(Constraint):
+    """At most `most` parts of the series change. Projecting keeps those that change most."""
+
+    most: int
+
+    @abstractmethod
+    def number(self, changed: Bools) -> Ints:
+        """Return for each point the number of its part, counted from 0 within its series."""
+
+    @abstractmethod
+    def count(self, changed: Bools) -> Ints:
+        """Return how many parts of each series change."""
+
+    def allows(self, batch: Floats) -> Bools:
+        return self.count(batch != self.x) <= self.most
+
+    def project(self, batch: Floats, room: Room) -> Floats:
+        over = ~self.allows(batch)
+        if not over.any():
+            return batch
+        fewer = batch.copy()
+        fewer[over] = self._largest_parts(batch[over], room)
+        return fewer
+
+    def _largest_parts(self, batch: Floats, room: Room) -> Floats:
+        changed = batch != self.x
+        own = changed & room.editable
+        numbers = np.broadcast_to(self.number(own), batch.shape).reshape(len(batch), -1)
+        width = numbers.max() + 1
+        sizes = np.bincount(
+            (numbers + width * np.arange(len(batch))[:, None]).ravel(),
+            (((batch - self.x) / room.scale) ** 2 * own).ravel(),
+            width * len(batch),
+        ).reshape(len(batch), width)
+        # Derived channels change along with the others, and take their share of the count.
+        n_kept = self.most * self.count(own) // np.maximum(self.count(changed), 1)
+        is_kept = np.argsort(np.argsort(-sizes, kind="stable")) < n_kept[:, None]
+        kept = np.take_along_axis(is_kept, numbers, axis=1).reshape(batch.shape)
+        return np.where(kept & own, batch, self.x)
+
+
+class MaxChannels(_Count):
+    name = "max_channels"
+
+    def number(self, changed: Bools) -> Ints:
+        return np.arange(len(self.x))[:, None]
+
+    def count(self, changed: Bools) -> Ints:
+        return changed.any(axis=2).sum(axis=1)
+
+
+class MaxPoints(_Count):
+    name = "max_points"
+
+    def number(self, changed: Bools) -> Ints:
+        return np.arange(self.x.size).reshape(self.x.shape)
+
+    def count(self, changed: Bools) -> Ints:
+        return changed.sum(axis=(1, 2))
+
+
+class MaxStretches(_Count):
+    name = "max_stretches"
+
+    def number(self, changed: Bools) -> Ints:
+        starts = self._starts(changed).reshape(len(changed), -1)
+        return np.maximum(starts.cumsum(axis=1) - 1, 0).reshape(changed.shape)
+
+    def count(self, changed: Bools) -> Ints:
+        return self._starts(changed).sum(axis=(1, 2))
+
+    @staticmethod
+    def _starts(changed: Bools) -> Bools:
+        starts = changed.copy()
+        starts[:, :, 1:] &= ~changed[:, :, :-1]
+        return starts
+
+
+@dataclass(frozen=True, eq=False)
+class MaxRate(ChannelRule):
+    """Neighbouring steps differ by at most `rate`, which is ``(C, T - 1)`` and allows x's own."""
+
+    name = "max_rate"
+    rate: Floats
+
+    @property
+    def applies(self) -> Bools:
+        return ~_rows(np.isinf(self.rate))
+
+    def holds(self, values: Floats, channels: Ints) -> Bools:
+        slack = 1e-3 * TOLERANCE * np.abs(values[:, 1:])
+        return _rows(np.abs(values[:, 1:] - values[:, :-1]) <= self.rate[channels] + slack)
+
+    def mend(self, lines: Lines) -> Floats:
+        """Take the mean of the change's two Lipschitz envelopes (McShane, 1934), within the box."""
+        channels, values, x, lower, upper, step = lines
+        change, slope = values - x, x[:, 1:] - x[:, :-1]
+        moved, size = change != 0, np.abs(change).max(axis=1, keepdims=True)
+        # How far the change can rise, and fall, from the first step to each.
+        up, down = np.zeros((2, *x.shape))
+        for total, room in ((up, self.rate[channels] - slope), (down, self.rate[channels] + slope)):
+            room = np.clip(room, 0, 2 * size) * np.where(step > 0, 1, 1 - 1e-9)
+            np.cumsum(_floor(room, step), axis=1, out=total[:, 1:])
+        above, below = (
+            _floor(np.minimum(room, size), step) * moved for room in (upper - x, x - lower)
+        )
+        middle = _floor((_envelope(change, up, down) - _envelope(-change, down, up)) / 2, step)
+        return x + np.clip(middle, -_envelope(below, down, up), _envelope(above, up, down)) * moved
+
+
+@dataclass(frozen=True, eq=False)
+class KeepTotal(ChannelRule):
+    """The sum of each of the marked `channels` stays as it is."""
+
+    name = "keep_total"
+    channels: Bools
+    # Shifting keeps more of a change than scaling alone does, but can break a rate.
+    n_shifts: int = 3
+
+    @property
+    def applies(self) -> Bools:
+        return self.channels
+
+    def holds(self, values: Floats, channels: Ints) -> Bools:
+        change = values - self.x[channels]
+        size = np.abs(change).sum(axis=1) + 1e-3 * np.abs(self.x).sum(axis=1)[channels]
+        return np.abs(change.sum(axis=1)) <= TOLERANCE * size
+
+    def mend(self, lines: Lines) -> Floats:
+        """Shift the change against its excess, then scale down whichever sign is left larger."""
+        _, values, x, lower, upper, step = lines
+        change, lowest, highest = values - x, -_floor(x - lower, step), _floor(upper - x, step)
+        # Points that barely moved take less of the shift, so that a tapered edge gets no step.
+        sizes = np.abs(change)
+        sizes = np.minimum(sizes, _total(sizes) / _total(sizes > 0))
+        for _ in range(self.n_shifts):
+            excess = _total(change)
+            shares = sizes * np.where(excess > 0, change > lowest, change < highest)
+            shifted = change - _shared_out(excess, shares, step)
+            change = np.minimum(np.maximum(shifted, lowest), highest)
+            if (change == shifted).all():
+                break
+        ups, downs = np.maximum(change, 0), np.maximum(-change, 0)
+        total = np.minimum(_total(ups), _total(downs))
+        return x + (_shared_out(total, ups, step) - _shared_out(total, downs, step))
+
+
+@dataclass(frozen=True, eq=False)
+class Derived(Constraint):
+    """Some channels move by as much as a function of the series does."""
+
+    name = "derive"
+    names: tuple[Any, ...]
+    functions: Mapping[int, Callable[[Any], Any]]
+    present: Bools
+
+    def allows(self, batch: Floats) -> Bools:
+        expected = self.project(batch)
+        return _all(np.abs(batch - expected) <= TOLERANCE * (np.abs(expected) + np.abs(self.x)))
+
+    def project(self, batch: Floats, room: Any = None) -> Floats:
+        derived = np.concatenate([self.x[None], batch])
+        for channel, function in self.functions.items():
+            values = self._apply(function, derived)
+            with np.errstate(invalid="ignore"):
+                # Where x itself holds the function's value, the answer does so exactly.
+                moved = values + (self.x[channel] - values[0])
+            stays = (values == values[0]) | ~np.isfinite(values[0]) | ~self.present[channel]
+            derived[:, channel] = np.where(stays, self.x[channel], moved)
+        return derived[1:]
+
+    def _apply(self, function: Callable[[Any], Any], batch: Floats) -> Floats:
+        try:
+            with np.errstate(all="ignore"):
+                values = [function(dict(zip(self.names, series))) for series in batch.copy()]
+        except KeyError as error:
+            raise ValueError(f"derive reads {error}, but the channels are {self.names}.") from None
+        if np.shape(values[0]) != batch.shape[2:]:
+            raise ValueError(f"derive must give one value a step; got shape {np.shape(values[0])}.")
+        return np.array(values, dtype=float)
+
+
+@dataclass(frozen=True, eq=False)
+class Linked(Constraint):
+    """The channels of each group change over the same steps, toward the same real series.
+
+    A group of whole numbers, such as a one-hot code, only takes combinations that occur in the
+    data, which `codes` lists. In any other, a channel may sit out a step only where a real series
+    has its value too, which `shared` marks.
+    """
+
+    name = "linked_channels"
+    groups: tuple[Ints, ...]
+    codes: tuple[Floats | None, ...]
+    shared: Bools
+
+    def allows(self, batch: Floats) -> Bools:
+        return _all(~self._broken(batch))
+
+    def project(self, batch: Floats, room: Room) -> Floats:
+        return np.where(self._broken(batch), self.x, batch)
+
+    def _broken(self, batch: Floats) -> Bools:
+        broken = np.zeros(batch.shape, dtype=bool)
+        for group, codes in zip(self.groups, self.codes):
+            changed = batch[:, group] != self.x[group]
+            if codes is None:
+                fits = (changed | self.shared[group]).all(axis=1)
+            else:
+                fits = np.isin(_keys(batch[:, group].swapaxes(1, 2)), _keys(codes))
+            broken[:, group] = (changed.any(axis=1) & ~fits)[:, None]
+        return broken
+
+
+def _all(marks: Bools) -> Bools:
+    return np.asarray(marks.all(axis=(-2, -1)))
+
+
+def _rows(marks: Bools) -> Bools:
+    return np.asarray(marks.all(axis=1))
+
+
+def _total(values: Any) -> Floats:
+    return values.sum(axis=1, keepdims=True)
+
+
+def _floor(values: Floats, step: Floats) -> Floats:
+    """Round down to multiples of each channel's step, where it has one."""
+    if not step.any():
+        return values
+    unit = np.where(step > 0, step, 1.0)
+    return np.where(step > 0, np.floor(values / unit + 1e-9) * unit, values)
+
+
+def _nearest(values: Floats, step: Floats) -> Floats:
+    """Round to multiples of a step. Dividing gives 0.3 where multiplying gives a hair more."""
+    counts = np.round(values / step)
+    return np.where(step < 1, counts / (1 / step), counts * step) + 0.0
+
+
+def _shared_out(amount: Floats, shares: Floats, step: Floats) -> Floats:
+    """Split each row's amount in proportion to `shares`, and in whole steps where it has one."""
+    parts = amount * shares / np.maximum(_total(shares), 1e-300)
+    if not step.any():
+        return parts
+    running = _floor(parts.cumsum(axis=1) + step / 2, step)
+    return np.where(step > 0, np.diff(running, prepend=0.0), parts)
+
+
+def _envelope(values: Floats, up: Floats, down: Floats) -> Floats:
+    """Return the highest curve under `values` whose rise and fall keep within `up` and `down`."""
+    forward = up + np.minimum.accumulate(values - up, axis=1)
+    backward = np.minimum.accumulate((values + down)[:, ::-1], axis=1)[:, ::-1] - down
+    return np.minimum(forward, backward)
+
+
+def _keys(codes: Floats) -> Any:
+    """Return each row along the last axis as one value that can be compared."""
+    rows = np.ascontiguousarray(codes + 0.0)
+    return rows.view(f"V{rows.shape[-1] * 8}")[..., 0]
