@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 import xarray as xr
 from made_up import Blend, built_in, bumps, flat, forest
-from sklearn.ensemble import HistGradientBoostingClassifier
+from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
 
 from tscf import Constraints
@@ -409,7 +409,7 @@ def test_unequal_lengths_reach_a_model_that_takes_them():
 @built_in
 def test_gaps_stay_gaps_and_are_never_copied(Explainer):
     gaps = np.random.default_rng(0).random(X.shape) < 0.15
-    model = HistGradientBoostingClassifier(max_iter=10, min_samples_leaf=3)
+    model = RandomForestClassifier(20, random_state=0)
     model.fit(flat(np.where(gaps, np.nan, X)), y)
     explainer = Explainer(model, [np.ma.array(x, mask=mask) for x, mask in zip(X, gaps)])
     for row in range(3):
