@@ -106,7 +106,7 @@ class Glacier(AnytimeExplainer):
         *,
         robustness: float = 0.5,
         tau: float | None = None,
-        stretch_penalty: float = 0.08,
+        stretch_penalty: float = 0.07,
         time_limit: float | None = 30.0,
         max_model_rows: int | None = None,
         pred_margin_weight: float = 0.75,

@@ -15,7 +15,7 @@ from tscf.query import Query
 
 # How far along a line to look. More shares cost rows, and start closer. At exactly one half, a
 # nearest-neighbour model ties.
-SHARES, COARSE_SHARES = (1.0, 0.51, 0.75, 0.25, 0.62, 0.37, 0.87, 0.12, 0.05), (1.0, 0.7, 0.45)
+SHARES, COARSE_SHARES = (1.0, 0.51, 0.75, 0.25, 0.62, 0.37, 0.87, 0.12, 0.05), (1.0, 0.7)
 N_LINES = 6
 # Random positions a batch, and batches in a climb. More find rarer answers, and fail more slowly.
 N_GUESSES, N_MOVES, N_COMBINED, MAX_CLIMBS, CLIMBING_PATIENCE = 256, 96, 16, 60, 4
@@ -24,8 +24,8 @@ N_GUESSES, N_MOVES, N_COMBINED, MAX_CLIMBS, CLIMBING_PATIENCE = 256, 96, 16, 60,
 def along_lines(objective: Objective, ends: Floats, coarse: bool = False) -> None:
     """Try positions on the lines from x to the first few `ends`, the likeliest first."""
     shares = np.array(COARSE_SHARES if coarse else SHARES)[:, None, None]
-    # A tenth of a small budget.
-    ends = ends[: np.clip(objective.affordable // (10 * len(shares)), 1, N_LINES)]
+    # A twelfth of a small budget.
+    ends = ends[: np.clip(objective.affordable // (12 * len(shares)), 1, N_LINES)]
     if len(ends):
         objective.offer((shares * ends).reshape(-1, ends.shape[1]))
 

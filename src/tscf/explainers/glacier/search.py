@@ -26,12 +26,14 @@ from tscf.query import Query
 
 # Rounds of `reshape` go on until this many in a row save less than this share of the cost. More
 # rounds spend rows on distance, and fit the one model more closely.
-MAX_ROUNDS, PATIENCE, MIN_PROGRESS = 8, 2, 0.02
+MAX_ROUNDS, PATIENCE, MIN_PROGRESS = 8, 3, 0.02
 # Rows that earlier stages leave for the line search and the pruning, and that a round takes beside
 # its probes.
 LAST_ROWS, ROUND_ROWS = 8, 8
 # With fewer rows than this, a descent may not arrive, and it must leave some to later stages.
 SMALL_BUDGET = 200
+# The prototypes in that mean. More are smoother, and less like x.
+N_AVERAGED = 6
 
 
 class Options(NamedTuple):
@@ -65,6 +67,9 @@ class Search:
         self.objective = Objective(query, space, options.probe_width is not None)
         self._space, self._options, self._known = space, options, known_directions
         self._prototypes, self._nearest = prototypes, space.toward(prototypes)
+        if space.stretch_penalty and len(prototypes) > 2:
+            # Where series are aligned, a mean is closer than any one of them, and as firm.
+            self._nearest = np.vstack([self._nearest[:N_AVERAGED].mean(axis=0), self._nearest])
         self._spent = 0
         self._gradients: Gradients | None = None
 

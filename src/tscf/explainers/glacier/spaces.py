@@ -4,7 +4,7 @@ Either way a position is a flat vector, zero at x, and one unit is one standard 
 positions are ranked by the cost of their change ``d``, of ``N`` points in series of length ``T``::
 
     (|d|_2 + (|penalty * d|_1 + roughness * total_variation(d)) / sqrt(N))
-    * (1 + stretch_penalty * (stretches + POINTS_PRICE * changed points / T))
+    * (1 + stretch_penalty) ** (stretches + POINTS_PRICE * changed points / T)
 """
 
 from abc import ABC, abstractmethod
@@ -26,7 +26,7 @@ from tscf.rules import Box, Derived
 # The weight of roughness in the cost, relative to the L1 term's. More is smoother and longer.
 ROUGHNESS_SHARE = 0.3
 # A change as long as the series counts as this many more stretches. More is shorter, and higher.
-POINTS_PRICE = 2.0
+POINTS_PRICE = 3.0
 # Channels share a unit while their spreads differ by at most the first factor from one to the
 # next, and by the second in all. Wider limits let a channel of small values change unnoticed.
 UNIT_GAP, UNIT_RANGE = 4.0, 16.0
@@ -103,14 +103,16 @@ class Space(ABC):
         moved = changes != 0
         n_points = moved.sum(axis=(1, 2))
         n_stretches = n_points - (moved[:, :, 1:] & moved[:, :, :-1]).sum(axis=(1, 2))
-        return 1 + self.stretch_penalty * (n_stretches + POINTS_PRICE * n_points / moved.shape[2])
+        count = n_stretches + POINTS_PRICE * n_points / moved.shape[2]
+        return np.exp(np.minimum(count * np.log1p(self.stretch_penalty), 200))
 
     def cost(self, positions: Floats) -> Floats:
         """Return what ranks valid positions."""
         changes = self._changes(positions)
         weighted = (np.abs(changes) * self.point_penalty).sum(axis=(1, 2))
-        rough = np.abs(changes[:, :, 1:] - changes[:, :, :-1]).sum(axis=(1, 2))
-        weighted += ROUGHNESS_SHARE * min(self.point_penalty.max(), 1.0) * rough
+        if not self.stretch_penalty:  # With one, the change is as rough as the data.
+            rough = np.abs(changes[:, :, 1:] - changes[:, :, :-1]).sum(axis=(1, 2))
+            weighted += ROUGHNESS_SHARE * min(self.point_penalty.max(), 1.0) * rough
         size = np.sqrt((changes**2).sum(axis=(1, 2))) + weighted / np.sqrt(self._x.size)
         return size * self.stretch_factor(changes) if self.stretch_penalty else size
 

@@ -30,7 +30,12 @@ N_CHOICES, N_RESCALED = 6, 2
 AROUND_ESTIMATE, MAX_COSTS = np.array([0.92, 1.02, 1.15]), np.array([0.85, 0.93, 0.98])
 # A blend takes the steps in which the data moves by this many spreads, within this share of the
 # length. Longer blends are harder to see, and change more points.
-BLEND_SPREADS, MAX_BLEND_SHARE = 1.5, 0.04
+BLEND_SPREADS, MAX_BLEND_SHARE = 1.0, 0.04
+
+
+# What half of each move is taken to gain. Models saturate toward the target, so undoing half loses
+# less than half. Higher values give longer answers on forests.
+HALF_GAINS = np.array([[0.4], [0.35]])
 
 
 class Pieces(NamedTuple):
@@ -58,7 +63,7 @@ def reshape(objective: Objective, donor: Floats, n_pieces: int, width: int) -> N
     ends = np.array([0 * change, donor.reshape(space.grid)])
     gains = _gains(objective, pieces, ends - change, width)
     options = np.concatenate([ends, [change], (ends + change) / 2])
-    gains = np.concatenate([gains, np.zeros((1, count)), gains / 2])
+    gains = np.concatenate([gains, np.zeros((1, count)), HALF_GAINS * gains])
     choices = _choose(objective, pieces, options, gains)
     if not len(choices):
         return
@@ -114,9 +119,8 @@ def _choose(objective: Objective, pieces: Pieces, options: Floats, gains: Floats
     space, (position, _, measure) = objective.space, objective.best
     count, options = len(pieces.continues), options.reshape(len(options), -1)
     # The cost, linearised at the incumbent, before its factor for stretches.
-    factor = space.stretch_factor(position.reshape(1, *space.grid))[0]
-    size = objective.cost / factor
-    price = size * space.stretch_penalty / factor
+    size = objective.cost / space.stretch_factor(position.reshape(1, *space.grid))[0]
+    price = size * np.log1p(space.stretch_penalty)
     by_point = options**2 / (2 * np.linalg.norm(position))
     by_point += space.penalty * np.abs(options) / np.sqrt(len(position))
     by_point += price * POINTS_PRICE / space.grid[1] * (options != 0)
