@@ -250,8 +250,8 @@ class Glacier(AnytimeExplainer):
         distances = call_in_chunks(
             lambda part: ((part - query.x) ** 2).reshape(len(part), -1) @ weight, query.prototypes
         )
-        # The nearest that are firm enough come first.
-        order = np.lexsort((distances, query.prototype_robustness < query.required))
+        # The nearest that are firm enough come first, and then the firmest.
+        order = np.lexsort((distances, -np.minimum(query.prototype_robustness, query.required)))
         return query.prototypes[order[:N_NEAREST]]
 
     def _weights_for_all(self, weight_type: str | ArrayLike) -> Floats:

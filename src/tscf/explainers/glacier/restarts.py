@@ -35,7 +35,11 @@ def restart(objective: Objective, nearest: Floats, slopes: Floats) -> None:
     for ends in _restarts(objective, nearest, slopes):
         if len(ends) and objective.offer(ends).max() >= objective.required:
             return along_lines(objective, objective.best.position[None])
-    if objective.query.goal.is_graded and not objective.is_smooth:
+    # Within a box, a smooth model's descent has already found the top.
+    is_done = objective.is_smooth and (
+        objective.query.constraints.is_box or objective.best.measure > 0
+    )
+    if objective.query.goal.is_graded and not is_done:
         _climb(objective)
 
 
@@ -52,7 +56,7 @@ def _restarts(objective: Objective, nearest: Floats, slopes: Floats) -> Iterator
     ):
         signs = _normal_signs(query) * query.scale
         yield space.toward(query.x + np.array([0.25, 1.0, 4.0, 100.0])[:, None, None] * signs)
-    for factor in (1.0, 2.0, 5.0):
+    for factor in (1.0, 2.0, 5.0) if objective.best.measure <= 0 else ():
         for rows in chunks(len(query.prototypes), query.x.size):
             yield factor * space.toward(query.prototypes[rows])
     # Shifts, walks and noise. These look like nothing real, so any valid answer is better.

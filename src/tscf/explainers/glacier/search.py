@@ -7,6 +7,7 @@ and `reshape` keeps a few stretches of the result. Every stage ends when the bud
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -19,8 +20,10 @@ from tscf.explainers.glacier.finish import outlast_noise, prune
 from tscf.explainers.glacier.gradients import Gradients
 from tscf.explainers.glacier.objective import Objective
 from tscf.explainers.glacier.refine import pull_back, refine
-from tscf.explainers.glacier.spaces import Space, SpanSpace
-from tscf.explainers.glacier.stretches import blend_width, reshape
+from tscf.explainers.glacier.spaces import PointSpace, Space, SpanSpace
+from tscf.explainers.glacier.stretches import blend_width, importance, reshape
+from tscf.explainers.glacier.support import best_support
+from tscf.limits import Limits
 from tscf.models.batching import rows_per_call
 from tscf.query import Query
 
@@ -34,6 +37,11 @@ LAST_ROWS, ROUND_ROWS = 8, 8
 SMALL_BUDGET = 200
 # The prototypes in that mean. More are smoother, and less like x.
 N_AVERAGED = 6
+# Rounds spent on the problem without its other constraints, and the multiples of that answer which
+# are then moved onto them. More of either meet tight limits more often, and more slowly.
+RELAXED_ROUNDS, LENGTHS = 3, np.array([[1.0], [1.2], [1.5], [2.0], [3.0], [6.0]])
+# The pieces of that answer that are weighed, to choose the points. More choose more finely.
+N_WEIGHED = 48
 
 
 class Options(NamedTuple):
@@ -88,28 +96,77 @@ class Search:
 
     def reach_goal(self) -> None:
         """Try each way to a feasible position in turn, until one arrives."""
-        objective, has_price = self.objective, self._space.stretch_penalty > 0
+        objective, space = self.objective, self._space
+        if not objective.is_met:
+            self._start()
         if objective.is_met:
             return
+        if isinstance(space, PointSpace) and not space.query.constraints.is_box:
+            with objective.stage(2 * LAST_ROWS):
+                if self._follow_relaxed(space) and objective.best.measure > 0:
+                    return
+        self._persist()
+
+    def _start(self) -> None:
+        objective, has_price = self.objective, self._space.stretch_penalty > 0
         # A piecewise constant model is flat at x, and a descent may not fit a small budget.
         if has_price or not objective.is_smooth or objective.affordable < SMALL_BUDGET:
             with objective.stage():
                 restarts.along_lines(objective, self._nearest, coarse=has_price)
-        if has_price and objective.is_smooth and len(self._nearest):
+        if objective.is_smooth and has_price and len(self._nearest):
             self._descend_in_span()
-        if not objective.is_met or (objective.is_smooth and not has_price):
-            with objective.stage(2 * LAST_ROWS):
-                descend(objective, self._point_gradients(), self._options.learning_rate)
-        with objective.stage(LAST_ROWS):
-            if not objective.is_met:
-                restarts.restart(objective, self._nearest, self._basis[:2])
+        elif objective.is_smooth:
+            self._descend()
+
+    def _descend(self) -> None:
+        if self._gradients is None:
+            with self.objective.stage(2 * LAST_ROWS):
+                descend(self.objective, self._point_gradients(), self._options.learning_rate)
+
+    def _persist(self) -> None:
+        if not self.objective.is_met:
+            self._descend()
+        if not self.objective.is_met:
+            with self.objective.stage(LAST_ROWS):
+                restarts.restart(self.objective, self._nearest, self._basis[:2])
+
+    def _under(self, space: PointSpace, limits: Limits) -> "Search":
+        """Return a search for the same goal under other limits."""
+        query = replace(self.objective.query, constraints=limits)
+        options = self._options._replace(max_iter=self._options.max_iter - self.n_iterations)
+        return Search(query, space.under(limits), options, self._prototypes, self._known)
+
+    def _follow_relaxed(self, space: PointSpace) -> bool:
+        """Solve the problem within the box alone, and look for an allowed answer like that one.
+
+        Where changes are counted, that takes a search of the best points. Tell whether it did.
+        """
+        limits, relaxed = space.query.constraints, self._under(space, space.relaxed)
+        relaxed._start()
+        guide = relaxed.objective
+        if guide.best.measure <= guide.at_x:
+            return False
+        guide.accept(guide.best)
+        relaxed._reshape(RELAXED_ROUNDS)
+        self._spent += relaxed.n_iterations
+        candidates = np.vstack([LENGTHS * guide.best.position, self._nearest[:2]])
+        if not (limits.max_channels or limits.max_stretches or limits.max_points):
+            self.objective.offer(candidates)
+            return False
+        support = best_support(importance(guide, N_WEIGHED), limits)
+        narrow = self._under(space, limits.freeze(space.query.x, ~support))
+        narrow.objective.offer(candidates)
+        narrow._persist()
+        self._spent += narrow.n_iterations
+        self.objective.consider(*(np.array([part]) for part in narrow.objective.best))
+        return True
 
     def improve(self, overshoot: float) -> None:
         """Lower the cost of a feasible incumbent. A smooth measure ends within `overshoot`."""
         objective, query = self.objective, self.objective.query
         with objective.stage(LAST_ROWS):
             if self._space.stretch_penalty:
-                self._reshape()
+                self._reshape(MAX_ROUNDS)
             else:
                 refine(objective, self._point_gradients())
         with objective.stage():
@@ -158,12 +215,12 @@ class Search:
         series = inner.best.series[None]
         self.objective.consider(self._space.toward(series), series, np.array([inner.best.measure]))
 
-    def _reshape(self) -> None:
+    def _reshape(self, n_rounds: int) -> None:
         objective, space, n_failures = self.objective, self._space, 0
         x = objective.query.x / space.scale
         width = blend_width(x + np.vstack([0 * space.lower, self._nearest]).reshape(-1, *x.shape))
         most = self._options.gradient_subsample or max(rows_per_call(x.size), 50)
-        for number in range(min(MAX_ROUNDS, self._options.max_iter - self.n_iterations)):
+        for number in range(min(n_rounds, self._options.max_iter - self.n_iterations)):
             # A small budget is shared between two rounds.
             rows = objective.affordable // (2 if objective.affordable > 50 else 1) - ROUND_ROWS
             if n_failures == PATIENCE or rows < 2:

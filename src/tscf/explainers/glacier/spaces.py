@@ -16,6 +16,7 @@ import numpy as np
 from tscf.data.arrays import Floats
 from tscf.data.reference import Reference
 from tscf.explainers.glacier.proximal import sparse_direction
+from tscf.limits import Limits
 from tscf.models.batching import call_in_chunks
 from tscf.models.declared import is_torch_module
 from tscf.models.layouts import find_layout
@@ -69,7 +70,7 @@ class Space(ABC):
         self._x, self._limits = query.x, query.constraints
         # Rounding or counting would hide what a small move does.
         rules = tuple(rule for rule in self._limits.rules if isinstance(rule, Box | Derived))
-        self._relaxed = replace(self._limits, rules=rules)
+        self.relaxed = replace(self._limits, rules=rules)
 
     @property
     def most_moved(self) -> int:
@@ -84,7 +85,7 @@ class Space(ABC):
 
     def series(self, positions: Floats) -> Floats:
         """Return the ``(n, C, T)`` series at `positions`, in the box but perhaps not allowed."""
-        return self._relaxed.project(self._x + self._changes(positions) * self.scale)
+        return self.relaxed.project(self._x + self._changes(positions) * self.scale)
 
     def allowed(self, positions: Floats) -> tuple[Floats, Floats]:
         """Return nearby positions, and their series, which obey all constraints."""
@@ -93,9 +94,7 @@ class Space(ABC):
 
     def exact_gradient(self, position: Floats) -> Floats | None:
         """Return the measure's gradient by each point, if the model gives it."""
-        found = (
-            self.query.gradient(self.series(position[None])[0]) if self._relaxed.is_box else None
-        )
+        found = self.query.gradient(self.series(position[None])[0]) if self.relaxed.is_box else None
         return None if found is None else (found[1] * self.scale).ravel()
 
     def stretch_factor(self, changes: Floats) -> Floats:
@@ -140,6 +139,11 @@ class PointSpace(Space):
         self.lower = ((self._limits.lower - query.x) / scale).ravel()
         self.upper = ((self._limits.upper - query.x) / scale).ravel()
         self.penalty, self.grid = point_penalty.ravel(), query.x.shape
+
+    def under(self, limits: Limits) -> "PointSpace":
+        """Return the same space under other limits."""
+        query = replace(self.query, constraints=limits)
+        return PointSpace(query, self.scale, self.point_penalty, self.stretch_penalty)
 
     def allowed(self, positions: Floats) -> tuple[Floats, Floats]:
         positions, series = super().allowed(positions)

@@ -73,6 +73,16 @@ def reshape(objective: Objective, donor: Floats, n_pieces: int, width: int) -> N
     _rescale(objective, candidates, objective.offer(candidates))
 
 
+def importance(objective: Objective, n_pieces: int) -> Floats:
+    """Return each point's share of the incumbent's gain, plus a little for its own size."""
+    change = objective.best.position.reshape(objective.space.grid)
+    pieces = cut(change != 0, n_pieces, 1)
+    losses = np.maximum(-_gains(objective, pieces, -change[None], 1)[0], 0)
+    sizes = np.bincount(pieces.number_of.ravel())[: len(losses)]
+    shares = np.append(losses / sizes / (losses.sum() + 1e-100), 0)[pieces.number_of]
+    return shares + 0.25 * change**2 / (change**2).sum()
+
+
 def cut(marked: Bools, count: int, min_length: float) -> Pieces:
     """Cut the marked points into about `count` pieces: parts of a run, or several whole runs."""
     starts = (np.diff(marked, prepend=False) & marked)[marked]
