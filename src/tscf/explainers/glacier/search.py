@@ -153,7 +153,10 @@ class Search:
         if not (limits.max_channels or limits.max_stretches or limits.max_points):
             self.objective.offer(candidates)
             return False
-        support = best_support(importance(guide, N_WEIGHED), limits)
+        if guide.query.goal.is_graded:
+            support = best_support(importance(guide, N_WEIGHED), limits)
+        else:  # Labels weigh no piece, so a linear fit to them does.
+            support = best_support(self._basis[1].reshape(space.grid) ** 2 * limits.editable, limits)
         narrow = self._under(space, limits.freeze(space.query.x, ~support))
         narrow.objective.offer(candidates)
         narrow._persist()
@@ -205,15 +208,17 @@ class Search:
     def _descend_in_span(self) -> None:
         """Solve the problem among the mixes of the ways to the prototypes."""
         span = SpanSpace(self._space, self._nearest)
-        inner = Objective(self.objective.query, span, True)
+        inner = Objective(replace(self.objective.query, constraints=span.relaxed), span, True)
         gradients = self._new_gradients(inner, np.zeros((0, len(span.lower))))
         with inner.stage(min(inner.query.budget.affordable // 2, SMALL_BUDGET)):
             descend(inner, gradients, self._options.learning_rate)
             if inner.is_met:
                 refine(inner, gradients)
         self._spent += gradients.n_iterations
-        series = inner.best.series[None]
-        self.objective.consider(self._space.toward(series), series, np.array([inner.best.measure]))
+        # Moving it onto further constraints may take some of its gain.
+        lengths = LENGTHS[: 1 if self._space.query.constraints.is_box else 3]
+        with self.objective.stage():
+            self.objective.offer(lengths * self._space.toward(inner.best.series[None]))
 
     def _reshape(self, n_rounds: int) -> None:
         objective, space, n_failures = self.objective, self._space, 0

@@ -182,10 +182,11 @@ class _Subspace(Space):
 
 
 class SpanSpace(_Subspace):
-    """The linear mixes of some `ways`, which are positions among the `points`."""
+    """The linear mixes of some `ways`, which are positions among the `points`, within the box."""
 
     def __init__(self, points: Space, ways: Floats) -> None:
-        super().__init__(points.query, points.scale, points.point_penalty)
+        query = replace(points.query, constraints=points.relaxed)
+        super().__init__(query, points.scale, points.point_penalty)
         self._set_axes(ways)
 
     def exact_gradient(self, position: Floats) -> Floats | None:

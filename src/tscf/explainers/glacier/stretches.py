@@ -22,7 +22,7 @@ from tscf.explainers.glacier.objective import Objective
 from tscf.explainers.glacier.spaces import POINTS_PRICE
 
 # Multipliers, relative to the incumbent's cost for each unit of measure.
-MULTIPLIERS = np.geomspace(0.25, 16, 20)[:, None, None]
+MULTIPLIERS = np.geomspace(0.15, 12, 20)[:, None, None]
 # Choices that a round puts to the model, and those that it then tries at other lengths. Both are
 # rows spent against distance.
 N_CHOICES, N_RESCALED = 6, 2
@@ -135,7 +135,8 @@ def _choose(objective: Objective, pieces: Pieces, options: Floats, gains: Floats
     by_point += space.penalty * np.abs(options) / np.sqrt(len(position))
     by_point += price * POINTS_PRICE / space.grid[1] * (options != 0)
     costs = np.array([np.bincount(pieces.number_of.ravel(), row)[:count] for row in by_point])
-    values = MULTIPLIERS * size / (measure - objective.at_x) * (gains - gains[0]) - costs
+    rate = (size + price * pieces.n_stretches.sum()) / (measure - objective.at_x)
+    values = MULTIPLIERS * rate * (gains - gains[0]) - costs
     worth = values[:, 1:].max(axis=1) - price * (pieces.n_stretches - 1)
     choices = (1 + values[:, 1:].argmax(axis=1)) * best_runs(worth, pieces.continues, price)
     choices = choices[np.diff(choices, axis=0, prepend=0).any(axis=1) & choices.any(axis=1)]
