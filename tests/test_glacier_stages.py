@@ -19,6 +19,9 @@ def problem(kind):
     X = X * [[1], [3.5]]
     if kind == "forest":
         return forest(X, y, 30), X
+    if kind == "votes":  # A forest that cannot be read.
+        trees = forest(X, y, 30)
+        return lambda batch: trees.predict_proba(flat(batch)), X
     if kind == "even":
         return lambda batch: batch[:, :, :20].sum(axis=(1, 2)) - 45, X
     if kind == "curved":
@@ -54,8 +57,9 @@ def skip(*_):
     ("module", "name", "off", "kind", "figure"),
     [
         (refine, "_solve_as_linear", skip, "linear", "rows"),
-        (refine, "_turn", skip, "forest", "distance"),
-        (refine, "_undo_pieces", skip, "forest", "distance"),
+        (refine, "_turn", skip, "votes", "distance"),
+        (refine, "_undo_pieces", skip, "votes", "distance"),
+        (search, "cross_splits", skip, "forest", "distance"),
         (search, "pull_back", skip, "cornered", "distance"),
         (explainer, "shared_units", np.copy, "even", "distance"),
         (descent, "STRAIGHTNESS", 0, "linear", "rows"),

@@ -30,6 +30,8 @@ PENALTY_SCALE = 3.0
 MAX_CONTRAST = 8.0
 # Prototypes to follow. More give closer answers, which cost rows and look less like any one.
 N_NEAREST = 12
+# For local weights. More rank the segments more surely, and cost rows.
+SAMPLES_PER_SEGMENT = 4
 
 
 class Glacier(AnytimeExplainer):
@@ -263,7 +265,9 @@ class Glacier(AnytimeExplainer):
             return np.array(given)
         if self.weight_type == "global":
             rng = np.random.default_rng(self._setting.seed)
-            importance = weights.global_importance(reference.series, model.probabilities, rng)
+            importance = weights.global_importance(
+                reference.series[model.rows], model.probabilities, rng
+            )
             return weights.free_top_quarter(*importance)
         return np.full(reference.axes.grid, float(self.weight_type != "unconstrained"))
 
@@ -272,8 +276,15 @@ class Glacier(AnytimeExplainer):
             return self._on_steps(self._fixed_weights, query)[0]
         edges = [segment_edges(row, self.n_segments, self.segment_window) for row in query.x]
         segment_of = number_segments(edges)
+        # Several channels have more segments to tell apart. The search keeps most of the budget.
+        wanted = max(
+            self.n_perturbations, SAMPLES_PER_SEGMENT * (segment_of.max() + 1) * (len(edges) > 1)
+        )
+        count = min(wanted, query.budget.affordable // (4 * len(query.goal.parts)))
+        if count < 2:
+            return np.ones(query.x.shape)
         importance = weights.local_importance(
-            segment_of, query.x, prototypes, query.goal.robustness, self.n_perturbations, query.rng
+            segment_of, query.x, prototypes, query.goal.robustness, count, query.rng
         )
         # A segment that holds x where it is lowers the measure.
         sign = -1 if self.free_segments == "most_important" else 1

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tscf.data.arrays import Floats
+from tscf.explainers.glacier.gradients import Gradients
 from tscf.explainers.glacier.objective import Objective
 from tscf.models.batching import chunks, rows_per_call
 from tscf.query import Query
@@ -17,6 +18,8 @@ from tscf.query import Query
 # nearest-neighbour model ties.
 SHARES, COARSE_SHARES = (1.0, 0.51, 0.75, 0.25, 0.62, 0.37, 0.87, 0.12, 0.05), (1.0, 0.7)
 N_LINES = 6
+# Steps toward a corner, and their lengths. More come closer to the top, where the goal is above it.
+MAX_CORNERS, CORNER_SHARES = 8, 3.0 ** -np.arange(5)[:, None]
 # Random positions a batch, and batches in a climb. More find rarer answers, and fail more slowly.
 N_GUESSES, N_MOVES, N_COMBINED, MAX_CLIMBS, CLIMBING_PATIENCE = 256, 96, 16, 60, 4
 
@@ -35,12 +38,23 @@ def restart(objective: Objective, nearest: Floats, slopes: Floats) -> None:
     for ends in _restarts(objective, nearest, slopes):
         if len(ends) and objective.offer(ends).max() >= objective.required:
             return along_lines(objective, objective.best.position[None])
-    # Within a box, a smooth model's descent has already found the top.
+    # Within a box, a smooth model's gradient leads to the top.
     is_done = objective.is_smooth and (
         objective.query.constraints.is_box or objective.best.measure > 0
     )
     if objective.query.goal.is_graded and not is_done:
         _climb(objective)
+
+
+def to_the_top(objective: Objective, gradients: Gradients) -> None:
+    """Raise a smooth measure by Frank-Wolfe steps: toward the box's corner along the gradient."""
+    space = objective.space
+    for _ in range(MAX_CORNERS):
+        position, _, before = objective.best
+        corner = space.clip(position + 100 * np.sign(gradients.at(position)))
+        objective.offer(position + CORNER_SHARES * (corner - position))
+        if objective.is_met or objective.best.measure <= before + 1e-5:
+            return
 
 
 def _restarts(objective: Objective, nearest: Floats, slopes: Floats) -> Iterator[Floats]:

@@ -21,6 +21,7 @@ from tscf.explainers.glacier.gradients import Gradients
 from tscf.explainers.glacier.objective import Objective
 from tscf.explainers.glacier.refine import pull_back, refine
 from tscf.explainers.glacier.spaces import PointSpace, Space, SpanSpace
+from tscf.explainers.glacier.splits import cross_splits
 from tscf.explainers.glacier.stretches import blend_width, importance, reshape
 from tscf.explainers.glacier.support import best_support
 from tscf.limits import Limits
@@ -78,7 +79,7 @@ class Search:
         if space.stretch_penalty and len(prototypes) > 2:
             # Where series are aligned, a mean is closer than any one of them, and as firm.
             self._nearest = np.vstack([self._nearest[:N_AVERAGED].mean(axis=0), self._nearest])
-        self._spent = 0
+        self._spent, self._has_crossed = 0, False
         self._gradients: Gradients | None = None
 
     @property
@@ -117,6 +118,19 @@ class Search:
             self._descend_in_span()
         elif objective.is_smooth:
             self._descend()
+        self._cross_splits()
+
+    def _cross_splits(self) -> None:
+        space, query = self._space, self.objective.query
+        readable = query.goal.parts[0].model.readable
+        if readable is None or readable.coefficients is not None or len(query.goal.parts) > 1:
+            return
+        # Such moves are peculiar to one fit, so an answer that is to last does without them.
+        if isinstance(space, PointSpace) and not (space.stretch_penalty and query.required):
+            cost = self.objective.cost
+            with self.objective.stage(LAST_ROWS):
+                cross_splits(self.objective, self._pace if space.stretch_penalty else np.inf)
+            self._has_crossed = self.objective.cost < cost
 
     def _descend(self) -> None:
         if self._gradients is None:
@@ -129,6 +143,8 @@ class Search:
         if not self.objective.is_met:
             with self.objective.stage(LAST_ROWS):
                 restarts.restart(self.objective, self._nearest, self._basis[:2])
+                if self.objective.is_smooth and not self.objective.is_met:
+                    restarts.to_the_top(self.objective, self._point_gradients())
 
     def _under(self, space: PointSpace, limits: Limits) -> "Search":
         """Return a search for the same goal under other limits."""
@@ -156,7 +172,9 @@ class Search:
         if guide.query.goal.is_graded:
             support = best_support(importance(guide, N_WEIGHED), limits)
         else:  # Labels weigh no piece, so a linear fit to them does.
-            support = best_support(self._basis[1].reshape(space.grid) ** 2 * limits.editable, limits)
+            support = best_support(
+                self._basis[1].reshape(space.grid) ** 2 * limits.editable, limits
+            )
         narrow = self._under(space, limits.freeze(space.query.x, ~support))
         narrow.objective.offer(candidates)
         narrow._persist()
@@ -170,7 +188,7 @@ class Search:
         with objective.stage(LAST_ROWS):
             if self._space.stretch_penalty:
                 self._reshape(MAX_ROUNDS)
-            else:
+            elif not self._has_crossed:
                 refine(objective, self._point_gradients())
         with objective.stage():
             pull_back(objective, overshoot)
@@ -195,6 +213,14 @@ class Search:
             if len(known)
             else self._nearest
         )
+
+    @cached_property
+    def _pace(self) -> float:
+        """The mean difference between neighbouring steps of x and the prototypes, in spreads."""
+        series = np.concatenate([self._space.query.x[None], self._prototypes]) / self._space.scale
+        editable = self._space.query.constraints.editable
+        steps = np.diff(series)[:, editable[:, 1:] & editable[:, :-1]]
+        return float(np.abs(steps).mean()) if steps.size else np.inf
 
     def _new_gradients(self, objective: Objective, basis: Floats) -> Gradients:
         _, max_iter, count, width = self._options
@@ -222,9 +248,8 @@ class Search:
 
     def _reshape(self, n_rounds: int) -> None:
         objective, space, n_failures = self.objective, self._space, 0
-        x = objective.query.x / space.scale
-        width = blend_width(x + np.vstack([0 * space.lower, self._nearest]).reshape(-1, *x.shape))
-        most = self._options.gradient_subsample or max(rows_per_call(x.size), 50)
+        width = blend_width(self._pace, space.grid[1])
+        most = self._options.gradient_subsample or max(rows_per_call(len(space.lower)), 50)
         for number in range(min(n_rounds, self._options.max_iter - self.n_iterations)):
             # A small budget is shared between two rounds.
             rows = objective.affordable // (2 if objective.affordable > 50 else 1) - ROUND_ROWS

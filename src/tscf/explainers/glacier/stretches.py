@@ -46,12 +46,9 @@ class Pieces(NamedTuple):
     continues: Bools  # and whether it goes on from the piece before
 
 
-def blend_width(series: Floats) -> int:
-    """Return the odd number of steps over which to blend ``(n, C, T)`` series, in spreads."""
-    pace = np.abs(np.diff(series)).sum() / series.size
-    return (
-        2 * int(min(BLEND_SPREADS / (pace + 1e-12), MAX_BLEND_SHARE * series.shape[2] + 1) / 2) + 1
-    )
+def blend_width(pace: float, length: int) -> int:
+    """Return the odd number of steps over which to blend data that moves `pace` spreads a step."""
+    return 2 * int(min(BLEND_SPREADS / (pace + 1e-12), MAX_BLEND_SHARE * length + 1) / 2) + 1
 
 
 def reshape(objective: Objective, donor: Floats, n_pieces: int, width: int) -> None:

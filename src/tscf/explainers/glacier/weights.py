@@ -18,8 +18,8 @@ from tscf.models.batching import chunks
 FREED_SHARE, N_INTERVALS = 0.25, 10
 # A longer window tells frequencies apart better, and times worse.
 MIN_STFT_WINDOW, MAX_STFT_WINDOW = 4, 40
-# More samples rank the segments more surely, and cost model rows.
-SAMPLES_PER_SEGMENT, MAX_PERMUTED_SERIES, MAX_PERMUTED_ROWS = 2, 100, 20_000
+# More samples rank the intervals more surely, and cost model rows.
+MAX_PERMUTED_SERIES, MAX_PERMUTED_ROWS = 100, 20_000
 
 Scorer = Callable[[Floats], Floats]
 
@@ -41,7 +41,7 @@ def local_importance(
 
     backgrounds = [np.array([stft_background(row) for row in x]), *prototypes[:1]]
     count = segment_of.max() + 1
-    n_samples = max(n_perturbations // len(backgrounds), SAMPLES_PER_SEGMENT * count * (len(x) > 1))
+    n_samples = n_perturbations // len(backgrounds)
     kept = rng.random((n_samples, count)) < 0.5
     scores = np.zeros(n_samples)
     for background, rows in itertools.product(backgrounds, chunks(n_samples, x.size)):
