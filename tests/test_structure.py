@@ -17,7 +17,7 @@ LAYERS = [
     ["rules", "limits", "constraints", "targets", "result", "query", "questions", "settings"],
     ["dtw", "reporting", "plotting"],
     ["explanation", "verification", "alternatives", "base"],
-    ["explainers", "metrics", "testing"],
+    ["explainers", "metrics", "storage", "testing"],
 ]
 EXPLAINERS = ["tscf.explainers.glacier", "tscf.explainers.prototype", "tscf.explainers.splice"]
 

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from tscf.explainers.prototype.explainer import PrototypeMIQP
     from tscf.explainers.splice.explainer import Splice
     from tscf.reporting.page import report
+    from tscf.storage import load, save
 
 __all__ = [
     "Constraints",
@@ -26,7 +27,9 @@ __all__ = [
     "SearchResult",
     "Splice",
     "UnsupportedModelError",
+    "load",
     "report",
+    "save",
 ]
 __version__ = "0.2.0"
 
@@ -34,7 +37,9 @@ _LAZY = {
     "Glacier": "tscf.explainers.glacier.explainer",
     "PrototypeMIQP": "tscf.explainers.prototype.explainer",
     "Splice": "tscf.explainers.splice.explainer",
+    "load": "tscf.storage",
     "report": "tscf.reporting.page",
+    "save": "tscf.storage",
 }
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tscf.reporting import words
+from tscf.reporting import plain, words
 from tscf.result import Result
 
 if TYPE_CHECKING:
@@ -53,6 +53,13 @@ class Explanation(Result):
         if self.source is None:
             return self.counterfactual.copy()
         return self.source.fill(self.axes.to_grid(self.counterfactual), self.counterfactual)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the result in JSON's own types, for other programs. `tscf.save` is exact.
+
+        Arrays become lists, NaN None, infinities "Infinity" or "-Infinity", and times ISO text.
+        """
+        return plain.to_dict(self)
 
     def to_frame(self) -> "pd.DataFrame":
         """Return a table of channel, time, original, counterfactual and change, a row a point."""

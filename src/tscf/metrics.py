@@ -137,13 +137,15 @@ def _measure_change(result: Result) -> list[float]:
     change, present = result.change[:, steps], ~result.missing[:, steps]
     changed, length = change != 0, change.shape[1]
     starts = np.unique(np.arange(N_SEGMENTS) * length // N_SEGMENTS)
-    curves = fill_gaps(result.curves[:, :, steps], np.zeros(len(change)))
+    original = fill_gaps(result.curves[0][:, steps], np.zeros(len(change)))
     moved = [change[row, present[row]] for row in np.flatnonzero(changed.any(axis=1))]
     return [
         np.abs(change).sum(),
         np.sqrt((change**2).sum()),
         np.abs(change).max(),
-        dtw_distance(*curves[::-1]) if change.size * length <= MAX_DTW_WORK else np.nan,
+        dtw_distance(original + change, original)
+        if change.size * length <= MAX_DTW_WORK
+        else np.nan,
         changed.sum() / present.sum(),
         len(moved) / len(change),
         np.logical_or.reduceat(changed, starts, axis=1).mean(),

@@ -1,5 +1,6 @@
 """The typed record of one answer, which words, pictures, metrics and saved files read."""
 
+import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -55,9 +56,13 @@ class Deferred:
         self._value, self._work = value, work
 
     def get(self) -> float:
-        """Return the figure, or NaN if the model is gone."""
+        """Return the figure; NaN if the model is gone or, with a warning, if it raises."""
         if (work := self._work) is not None:
-            self._value, self._work = float(work()), None
+            try:
+                self._value = float(work())
+            except Exception as error:  # A model that refuses noise must not cost a user a save.
+                warnings.warn(f"noise_survival is left missing: {error!r}", stacklevel=2)
+            self._work = None
         return self._value
 
     def __reduce__(self) -> Any:

@@ -105,14 +105,15 @@ def _overview(batch: list[Result]) -> str:
     text = (
         "A counterfactual is a changed copy of a series for which the model gives the wanted "
         "outcome. It shows what the model responds to, which need not be a real cause.</p><p>"
-        f"{escape(', '.join(methods))} found one for <b>{len(moved):,} of {len(batch):,} series</b>"
+        f"These results, from {escape(', '.join(methods))}, have one for "
+        f"<b>{len(moved):,} of {len(batch):,} series</b>"
     )
     if n_valid < len(batch):
         text += f', and <a href="#failures">none for {len(batch) - n_valid:,}</a>'
     text += "." + f" No change is needed in {n_valid - len(moved):,}." * (n_valid > len(moved))
     if moved:
         share = np.median([np.count_nonzero(r.change) / (~r.missing).sum() for r in moved])
-        text += f" The median answer changes {100 * share:.3g}% of the points."
+        text += f" The median answer changes {float(f'{100 * share:.2g}'):g}% of the points."
     if n_short := sum(not result.is_firm for result in moved):
         text += f" The robustness asked for was out of reach in {n_short:,}."
     return f"<p>{text}</p>"

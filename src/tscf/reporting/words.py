@@ -112,7 +112,7 @@ def _move(change: Floats, times: Any, start: int, stop: int) -> str:
     (size, way), (back, other) = ways
     if stop - start == 1:
         return f"{way} {names.size_text(size)} at {span}"
-    against = f" and {other} {names.size_text(back)}" if back > 0 else ""
+    against = f" and {other} {names.size_text(back)}" if back > 0.1 * size else ""
     return f"{way} as much as {names.size_text(size)}{against} over {span}"
 
 

@@ -1,0 +1,284 @@
+"""The types that a saved file can hold: how each is taken apart, and how it is built again.
+
+Saved files hold these tags, so the meaning of a tag and the order of its parts never change. A
+record may gain fields at its end, with defaults.
+"""
+
+import contextlib
+import datetime as dt
+import decimal
+import pathlib
+import uuid
+import zoneinfo
+from collections.abc import Callable, Mapping
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from tscf.data.axes import Axes
+from tscf.data.containers import Source, is_xarray, native_frame
+from tscf.data.series import SeriesReader
+from tscf.result import DataForm, Donor, Piece
+
+# Values that many results may have in common, and that nothing writes into.
+SHARED = frozenset({"axes", "donor", "form", "source", "index", "range_index", "zone"})
+# Containers of libraries that the reader of a file may lack. Without one, it loads as None.
+OPTIONAL = frozenset({"table", "tensor", "data_array", "dataset"})
+# The libraries whose tables are rebuilt through narwhals, and the column types that are kept.
+BACKENDS = {"polars": "polars", "pyarrow": "pyarrow"}
+NUMBERS = ("Float32", "Float64", *(f"{u}Int{bits}" for u in ("", "U") for bits in (8, 16, 32, 64)))
+
+
+def take_apart(value: Any) -> tuple[str, Any] | None:
+    """Return a value's tag and the arguments of that tag's builder; None if it is no plain data."""
+    kind = type(value)
+    if kind in RECORDS:
+        tag, parts, _ = RECORDS[kind]
+        return tag, parts(value)
+    if isinstance(value, np.generic) and value.dtype.kind != "V":
+        if value.dtype.kind in "biu" or value.dtype.char in "efd":
+            return "number", (value.dtype.name, value.item())
+        return "scalar", (np.asarray(value),)
+    if isinstance(value, tuple):
+        return "tuple", value
+    if isinstance(value, pd.Index):
+        return _index_parts(value)
+    if isinstance(value, pd.api.extensions.ExtensionArray):
+        return _column_parts(value)
+    if isinstance(value, pd.Series):
+        return "series", (_values(value), value.index, value.name)
+    if isinstance(value, pd.DataFrame):
+        dtypes = set(value.dtypes.tolist())
+        if len(dtypes) == 1 and isinstance(dtypes.pop(), np.dtype):
+            return "frame", (value.to_numpy(), value.index, value.columns)
+        return "columns", ([_values(c) for _, c in value.items()], value.index, value.columns)
+    if np.ma.isMaskedArray(value):
+        return "masked", (np.asarray(value.data), np.ma.getmaskarray(value))
+    if isinstance(value, dt.tzinfo):
+        return _zone_parts(value)
+    if isinstance(value, pathlib.PurePath):
+        return "path", (str(value),)
+    if is_xarray(value):
+        return _xarray_parts(value)
+    if isinstance(value, Mapping):
+        return take_apart(dict(value))
+    if kind.__module__.partition(".")[0] == "torch" and hasattr(value, "detach"):
+        values = value.detach().cpu().double().numpy()
+        return "tensor", (values, str(value.dtype).removeprefix("torch."))
+    frame = native_frame(value)
+    if frame is not None and (backend := str(frame.implementation)) in BACKENDS:
+        return "table", (backend, tuple(frame.columns), [_cells(c) for c in frame.iter_columns()])
+    return None
+
+
+def _values(column: Any) -> Any:
+    return column.to_numpy() if isinstance(column.dtype, np.dtype) else column.array
+
+
+def _index_parts(index: Any) -> tuple[str, Any]:
+    if isinstance(index, pd.RangeIndex):
+        return "range_index", (index.start, index.stop, index.step, index.name)
+    if isinstance(index, pd.MultiIndex):
+        return "multi_index", [_used(*pair) for pair in zip(index.levels, index.codes)]
+    is_timed = isinstance(index, pd.DatetimeIndex | pd.TimedeltaIndex)
+    return "index", (_values(index), index.name, index.freqstr if is_timed else None)
+
+
+def _used(level: Any, codes: np.ndarray) -> list[Any]:
+    """Drop the labels that a level has no use for, since it may still have a whole table's."""
+    used = np.unique(codes[codes >= 0])
+    is_run = len(used) and used[-1] - used[0] == len(used) - 1
+    kept = level[used[0] : used[-1] + 1] if is_run else level.take(used)
+    return [kept, np.where(codes < 0, -1, used.searchsorted(codes)).astype(np.int32)]
+
+
+def _column_parts(column: Any) -> tuple[str, Any]:
+    if isinstance(column, pd.Categorical):
+        return "categorical", (column.codes, column.categories, column.ordered)
+    if isinstance(column.dtype, pd.DatetimeTZDtype):
+        return "zoned", (column.asi8.view(f"M8[{column.unit}]"), column.tz)
+    if isinstance(column.dtype, pd.PeriodDtype):
+        return "periods", (column.asi8, column.freqstr)
+    dtype = str(column.dtype)
+    if dtype.startswith("timestamp"):
+        return "extension", (_values(pd.DatetimeIndex(column)), dtype)
+    return "extension", (column.to_numpy(object, na_value=None), dtype)
+
+
+def _zone_parts(zone: Any) -> tuple[str, Any] | None:
+    """Describe a zone of zoneinfo, pytz or dateutil by its name, or else by its fixed offset."""
+    key = getattr(zone, "key", None) or getattr(zone, "zone", None)
+    if key := key or getattr(zone, "_filename", "").partition("zoneinfo/")[2]:
+        return "zone", (key,)
+    offset = zone.utcoffset(None)
+    return None if offset is None else ("offset", (offset,))
+
+
+def _xarray_parts(value: Any) -> tuple[str, Any]:
+    def described(variables: Any) -> dict[Any, Any]:
+        return {name: (v.dims, v.values, v.attrs) for name, v in variables.items()}
+
+    coords = described(value.coords.variables)
+    if hasattr(value, "data_vars"):
+        return "dataset", (described(value.data_vars), coords, value.attrs)
+    return "data_array", (value.values, coords, value.dims, value.name, value.attrs)
+
+
+def _cells(column: Any) -> tuple[Any, str]:
+    """Return a narwhals column's values, with None for nulls, and its type if that is a number."""
+    dtype = str(column.dtype) if str(column.dtype) in NUMBERS else ""
+    if dtype and not column.null_count():
+        return column.to_numpy(), dtype
+    return column.to_list(), dtype
+
+
+def _index(values: Any, name: Any, freq: str | None) -> Any:
+    index = pd.Index(values, values.dtype, name=name, tupleize_cols=False)
+    if freq is not None:
+        with contextlib.suppress(ValueError):  # A calendar of the user's own has no name to go by.
+            index.freq = freq
+    return index
+
+
+def _multi_index(*parts: list[Any]) -> Any:
+    levels, codes = zip(*parts)
+    # pandas' own check of these would take most of the time of a load.
+    if any(len(c) != len(codes[0]) or ((c < -1) | (c >= len(level))).any() for level, c in parts):
+        raise ValueError("an index has codes without a label")
+    names = [level.name for level in levels]
+    return pd.MultiIndex(levels, codes, names=names, verify_integrity=False)
+
+
+def _columns(columns: list[Any], index: Any, names: Any) -> Any:
+    table = pd.DataFrame(dict(enumerate(columns)), index)
+    table.columns = names
+    return table
+
+
+def _timestamp(utc: np.datetime64, zone: Any) -> Any:
+    return pd.Timestamp(utc) if zone is None else pd.Timestamp(utc, tz="UTC").tz_convert(_tz(zone))
+
+
+def _zoned(utc: np.ndarray, zone: Any) -> Any:
+    unit: Any = np.datetime_data(utc.dtype)[0]
+    return pd.array(utc.view(np.int64), pd.DatetimeTZDtype(unit, _tz(zone)))
+
+
+def _tz(zone: Any) -> Any:
+    """Return a decoded zone; UTC for one that was only saved as text."""
+    return dt.UTC if isinstance(zone, str) else zone
+
+
+def _table(backend: str, names: tuple[str, ...], columns: list[tuple[Any, str]]) -> Any:
+    import narwhals as nw
+
+    library: Any = BACKENDS[backend]
+    kinds = {name: getattr(nw, name)() for name in NUMBERS}
+    schema = {name: kinds.get(dtype) for name, (_, dtype) in zip(names, columns)}
+    cells = {name: values for name, (values, _) in zip(names, columns)}
+    return nw.from_dict(cells, schema, backend=library).to_native()
+
+
+def _tensor(values: np.ndarray, dtype: str) -> Any:
+    import torch
+
+    kinds = {name: kind for name, kind in vars(torch).items() if isinstance(kind, torch.dtype)}
+    return torch.as_tensor(values).to(kinds[dtype])
+
+
+def _data_array(values: Any, coords: Any, dims: Any, name: Any, attrs: Any) -> Any:
+    import xarray
+
+    return xarray.DataArray(values, coords, dims, name, attrs)
+
+
+def _dataset(variables: Any, coords: Any, attrs: Any) -> Any:
+    import xarray
+
+    return xarray.Dataset(variables, coords, attrs)
+
+
+def _source(template: Any, *rest: Any) -> Source | None:
+    """Return the record of a container, unless that was saved as text or its library is missing."""
+    is_lost = template is None or isinstance(template, str)
+    return None if is_lost else Source(template, *rest)
+
+
+def _fields(record: Any) -> list[Any]:
+    return [getattr(record, name) for name in record.__dataclass_fields__]
+
+
+def _as_text(value: Any) -> tuple[str]:
+    return (str(value),)
+
+
+# For each type: its tag, its parts, and its builder.
+RECORDS: dict[type, tuple[str, Callable[[Any], Any], Callable[..., Any]]] = {
+    Axes: ("axes", _fields, Axes),
+    SeriesReader: ("reader", _fields, SeriesReader),
+    Donor: ("donor", tuple, Donor),
+    Piece: ("piece", tuple, Piece),
+    Source: ("source", tuple, _source),
+    DataForm: ("form", tuple, DataForm),
+    tuple: ("tuple", tuple, lambda *items: items),
+    dict: (
+        "dict",
+        lambda v: [part for item in v.items() for part in item],
+        lambda *parts: dict(zip(parts[::2], parts[1::2], strict=True)),
+    ),
+    set: ("set", tuple, lambda *items: set(items)),
+    frozenset: ("frozenset", tuple, lambda *items: frozenset(items)),
+    range: ("range", attrgetter("start", "stop", "step"), range),
+    slice: ("slice", attrgetter("start", "stop", "step"), slice),
+    bytes: ("bytes", lambda v: [v.hex()], bytes.fromhex),
+    complex: ("complex", attrgetter("real", "imag"), complex),
+    decimal.Decimal: ("decimal", _as_text, decimal.Decimal),
+    uuid.UUID: ("uuid", _as_text, uuid.UUID),
+    dt.date: ("date", _as_text, dt.date.fromisoformat),
+    dt.time: ("time", _as_text, dt.time.fromisoformat),
+    dt.timedelta: ("timedelta", attrgetter("days", "seconds", "microseconds"), dt.timedelta),
+    dt.datetime: (
+        "datetime",
+        lambda v: (v.isoformat(), v.tzinfo),
+        lambda text, zone: (
+            dt.datetime.fromisoformat(text).astimezone(_tz(zone))
+            if zone
+            else dt.datetime.fromisoformat(text)
+        ),
+    ),
+    pd.Timestamp: ("timestamp", attrgetter("asm8", "tz"), _timestamp),
+    pd.Timedelta: ("duration", lambda v: [v.asm8], pd.Timedelta),
+    pd.Period: (
+        "period",
+        attrgetter("ordinal", "freqstr"),
+        lambda n, freq: pd.Period(ordinal=n, freq=freq),
+    ),
+    pd.Interval: ("interval", attrgetter("left", "right", "closed"), pd.Interval),
+    type(pd.NaT): ("not_a_time", lambda _: (), lambda: pd.NaT),
+    type(pd.NA): ("not_available", lambda _: (), lambda: pd.NA),
+}
+BUILDERS: dict[str, Callable[..., Any]] = {tag: build for tag, _, build in RECORDS.values()} | {
+    "text": str,
+    "path": pathlib.Path,
+    "number": lambda dtype, value: np.dtype(dtype).type(value),
+    "scalar": lambda array: array[()],
+    "masked": lambda values, mask: np.ma.array(values, mask=mask),
+    "zone": zoneinfo.ZoneInfo,
+    "offset": dt.timezone,
+    "index": _index,
+    "range_index": lambda start, stop, step, name: pd.RangeIndex(start, stop, step, name=name),
+    "multi_index": _multi_index,
+    "categorical": pd.Categorical.from_codes,
+    "zoned": _zoned,
+    "periods": lambda ordinals, freq: pd.PeriodIndex.from_ordinals(ordinals, freq=freq).array,
+    "extension": lambda values, dtype: pd.array(values, dtype),
+    "series": lambda values, index, name: pd.Series(values, index, values.dtype, name),
+    "frame": lambda values, index, names: pd.DataFrame(values, index, names, values.dtype),
+    "columns": _columns,
+    "table": _table,
+    "tensor": _tensor,
+    "data_array": _data_array,
+    "dataset": _dataset,
+}

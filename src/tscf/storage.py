@@ -1,0 +1,115 @@
+"""Save results as strict JSON, and load them without their model."""
+
+import contextlib
+import dataclasses
+import gc
+import json
+import warnings
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from tscf.explanation import Explanation
+from tscf.reporting.encoding import Decoder, Encoder
+from tscf.reporting.files import FilePath, write_whole
+from tscf.reporting.plain import FORMAT_VERSION
+from tscf.result import Deferred, Result, as_results
+
+FORMAT = "tscf results"
+FIELDS = [field.name for field in dataclasses.fields(Result) if field.name != "noise_survival"]
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """Pause the search for reference cycles, which would double the time and find none."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+def save(results: Result | Iterable[Result], path: FilePath) -> None:
+    """Write one result, or many, to a JSON file that `load` reads back exactly.
+
+    A value that is no plain data, such as an object in `meta`, is saved as text, with a warning.
+    If the write fails, a file that is already there stays as it was.
+    """
+    batch, encode = as_results(results, "results"), Encoder()
+    survivals = [result.noise_survival.get() for result in batch]
+    with _without_collection():
+        records = [
+            {name: encode(getattr(result, name)) for name in FIELDS}
+            | {"noise_survival": encode(survival)}
+            for result, survival in zip(batch, survivals)
+        ]
+    if encode.lost:
+        kinds = ", ".join(sorted(encode.lost))
+        warnings.warn(
+            f"Values of type {kinds} are no plain data, and are saved as text.", stacklevel=2
+        )
+    body = _dumps(
+        {"results": records[0] if isinstance(results, Result) else records, "shared": encode.shared}
+    )
+    head = _dumps(
+        {"format": FORMAT, "format_version": FORMAT_VERSION, "crc32": zlib.crc32(body.encode())}
+    )
+    write_whole(path, f'{head[:-1]},"content":{body}}}\n')
+
+
+@_without_collection()
+def load(path: FilePath) -> Any:
+    """Return the `Explanation`, or the list of them, that `save` wrote. No code in it is run.
+
+    Raises
+    ------
+    ValueError
+        If the file is damaged, of a newer format, or not from `save`.
+    """
+    data, name = Path(path).expanduser().read_bytes(), repr(str(path))
+    try:
+        file = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{name} is damaged, or is not JSON: {error}") from error
+    if not isinstance(file, dict) or file.get("format") != FORMAT:
+        raise ValueError(f"{name} is damaged, or was not written by tscf.save.")
+    version = file.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise ValueError(
+            f"{name} has format {version}, which is newer than this release's, {FORMAT_VERSION}. "
+            "Upgrade tscf to read it."
+        )
+    try:
+        if version != FORMAT_VERSION:
+            raise ValueError(f"its format_version is {version!r}")
+        # Text that was only laid out anew, as by a formatter, has the same sum once it is compact.
+        written = data.rstrip().partition(b',"content":')[2][:-1]
+        if file["crc32"] != zlib.crc32(written) and file["crc32"] != zlib.crc32(
+            _dumps(file["content"]).encode()
+        ):
+            raise ValueError("its content does not match its checksum")
+        records, decode = file["content"]["results"], Decoder(file["content"]["shared"])
+        if isinstance(records, dict):
+            return _result(records, decode)
+        return [_result(record, decode) for record in records]
+    except (
+        ValueError,
+        TypeError,
+        LookupError,
+        AttributeError,
+        ArithmeticError,
+        RecursionError,
+    ) as error:
+        raise ValueError(f"{name} is damaged: {error}.") from error
+
+
+def _result(record: dict[str, Any], decode: Decoder) -> Explanation:
+    fields = {name: decode(record[name]) for name in FIELDS if name in record}
+    return Explanation(**fields, noise_survival=Deferred(decode(record["noise_survival"])))
+
+
+def _dumps(value: Any) -> str:
+    return json.dumps(value, allow_nan=False, separators=(",", ":"), check_circular=False)
