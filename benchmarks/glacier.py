@@ -1,8 +1,9 @@
-"""Glacier beside tscf-eval's Glacier and NativeGuide, with default settings."""
+"""Glacier on the paper's problem beside tscf-eval, on many channels, and under tight limits."""
 
 import os
 import subprocess
 import sys
+import time
 import warnings
 
 import numpy as np
@@ -12,9 +13,10 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.neural_network import MLPClassifier
 from sklearn.svm import SVC
 
-from tscf import Glacier
+from tscf import Constraints, Glacier, PrototypeMIQP
 
 DATA_SETS = ("ItalyPowerDemand", "ECG200", "GunPoint", "Lightning2", "RacketSports", "BasicMotions")
+PAPER = {"tau": 0.5, "stretch_penalty": 0}
 
 
 class Flat:
@@ -95,7 +97,7 @@ def smooth(options):
     for name in options.sets:
         for kind, unfitted in smooth_models().items():
             model, data, series = cell(name, unfitted, options)
-            ours = run(Glacier(model, data), model, series, repeats=3)
+            ours = run(Glacier(model, data, **PAPER), model, series, repeats=3)
             peer = run(Peer(model, data), model, series)
             rows.append(
                 {
@@ -124,7 +126,7 @@ def stepped(options):
     for name in options.sets:
         for kind, unfitted in stepped_models().items():
             model, data, series = cell(name, unfitted, options)
-            ours = run(Glacier(model, data), model, series)
+            ours = run(Glacier(model, data, **PAPER), model, series)
             guide = run(NativeGuide(model, data), model, series)
             peer = run(Peer(model, data), model, series[: options.peer_series], warm_up=False)
             rows.append(
@@ -174,7 +176,7 @@ def autograd(options):
 
         row = {"data": name}
         for label, model in (("autograd", network), ("differences", as_function)):
-            explainer = Glacier(model, X)
+            explainer = Glacier(model, X, **PAPER)
             runs = [
                 timed(lambda x=x, e=explainer: e.explain(x), 3) for x in X_test[: options.series]
             ]
@@ -203,7 +205,7 @@ def local(options):
         shares = {0: [], 1: []}
         for seed in range(options.seed, options.seed + 3):
             X, y, window = one_window(seed)
-            explainer = Glacier(model.fit(X[:200], y[:200]), X[:200], weight_type="local")
+            explainer = Glacier(model.fit(X[:200], y[:200]), X[:200], weight_type="local", **PAPER)
             for x, label in zip(X[200:210], y[200:210]):
                 size = np.abs(explainer.explain(x).change[0])
                 shares[label].append(size[window].sum() / size.sum())
@@ -227,8 +229,87 @@ def local(options):
         print(f"First local call in a new process, {module}: {seconds:.2f} s")
 
 
+def channels(options):
+    rng = np.random.default_rng(options.seed)
+    X, y = rng.normal(size=(200 + options.series, 500, 20)), np.arange(200 + options.series) % 2
+    X[y == 1, rng.integers(500), 5:15] += 2
+    X, series, rows = X[:200], X[200:], []
+    model = RandomForestClassifier(random_state=0).fit(flat(X), y[:200])
+    for robustness in (0.0, 0.5):
+        mixes = PrototypeMIQP(model, X, robustness=robustness, time_limit=2).explain_batch(series)
+        for settings in ({}, {"stretch_penalty": 0}):
+            explainer = Glacier(model, X, robustness=robustness, **settings)
+            pairs = [(r.change, m.change) for r, m in zip(explainer.explain_batch(series), mixes)]
+            ratios = [np.linalg.norm(ours) / np.linalg.norm(mix) for ours, mix in pairs]
+            counts = np.median([[change.any(axis=1).sum() for change in p] for p in pairs], axis=0)
+            rows.append(
+                {"robustness": robustness, "stretch_penalty": explainer.stretch_penalty}
+                | {"L2 over the mix's": np.median(ratios), "worst": max(ratios)}
+                | {"channels": counts[0], "the mix's": counts[1]}
+            )
+    show("A forest of 500 channels where one matters: medians, against one prototype's mix", rows)
+
+
+def planted_problems(seed):
+    """Yield a model, its data, a series, and limits that only just allow a known answer."""
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(200, 4, 40))
+    X = (X + np.roll(X, 1, axis=2) + np.roll(X, 2, axis=2)) / 1.7
+    X, unit = (np.round(2 * X + 10), 1.0) if seed % 3 == 2 else (X, 0.5)
+    effect, channel, start = np.zeros((4, 40)), rng.integers(4), rng.integers(2, 26)
+    effect[channel, start : start + 10] = [1] * 5 + [-1] * 5
+    y = flat(X) @ effect.ravel() > 0
+    models = {
+        "logistic": LogisticRegression(),
+        "RBF SVC": SVC(),
+        "forest": RandomForestClassifier(50, random_state=0),
+        "labels alone": LogisticRegression(),
+    }
+    for kind, model in models.items():
+        model.fit(flat(X), y)
+        given = (lambda batch, m=model: m.predict(flat(batch))) if "labels" in kind else model
+        explainer, sizes = Glacier(given, X), unit * np.arange(1, 5)
+        for x in X[~model.predict(flat(X))][:2]:
+            answers = x + sizes[:, None, None] * effect
+            inside = (answers >= X.min(axis=(0, 2))[:, None]) & (
+                answers <= X.max(axis=(0, 2))[:, None]
+            )
+            for first in np.flatnonzero(model.predict(flat(answers)) & inside.all(axis=(1, 2)))[:1]:
+                limits = {
+                    "max_channels": 1,
+                    "max_stretches": 1,
+                    "max_points": 10,
+                    "keep_total": True,
+                }
+                limits["max_rate"] = np.abs(np.diff(answers[first])).max() + 1e-9
+                yield kind, explainer, x, limits | {"max_change": sizes[first] + 1e-9}
+
+
+def limits(options):
+    def spent(explainer, x, **fields):
+        started = time.process_time()
+        result = explainer.explain(x, constraints=Constraints(**fields))
+        return result.valid, time.process_time() - started
+
+    outcomes = {}
+    for seed in range(options.seed, options.seed + 2 * options.series):
+        for kind, explainer, x, fields in planted_problems(seed):
+            free = min(spent(explainer, x)[1] for _ in range(2))
+            cases = [("each alone", {name: value}) for name, value in fields.items()]
+            for name, chosen in [*cases, ("all together", fields)]:
+                valid, seconds = spent(explainer, x, **chosen)
+                outcomes.setdefault((name, kind), []).append((valid, seconds / free))
+    rows = [
+        {"limits": name, "model": kind, "cases": len(found)}
+        | {"valid": np.mean(found, axis=0)[0], "time": np.median(found, axis=0)[1]}
+        for (name, kind), found in sorted(outcomes.items())
+    ]
+    show("A small planted change in noise: the median time is over that with no limit", rows)
+
+
 if __name__ == "__main__":
-    sections = {section.__name__: section for section in (smooth, stepped, autograd, local)}
+    parts = smooth, stepped, autograd, local, channels, limits
+    sections = {section.__name__: section for section in parts}
     parser = arguments(__doc__, list(sections))
     parser.add_argument("--sets", nargs="+", default=DATA_SETS)
     parser.add_argument("--series", type=int, default=10)

@@ -44,7 +44,8 @@ from tscf import Glacier
 def test_tabular_models_flip_closer_than_any_reference_series(model, n_classes):
     X, y = bumps(channels=2, length=32, n_classes=n_classes)
     labels = model.fit(flat(X), y).predict(flat(X))
-    for result in Glacier(model, X, robustness=0).explain_batch(X[:4]):
+    assert_flips(model, Glacier(model, X).explain(X[0]))
+    for result in Glacier(model, X, tau=0.5, stretch_penalty=0).explain_batch(X[:4]):
         assert_flips(model, result)
         nearest = np.linalg.norm(flat(X[labels == result.target] - result.original), axis=1).min()
         assert np.linalg.norm(result.change) < 0.8 * nearest

@@ -34,6 +34,7 @@ def test_labels_alone_never_reach_a_tau_above_the_boundary():
     result = Glacier(model, X, tau=0.99).explain(X[0])
     assert_flips(model, result)
     assert not result.meta["converged"] and np.isnan(result.meta["final_target_prob"])
+    assert "labels only" in str(result)
     assert Glacier(model, X, tau=0.5).explain(X[0]).meta["converged"]
 
 

@@ -180,6 +180,10 @@ class Glacier(AnytimeExplainer):
             # A probability rises by at most a quarter of its log-odds.
             search.improve(4 * np.sqrt(self.tolerance) / aim.goal.parts[0].unit)
             series = stretch_for_float32(search.objective.query, search.best_series())[0]
+        if self.tau and self.tau > 0.5 and not query.goal.is_graded:
+            notes = (
+                f"The model gives labels only, so a probability of {self.tau:g} is not shown.",
+            )
         confidence = None
         if self.temperature is not None:
             before, after = probability(query, np.array([query.x, series]), self.temperature)
@@ -213,14 +217,11 @@ class Glacier(AnytimeExplainer):
             reached = probability(query, best.series[None], self.temperature)[0] - 1e-4
             is_valid = query.measure(best.series)[0] > 0
             search.retarget(self._aim(query, max(reached, 0.0) * is_valid))
-            search.reach_goal()
             if search.objective.is_met:
-                return (f"A probability of {self.tau:g} was out of reach; this is the most found.",)
+                return (f"A probability of {self.tau:g} is out of reach: none higher was found.",)
         return ()
 
     def _directions(self, query: Query) -> Floats:
-        if self._coder is not None:
-            return np.zeros((0, 0))
         directions = self._basis.directions(query.goal.reference)
         return self._on_steps(directions, query).reshape(len(directions), -1)
 

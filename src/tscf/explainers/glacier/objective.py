@@ -126,4 +126,6 @@ class Objective:
             return self.query.measure(series)
         measures = self.query.measure(np.concatenate([series, self.query.x[None]]))
         self._at_x = measures[-1]
+        # x is known to miss the goal, even where scores that mislead say otherwise.
+        self.required = max(self.required, measures[-1] + 1e-9 * abs(measures[-1]))
         return measures[:-1]

@@ -57,10 +57,7 @@ def pull_back(objective: Objective, overshoot: float) -> None:
         elif not objective.is_smooth and high - low > RESOLUTION * high:
             # Closely spaced near the far end, where the boundary most likely is.
             count = np.clip(objective.affordable // 2, 1, 16)
-            shares = (
-                1
-                - np.linspace(0.95 * np.sqrt(count / 16), 0.08 * 16 / (count + 8) * 1.5, count) ** 2
-            )
+            shares = 1 - (np.arange(count, 0, -1) + 0.3) ** 2 / (18 * (count + 1))
         else:
             return
         shares = low + (high - low) * shares

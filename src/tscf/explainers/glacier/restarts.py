@@ -12,14 +12,15 @@ from tscf.data.arrays import Floats
 from tscf.explainers.glacier.gradients import Gradients
 from tscf.explainers.glacier.objective import Objective
 from tscf.models.batching import chunks, rows_per_call
-from tscf.query import Query
 
 # How far along a line to look. More shares cost rows, and start closer. At exactly one half, a
 # nearest-neighbour model ties.
 SHARES, COARSE_SHARES = (1.0, 0.51, 0.75, 0.25, 0.62, 0.37, 0.87, 0.12, 0.05), (1.0, 0.7)
 N_LINES = 6
+# Each section finds the boundary eight times more closely, so that weaker points show.
+N_SECTIONS = 5
 # Steps toward a corner, and their lengths. More come closer to the top, where the goal is above it.
-MAX_CORNERS, CORNER_SHARES = 8, 3.0 ** -np.arange(5)[:, None]
+MAX_CORNERS, CORNER_SHARES = 8, 3.0 ** -np.arange(N_SECTIONS)[:, None]
 # Random positions a batch, and batches in a climb. More find rarer answers, and fail more slowly.
 N_GUESSES, N_MOVES, N_COMBINED, MAX_CLIMBS, CLIMBING_PATIENCE = 256, 96, 16, 60, 4
 
@@ -33,20 +34,21 @@ def along_lines(objective: Objective, ends: Floats, coarse: bool = False) -> Non
         objective.offer((shares * ends).reshape(-1, ends.shape[1]))
 
 
-def restart(objective: Objective, nearest: Floats, slopes: Floats) -> None:
+def restart(objective: Objective, gradients: Gradients, nearest: Floats, slopes: Floats) -> None:
     """Look anywhere for a feasible position. `slopes` are ways from one class to the other."""
     for ends in _restarts(objective, nearest, slopes):
         if len(ends) and objective.offer(ends).max() >= objective.required:
             return along_lines(objective, objective.best.position[None])
-    # Within a box, a smooth model's gradient leads to the top.
-    is_done = objective.is_smooth and (
-        objective.query.constraints.is_box or objective.best.measure > 0
-    )
-    if objective.query.goal.is_graded and not is_done:
+    if objective.query.goal.is_graded and not objective.is_smooth:
         _climb(objective)
+    elif objective.is_smooth:
+        _to_the_top(objective, gradients)
+        # The gradient knows of no constraint but the box.
+        if objective.best.measure <= 0 and not objective.query.constraints.is_box:
+            _climb(objective)
 
 
-def to_the_top(objective: Objective, gradients: Gradients) -> None:
+def _to_the_top(objective: Objective, gradients: Gradients) -> None:
     """Raise a smooth measure by Frank-Wolfe steps: toward the box's corner along the gradient."""
     space = objective.space
     for _ in range(MAX_CORNERS):
@@ -63,12 +65,8 @@ def _restarts(objective: Objective, nearest: Floats, slopes: Floats) -> Iterator
     # Along the difference between the classes, out to the corner of the box.
     sizes = np.abs(slopes).mean(axis=1, keepdims=True) + 1e-300
     yield np.concatenate([length * slopes / sizes for length in 4.0 ** np.arange(-2, 4)])
-    if (
-        len(nearest)
-        and not query.goal.is_graded
-        and objective.best.measure <= 0 < objective.affordable // (3 * N_GUESSES)
-    ):
-        signs = _normal_signs(query) * query.scale
+    if len(nearest) and not query.goal.is_graded and objective.best.measure <= 0:
+        signs = _normal_signs(objective) * query.scale
         yield space.toward(query.x + np.array([0.25, 1.0, 4.0, 100.0])[:, None, None] * signs)
     for factor in (1.0, 2.0, 5.0) if objective.best.measure <= 0 else ():
         for rows in chunks(len(query.prototypes), query.x.size):
@@ -83,19 +81,22 @@ def _restarts(objective: Objective, nearest: Floats, slopes: Floats) -> Iterator
         yield spread * noise.reshape(count, -1)
 
 
-def _normal_signs(query: Query) -> Floats:
+def _normal_signs(objective: Objective) -> Floats:
     """Return, from labels alone, which way each point moves x toward the target.
 
     Right on the boundary, between x and a prototype, a nudge decides the label. This is the idea
     of HopSkipJump (Chen, Jordan and Wainwright, arXiv:1904.02144), with blocks for directions.
     """
+    query, free = objective.query, objective.query.constraints.editable
+    spare = objective.affordable // 3 - N_SECTIONS * 7
+    count = min(N_GUESSES, rows_per_call(2 * free.size), free.sum(), spare)
+    if count < 1:
+        return np.zeros(free.shape)
     ends = np.array([query.x, query.prototypes[query.prototype_robustness.argmax()]])
-    for _ in range(5):
+    for _ in range(N_SECTIONS):
         line = np.linspace(ends[0], ends[1], 9)
         first = np.append(query.goal.is_met(line[1:-1]), True).argmax()
         ends = line[first : first + 2]
-    free = query.constraints.editable
-    count = min(N_GUESSES, rows_per_call(2 * free.size), free.sum())
     block_of = np.where(free, (free.cumsum().reshape(free.shape) - 1) * count // free.sum(), -1)
     nudges = 0.1 * query.scale * (block_of == np.arange(count)[:, None, None])
     ups, downs = query.goal.is_met(ends[0] + np.concatenate([nudges, -nudges])).reshape(2, -1)

@@ -11,6 +11,7 @@ import numpy as np
 from tscf.data.arrays import Floats, Ints
 from tscf.explainers.glacier.objective import Objective
 from tscf.models.trees.nodes import LEAF, Forest
+from tscf.query import Query
 
 # The most steps, and the share of the gap that one closes. Smaller steps see how moves interact,
 # and take longer.
@@ -19,23 +20,37 @@ MAX_STEPS, SHARE_OF_GAP = 16, 0.4
 CLEARANCE = 1e-4
 
 
+def has_trees(query: Query) -> bool:
+    """Tell whether the goal is about one model, whose trees can be read."""
+    first, *others = query.goal.parts
+    return (
+        not others
+        and first.model.readable is not None
+        and first.model.readable.coefficients is None
+    )
+
+
+def split_gains(objective: Objective, series: Floats) -> tuple[Ints, Floats, Floats]:
+    """Return each split's point, the move that just crosses it, and what the measure gains."""
+    space, part = objective.space, objective.query.goal.parts[0]
+    assert part.model.readable is not None
+    points, thresholds, gains = other_leaves(part.model.readable.forest, series.ravel())
+    scores = part.model.readable.scores(series[None])
+    gains = (part.margin_of(scores + gains) - part.margin_of(scores)) / part.unit
+    channels, values = points // space.grid[1], series.ravel()[points]
+    scale, step = space.scale[channels, 0], space.query.constraints.step[channels, 0]
+    ways = np.where(values > thresholds, -1, 1)
+    return points, (thresholds - values + ways * step / 2) / scale + ways * CLEARANCE, gains
+
+
 def cross_splits(objective: Objective, largest_move: float) -> None:
     """Step from x until a position is feasible. No point moves more than `largest_move`."""
-    space, part = objective.space, objective.query.goal.parts[0]
-    readable = part.model.readable
-    assert readable is not None
-    x, scale = space.query.x.ravel(), np.repeat(space.scale, space.grid[1])
-    steps = np.repeat(space.query.constraints.step, space.grid[1])
-    position, measure = np.zeros(len(x)), objective.at_x
+    space = objective.space
+    position, measure = np.zeros(len(space.lower)), objective.at_x
     for _ in range(MAX_STEPS):
         (position,), (series,) = space.allowed(position[None])
-        points, thresholds, gains = other_leaves(readable.forest, series.ravel())
-        scores = readable.scores(series[None])
-        gains = (part.margin_of(scores + gains) - part.margin_of(scores)) / part.unit
-        ways = np.where(series.ravel()[points] > thresholds, -1, 1)
-        ends = (thresholds + ways * steps[points] / 2 - x[points]) / scale[
-            points
-        ] + ways * CLEARANCE
+        points, moves, gains = split_gains(objective, series)
+        ends = position[points] + moves
         fits = (ends >= space.lower[points]) & (ends <= space.upper[points])
         fits &= np.abs(ends) <= largest_move
         points, ends, gains = _best_moves(

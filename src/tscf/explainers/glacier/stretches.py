@@ -20,6 +20,7 @@ from scipy.ndimage import maximum_filter1d, uniform_filter1d
 from tscf.data.arrays import Bools, Floats, Ints
 from tscf.explainers.glacier.objective import Objective
 from tscf.explainers.glacier.spaces import POINTS_PRICE
+from tscf.explainers.glacier.splits import has_trees, split_gains
 
 # Multipliers, relative to the incumbent's cost for each unit of measure.
 MULTIPLIERS = np.geomspace(0.15, 12, 20)[:, None, None]
@@ -113,10 +114,15 @@ def best_runs(values: Floats, continues: Bools, price: float) -> Bools:
 def _gains(objective: Objective, pieces: Pieces, moves: Floats, width: int) -> Floats:
     """Return what the measure gains from each of some ``(C, T)`` moves, on each piece alone.
 
-    Even where there is an exact gradient, these secants give a network's answers a fifth less L2.
+    Readable trees tell that at no rows. Other models are probed, even those with an exact
+    gradient: over moves this long, secants give a network's answers a fifth less L2.
     """
-    (position, _, measure), count = objective.best, len(pieces.continues)
+    (position, series, measure), count = objective.best, len(pieces.continues)
     shares = _blended(pieces.number_of == np.arange(count)[:, None, None], width)
+    if has_trees(objective.query):
+        points, needed, gains = split_gains(objective, series)
+        moved = shares.reshape(count, -1)[:, points] * moves.reshape(len(moves), 1, -1)[..., points]
+        return (moved / needed >= 1) @ gains
     probes = position + (shares * moves[:, None]).reshape(-1, len(position))
     return objective.probe(probes).reshape(-1, count) - measure
 
