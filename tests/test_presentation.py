@@ -32,7 +32,7 @@ def test_words_say_what_moved_toward_what_and_what_is_proved():
     assert f"in {len(result.meta['changed_channels'])} of 8 channels" in words
     assert all(f"{NAMES[channel]}: " in words for channel in result.meta["changed_channels"])
     assert f"{np.abs(result.change).max():.3g}" in words
-    assert re.search(rf"toward reference series {result.meta['prototypes'][0]}\b", words)
+    assert f"toward reference series {result.meta['prototypes'][0]} (weight " in words
     assert f"from {result.original_confidence:.3f} to {result.confidence:.3f}" in words
     assert "Proved closest" in words and "Not proved" in str(Glacier(MODEL, X).explain(X[0]))
 

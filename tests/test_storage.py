@@ -266,7 +266,7 @@ def test_a_file_of_format_1_opens():
     assert pump.axes.times[1] == pd.Timestamp("2024-03-01 01:00", tz="Europe/Rome")
     np.testing.assert_allclose(pump.original, TABLE.loc[100], rtol=1e-12)
     assert_identical(pump.to_input().to_numpy(), pump.counterfactual)
-    assert pump.to_input().index.equals(TABLE.loc[[100]].index) and "follows pump" in str(pump)
+    assert list(pump.to_input().index) == list(TABLE.index[:12]) and "follows pump" in str(pump)
     assert forecast.target == (None, [0.5, np.inf]) and forecast.output_names == ("a", "b")
     assert forecast.status == "optimal" and forecast.plot()[-1].get_ylabel() == "prediction"
     assert evaluate([pump, failed], TABLE)["noise_survival"].fillna(-1).tolist() == [1, -1]

@@ -167,8 +167,13 @@ def _zoned(utc: np.ndarray, zone: Any) -> Any:
 
 
 def _tz(zone: Any) -> Any:
-    """Return a decoded zone; UTC for one that was only saved as text."""
-    return dt.UTC if isinstance(zone, str) else zone
+    """Return a zone by name, so that pandas takes its own kind; UTC for one saved as text."""
+    return dt.UTC if isinstance(zone, str) else getattr(zone, "key", zone)
+
+
+def _datetime(text: str, zone: Any) -> dt.datetime:
+    value = dt.datetime.fromisoformat(text)
+    return value.astimezone(zone) if isinstance(zone, dt.tzinfo) else value
 
 
 def _table(backend: str, names: tuple[str, ...], columns: list[tuple[Any, str]]) -> Any:
@@ -239,15 +244,7 @@ RECORDS: dict[type, tuple[str, Callable[[Any], Any], Callable[..., Any]]] = {
     dt.date: ("date", _as_text, dt.date.fromisoformat),
     dt.time: ("time", _as_text, dt.time.fromisoformat),
     dt.timedelta: ("timedelta", attrgetter("days", "seconds", "microseconds"), dt.timedelta),
-    dt.datetime: (
-        "datetime",
-        lambda v: (v.isoformat(), v.tzinfo),
-        lambda text, zone: (
-            dt.datetime.fromisoformat(text).astimezone(_tz(zone))
-            if zone
-            else dt.datetime.fromisoformat(text)
-        ),
-    ),
+    dt.datetime: ("datetime", lambda v: (v.isoformat(), v.tzinfo), _datetime),
     pd.Timestamp: ("timestamp", attrgetter("asm8", "tz"), _timestamp),
     pd.Timedelta: ("duration", lambda v: [v.asm8], pd.Timedelta),
     pd.Period: (
