@@ -1,6 +1,6 @@
 """Each compiled kernel against a slow twin, on random forests too tangled for a real model.
 
-Values are small whole numbers, so thresholds meet and mixes land exactly on them.
+Many values are small whole numbers, so thresholds meet and mixes land exactly on them.
 """
 
 import itertools
@@ -11,11 +11,13 @@ from scipy.optimize import minimize
 
 from tscf.explainers.prototype.boxes import cell_of, exclude_cell, restrict
 from tscf.explainers.prototype.exact import rays, screening
-from tscf.explainers.prototype.exact.bounds import free_points_bound
+from tscf.explainers.prototype.exact.bounds import cone_shares, distance_bound
 from tscf.explainers.prototype.exact.branching import branch_and_bound
+from tscf.explainers.prototype.exact.channel_sets import search_channel_sets
 from tscf.explainers.prototype.exact.intervals import Intervals, channel_intervals
 from tscf.explainers.prototype.exact.linear import search_linear_channels
 from tscf.explainers.prototype.exact.pairs import search_pairs
+from tscf.explainers.prototype.exact.sweep import sort_into
 from tscf.explainers.prototype.heuristic import greedy
 from tscf.explainers.prototype.heuristic.active_set import anneal_active_sets
 from tscf.explainers.prototype.heuristic.annealing import anneal_mixes
@@ -58,12 +60,14 @@ def margins(forest, rows):
 
 
 def random_problems(count, n_channels=1, max_prototypes=1, whole=True):
-    """Yield problems whose x is infeasible. Every step is 0, 1, 2 or 4 long, if `whole`."""
+    """Yield problems whose x is infeasible. If `whole`, every step is 0, 1, 2 or 4 long."""
     rng, size = np.random.default_rng(0), 2 * n_channels + 2 * (n_channels == 1)
     while count:
         forest = random_forest(
             rng, lambda: (rng.integers(size), rng.integers(-6, 7) / 2), rng.integers(1, 3)
         )
+        if not whole:
+            forest.threshold[:] += rng.uniform(-0.1, 0.1, len(forest.threshold))
         x = rng.integers(-1, 2, size) + (0.0 if whole else rng.normal(0, 0.2, size))
         steps = rng.choice([-4.0, -2, -1, 0, 1, 2, 4], (4, size)) + (not whole) * rng.random(
             (4, size)
@@ -250,9 +254,37 @@ def test_pairs_beat_a_fine_grid_and_no_bound_exceeds_it():
         assert 0.999 * best.cost <= bound <= least
         if best.cost < np.inf:
             assert_is_feasible_at_its_cost(problem, best)
-            assert free_points_bound(problem, best.cost, FOREVER) <= least
+            shares = cone_shares(problem, best.cost, FOREVER)
+            distance = distance_bound(problem, best.cost, shares, FOREVER)
+            assert distance + problem.channel_penalty <= least
         n_gains += least < single.cost
     assert n_gains > 15
+
+
+def test_sets_of_channels_bound_a_grid_of_both_weights_in_each_and_come_near_it():
+    grid, n_gains = np.array([(a, b) for a in range(9) for b in range(9 - a)]) / 8, 0
+    proved = []
+    for problem in random_problems(60, n_channels=2, max_prototypes=2, whole=False):
+        problem, least = problem._replace(channel_penalty=2.0), np.inf
+        problem.prototypes[0, :2] = problem.x[:2]  # One leaves a channel as it is.
+        for pair in map(np.array, itertools.combinations(problem.prototypes - problem.x, 2)):
+            changes = [np.hstack(both) for both in itertools.product(*np.hsplit(grid @ pair, 2))]
+            least = min(least, costs(problem, problem.x + changes).min())
+        best, bound, *_ = search_channel_sets(problem, no_mix(2), 0.05, 1e6, FOREVER)
+        assert bound <= least
+        proved.append(bound >= 0.949 * best.cost)
+        if best.cost < np.inf:
+            assert costs(problem, problem.series(best)) == pytest.approx(best.cost)
+            assert len(best.prototypes) <= 2 and best.weights.sum(axis=0).max() <= 1 + 1e-9
+            n_gains += best.weights.any(axis=0).all()
+    assert n_gains > 3 and np.mean(proved) > 0.9
+
+
+def test_the_sort_is_numpys_stable_one():
+    for size in (0, 1, 7, 300):
+        keys, order = np.random.default_rng(size).integers(9, size=size + 2), np.empty(size, int)
+        sort_into(order, keys)
+        assert (order == np.argsort(keys[:size], kind="stable")).all()
 
 
 @pytest.mark.parametrize("annealer", ["weights", "active sets"])

@@ -130,16 +130,17 @@ def test_too_large_a_model_is_refused_or_left_out(monkeypatch):
         PrototypeMIQP(forest(long, [0, 1, 0, 1]), long, distance="dtw")
 
 
-def test_no_kernel_compiles_inside_a_time_limit():
+def test_no_kernel_compiles_inside_a_short_time_limit():
     script = """
 import itertools, numba.core.event
 from made_up import *
 from sklearn.linear_model import LogisticRegression
-settings = itertools.product((1, 3), (1, 2, 4), (0, 1), ("euclidean", "dtw"))
+settings = itertools.product((1, 3), (1, 2, 4, None), (0, 1), ("euclidean", "dtw"))
 for channels, limit, linear, distance in settings:
     X, y = bumps(channels=channels)
     model = LogisticRegression().fit(flat(X), y) if linear else forest(X, y)
-    explainer = PrototypeMIQP(model, X, max_prototypes=limit, distance=distance, solver="search")
+    options = {"max_prototypes": limit, "distance": distance, "time_limit": 4}
+    explainer = PrototypeMIQP(model, X, solver="search", **options)
     with numba.core.event.install_recorder("numba:compiler_lock") as recorder:
         explainer.explain(X[0])
     assert not recorder.buffer, (channels, limit, linear, distance)

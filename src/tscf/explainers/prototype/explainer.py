@@ -1,28 +1,26 @@
 """The `PrototypeMIQP` explainer."""
 
 from functools import reduce
-from typing import Any, ClassVar, Unpack
+from typing import Any, ClassVar, Unpack, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from tscf.base import CommonOptions, Counterfactual
 from tscf.constraints import Constraints
-from tscf.data.arrays import Bools, Floats, Ints
+from tscf.data.arrays import Floats
 from tscf.data.axes import Axes
 from tscf.dtw import check_table_size
 from tscf.explainers.prototype.boxes import exclude_cell
 from tscf.explainers.prototype.build_problem import (
     Settings,
-    build_grid,
     build_problem,
-    build_requirements,
     with_margins,
 )
 from tscf.explainers.prototype.exact.bounds import reachable
 from tscf.explainers.prototype.heuristic.scan import scan
 from tscf.explainers.prototype.margins import RELAXED
-from tscf.explainers.prototype.problem import Mix, Outcome, Problem, no_mix
+from tscf.explainers.prototype.problem import Outcome, no_mix
 from tscf.explainers.prototype.report import plain_meta, report
 from tscf.explainers.prototype.solver.miqp import check_size, check_solver
 from tscf.explainers.prototype.strategy import Strategy
@@ -36,6 +34,8 @@ from tscf.utils.progress import progress
 
 # Gaps below this are lost in the solvers' tolerances and in the move off a cell's edge.
 MIN_GAP = 1e-4
+# With this long a time limit, a second of compiling can wait for a call that needs it.
+AMPLE_SECONDS = 5.0
 # Kept from each threshold by `to_pyomo`, in units of the nearest prototype's distance.
 PYOMO_CLEARANCE = 1e-5
 
@@ -160,30 +160,25 @@ class PrototypeMIQP(Counterfactual):
         )
         if distance == "dtw":
             length = reference.series.shape[2]
-            check_table_size(
-                length, length, length if dtw_window is None else dtw_window, "dtw_window"
-            )
+            band = length if dtw_window is None else dtw_window
+            check_table_size(length, length, band, "dtw_window")
         if self._setting.model.readable is None:
             raise self._setting.model.unreadable
-        kinds = [
-            model.readable.coefficients is None for model in self._setting.models if model.readable
-        ]
+        copies = [model.readable for model in self._setting.models if model.readable]
+        has_trees = [copy.coefficients is None for copy in copies]
         with progress("Compiling, once on this machine"):
-            self._warm_up(any(kinds), not all(kinds))
+            self._warm_up(any(has_trees), not all(has_trees))
             if reference.is_whole.all():  # On a grid, a linear model is searched as trees.
                 self._warm_up(True, False)
 
     def search(self, query: Query) -> SearchResult:
         """Solve the problem for one query."""
-        settings, (problem, rows, verifier) = self._settings, self._build(query)
+        settings, verifier = self._settings, Verifier(query, self.margin)
+        problem, rows = build_problem(query, settings, verifier.grid)
         if not len(rows):
             meta = plain_meta(query, settings, np.inf)
             return SearchResult(None, "infeasible", meta, no_prototypes(query))
-        outcome, steps, deadline = (
-            Outcome(no_mix(len(query.x))),
-            0,
-            Deadline(query.budget.remaining),
-        )
+        outcome, steps, deadline = Outcome(no_mix(len(query.x))), 0, cast(Deadline, query.budget)
         if verifier.requirements:
             problem = with_margins(problem, verifier.requirements, verifier.grid, RELAXED, 1)
             seconds = query.budget.remaining
@@ -191,11 +186,16 @@ class PrototypeMIQP(Counterfactual):
             self._warm_up(len(problem.forest.bias) > 0, len(problem.shortfall) > 0)
             seed, deadline = int(query.rng.integers(2**30)), Deadline(seconds)
             strategy = Strategy(self.solver, settings.gap, seed, deadline, verifier)
-            outcome, steps = self._solve(problem, strategy)
-        is_sure = outcome.best.cost < np.inf and len(verifier.requirements) == len(query.goal.parts)
+            if settings.is_warped:
+                outcome, steps = strategy.solve_warped(problem, self.dtw_window)
+            else:
+                outcome = strategy.solve_free_first(problem, settings.channel_weights == 0)
+        best = outcome.best
+        is_sure = best.cost < np.inf and verifier.confirms(problem.series(best))
         if outcome.bound < np.inf and not is_sure:
-            best = self._ask_models(query, problem, rows, outcome.best, verifier, deadline)
-            outcome = outcome._replace(best=best)
+            is_refused = np.isin(rows, query.prototype_rows[query.prototype_robustness <= 0])
+            order = np.lexsort((problem.distances(), is_refused))
+            outcome = outcome._replace(best=scan(problem, best, order, verifier.ask_all, deadline))
         return report(query, settings, problem, rows, outcome, steps)
 
     def to_pyomo(
@@ -222,7 +222,8 @@ class PrototypeMIQP(Counterfactual):
         query = self._query(
             self._request(self._setting.read(x)[0], class_of_interest, output_range, constraints)
         )
-        problem, rows, verifier = self._build(query)
+        verifier = Verifier(query, self.margin)
+        problem, rows = build_problem(query, self._settings, verifier.grid)
         if not len(rows):
             raise ValueError(no_prototypes(query))
         for part in query.goal.parts:
@@ -231,9 +232,8 @@ class PrototypeMIQP(Counterfactual):
         problem = with_margins(problem, verifier.requirements, verifier.grid, RELAXED, -1)
         check_size(reachable(problem, np.inf))
         # Only `predict` can settle some ties, so those that it refuses are found and cut off first.
-        strategy = Strategy(
-            "search", self._settings.gap, 0, Deadline(self._allowance.seconds), verifier
-        )
+        deadline = Deadline(self._allowance.seconds)
+        strategy = Strategy("search", self._settings.gap, 0, deadline, verifier)
         strategy.solve(problem)
         problem = reachable(reduce(exclude_cell, strategy.refused, problem), np.inf)
         model = build_model(problem, clearance=PYOMO_CLEARANCE)
@@ -242,55 +242,8 @@ class PrototypeMIQP(Counterfactual):
 
     def _warm_up(self, has_trees: bool, is_linear: bool) -> None:
         sizes = min(len(self._settings.channel_weights), 2), min(self.max_prototypes or 6, 6)
-        warm_up(has_trees, is_linear, *sizes, self._settings.is_warped)
-
-    def _build(self, query: Query) -> tuple[Problem, Ints, Verifier]:
-        model, grid = query.goal.parts[0].model, build_grid(query)
-        # A copy that `predict` has contradicted is put aside too, but then the models are asked.
-        if model.readable is None and not model.follows_predict:
-            raise model.unreadable
-        read = [part for part in query.goal.parts if part.model.readable]
-
-        def predicts_target(series: Floats) -> bool:
-            batch = series.reshape(1, *query.x.shape)
-            return all(part.accepts(part.model.output(batch))[0] for part in read)
-
-        verifier = Verifier(build_requirements(query, self.margin), grid, predicts_target)
-        return *build_problem(query, self._settings, grid), verifier
-
-    def _solve(self, problem: Problem, strategy: Strategy) -> tuple[Outcome, int]:
-        weights = self._settings.channel_weights
-        if self._settings.is_warped:
-            return strategy.solve_warped(problem, self.dtw_window)
-        if not (self.lambda_0 or weights.all()):
-            # Nothing is cheaper than changing free channels only, and the tie-break could miss it.
-            is_free = np.repeat(weights == 0, len(problem.x) // len(weights))
-            free = problem._replace(prototypes=np.where(is_free, problem.prototypes, problem.x))
-            if (outcome := strategy.solve(free, needs_proof=False)).best.cost < np.inf:
-                best = outcome.best._replace(weights=outcome.best.weights * (weights == 0))
-                return outcome._replace(best=best, bound=0.0), 0
-        return strategy.solve(problem), 0
-
-    @staticmethod
-    def _ask_models(
-        query: Query,
-        problem: Problem,
-        rows: Ints,
-        best: Mix,
-        verifier: Verifier,
-        deadline: Deadline,
-    ) -> Mix:
-        """Return `best` if every model accepts it, or else the best mix that a scan finds."""
-
-        def accepts(batch: Floats) -> Bools:
-            valid = query.is_valid(verifier.grid.round(batch))
-            valid[valid] = [verifier.accepts(row, in_float32=True) for row in batch[valid]]
-            return valid
-
-        if best.cost < np.inf and accepts(problem.series(best)[None])[0]:
-            return best
-        is_refused = np.isin(rows, query.prototype_rows[query.prototype_robustness <= 0])
-        return scan(problem, best, np.lexsort((problem.distances(), is_refused)), accepts, deadline)
+        is_hurried = self._allowance.seconds < AMPLE_SECONDS
+        warm_up(has_trees, is_linear, *sizes, self._settings.is_warped, is_hurried)
 
     def _meta_without_search(self, query: Query) -> dict[str, Any]:
         is_met = query.goal.is_met(query.x[None])[0]

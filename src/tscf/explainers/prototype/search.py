@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from tscf.explainers.prototype.exact.bounds import free_points_bound
+from tscf.explainers.prototype.exact.bounds import cone_shares, distance_bound
+from tscf.explainers.prototype.exact.channel_sets import search_channel_sets
 from tscf.explainers.prototype.exact.channels import ChannelSearch
 from tscf.explainers.prototype.exact.linear import relax_linear, search_linear_channels
 from tscf.explainers.prototype.exact.pairs import search_pairs
@@ -21,6 +22,7 @@ from tscf.utils.deadline import REPAIR_SECONDS, Deadline
 # More of it proves more, and makes the calls that stay unproved slower.
 FIRST_CHANNELS_WORK, CHANNELS_WORK, ASSIGNMENTS_WORK = 2_000_000, 50_000_000, 5_000_000
 START_PAIRS_WORK, FIRST_PAIRS_WORK, PAIRS_WORK = 4_000_000, 90_000_000, 600_000_000
+SECTORS_A_SET = 100_000
 # Up to this limit, which prototypes to use matters most; beyond it, which thresholds to cross.
 FEW_PROTOTYPES = 5
 
@@ -65,11 +67,20 @@ def search_several(
     if is_open() and (not is_convex or outcome.best.cost == np.inf):
         outcome = outcome.join(Outcome(anneal(problem, outcome.best, seed, deadline)))
     if len(problem.forest.bias) and not is_warped and is_open():
-        bound = free_points_bound(problem, outcome.best.cost, deadline)
-        outcome = outcome.join(Outcome(outcome.best, bound))
+        outcome = outcome.join(bound_trees(problem, outcome.best, gap, SECTORS_A_SET, deadline))
     if pairs_prove and is_open():  # Annealing has given it a lower cost to beat.
         outcome = outcome.join(search_pairs(problem, outcome.best, gap, PAIRS_WORK, deadline))
     return outcome
+
+
+def bound_trees(
+    problem: Problem, best: Mix, gap: float, max_sectors: float, deadline: Deadline
+) -> Outcome:
+    """Bound the mixes of several prototypes, by sets of channels where those are counted."""
+    if problem.n_channels > 1 and problem.counts_channels and not len(problem.shortfall):
+        return search_channel_sets(problem, best, gap, max_sectors, deadline)
+    shares, penalty = cone_shares(problem, best.cost, deadline), problem.channel_penalty
+    return Outcome(best, penalty + distance_bound(problem, best.cost - penalty, shares, deadline))
 
 
 def _search_both_kinds(problem: Problem, best: Mix, deadline: Deadline) -> Outcome:

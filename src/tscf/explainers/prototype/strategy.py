@@ -10,7 +10,7 @@ from functools import partial
 
 import numpy as np
 
-from tscf.data.arrays import Floats
+from tscf.data.arrays import Bools, Floats
 from tscf.explainers.prototype.boxes import exclude_cell
 from tscf.explainers.prototype.build_problem import with_margins
 from tscf.explainers.prototype.exact.qp import polish
@@ -18,7 +18,7 @@ from tscf.explainers.prototype.heuristic import warping
 from tscf.explainers.prototype.margins import CAUTIOUS
 from tscf.explainers.prototype.problem import Mix, Outcome, Problem, cheaper, no_mix
 from tscf.explainers.prototype.repair import repair
-from tscf.explainers.prototype.search import search_one, search_several
+from tscf.explainers.prototype.search import bound_trees, search_one, search_several
 from tscf.explainers.prototype.solver.miqp import solve_with_pyomo
 from tscf.explainers.prototype.verification import Verifier
 from tscf.utils.deadline import REPAIR_SECONDS, Deadline
@@ -59,14 +59,18 @@ class Strategy:
                 break
             problem = exclude_cell(problem, series)
             self.refused.append(series)
-        best, verifier = outcome.best, self.verifier
-        # Where rounding to a grid blurs a linear margin, it is also tried as if there were none.
-        for slack in (0, -1) if len(problem.shortfall) and verifier.grid.step.any() else (0,):
-            cautious = with_margins(problem, verifier.requirements, verifier.grid, CAUTIOUS, slack)
-            best = cheaper(best, self._repair(cautious, self._minimise(cautious, best, False).best))
+        best = self._solve_cautiously(problem, outcome.best)
         if best.cost == np.inf:  # Nothing holds in float32, and the answer is float64.
             best = repair(problem, found.best, self.verifier.accepts, self._spare)
         return outcome._replace(best=best)
+
+    def solve_free_first(self, problem: Problem, is_free: Bools) -> Outcome:
+        """Solve, unless the channels that cost nothing suffice, which the tie-break could miss."""
+        if is_free.any() and not problem.channel_penalty:
+            free = self._solve_on(problem, is_free, no_mix(problem.n_channels))
+            if free.cost < np.inf:
+                return Outcome(free)
+        return self.solve(problem)
 
     def solve_warped(self, problem: Problem, window: int | None) -> tuple[Outcome, int]:
         """Solve for the DTW cost, and count the iterations. One prototype's result is a start."""
@@ -88,6 +92,27 @@ class Strategy:
         best, count = warping.alternate(problem, starts, step, window, self.deadline)
         return euclidean.join(steps[-1])._replace(best=best, bound=0.0), count
 
+    def _solve_cautiously(self, problem: Problem, best: Mix) -> Mix:
+        """Return a mix no dearer than `best`, from problems that leave room for all rounding."""
+        requirements, grid = self.verifier.requirements, self.verifier.grid
+        cautious = with_margins(problem, requirements, grid, CAUTIOUS, 0)
+        best = cheaper(best, self._repair(cautious, self._minimise(cautious, best, False).best))
+        if len(problem.shortfall) and grid.step.any():
+            # A grid blurs a linear margin. Leave its channels alone, or else allow for the worst.
+            off_grid = problem.by_channel(grid.step).max(axis=1) == 0
+            best = cheaper(best, self._solve_on(cautious, off_grid, best))
+            worst = with_margins(problem, requirements, grid, CAUTIOUS, -1)
+            best = cheaper(best, self._repair(worst, self._minimise(worst, best, False).best))
+        return best
+
+    def _solve_on(self, problem: Problem, channels: Bools, best: Mix) -> Mix:
+        """Return an accepted mix that changes only some channels, if one beats `best`."""
+        moves = np.repeat(channels, len(problem.x) // problem.n_channels)
+        part = problem._replace(prototypes=np.where(moves, problem.prototypes, problem.x))
+        mix = self._minimise(part, best, False).best
+        mix = no_mix(len(channels)) if mix is best else self._repair(part, mix)
+        return mix._replace(weights=mix.weights * channels)
+
     def _minimise(self, problem: Problem, best: Mix, needs_proof: bool) -> Outcome:
         """Search, then run the Pyomo model: always if it is named, and for "auto" if needed."""
         gap = SEARCH_GAP_SHARE * self.gap
@@ -102,9 +127,15 @@ class Strategy:
             return outcome
         if self.solver == "auto" and not is_wanted:
             return outcome
-        return outcome.join(
-            solve_with_pyomo(problem, outcome.best, self.solver, gap, self.deadline)
+        solved = solve_with_pyomo(problem, outcome.best, self.solver, gap, self.deadline)
+        outcome = outcome.join(solved)
+        has_pairs = (
+            problem.max_prototypes == 2 and problem.counts_channels and problem.n_channels > 1
         )
+        if has_pairs and is_wanted and not (outcome.is_proved(gap) or problem.anchor.any()):
+            # The search had only a little work for each set of channels; now it has the time left.
+            outcome = outcome.join(bound_trees(problem, outcome.best, gap, np.inf, self.deadline))
+        return outcome
 
     def _repair(self, problem: Problem, mix: Mix) -> Mix:
         """Return a mix near this one that the models accept, in float32 too."""

@@ -1,37 +1,53 @@
-"""Decide whether the models accept a series, calling them only where their copies cannot tell."""
+"""Decide whether the models accept a mix, calling them only where their copies cannot tell."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import numpy as np
 
-from tscf.data.arrays import Floats
-from tscf.explainers.prototype.grid import Grid
-from tscf.explainers.prototype.margins import Requirement
+from tscf.data.arrays import Bools, Floats
+from tscf.explainers.prototype.build_problem import build_grid, build_requirements
+from tscf.query import Query
 
 
-@dataclass
 class Verifier:
-    """The last word on the flat series of one query."""
+    """The last word on the flat series of one query. Each is rounded to the grid first."""
 
-    requirements: list[Requirement]
-    grid: Grid
-    predicts_target: Callable[[Floats], bool]
-    # By margins, so that the series of one cell cost one model call.
-    _asked: dict[bytes, bool] = field(default_factory=dict)
+    def __init__(self, query: Query, margin: float) -> None:
+        model = query.goal.parts[0].model
+        # A copy that `predict` has contradicted is put aside too, but then the model is asked.
+        if model.readable is None and not model.follows_predict:
+            raise model.unreadable
+        self.requirements, self.grid = build_requirements(query, margin), build_grid(query)
+        self._query, self._read = query, [part for part in query.goal.parts if part.model.readable]
+        self._asked: dict[bytes, bool] = {}  # By margins, so that a cell costs one model call.
 
     def accepts(self, series: Floats, in_float32: bool = False) -> bool:
-        """Tell whether the rounded series meets every requirement; if asked, in float32 too."""
+        """Tell whether the models that can be read accept a series; if asked, in float32 too."""
         series = self.grid.round(series)
         judged = [requirement.sign(series) for requirement in self.requirements]
         signs, margins = [sign for sign, _ in judged], [values for _, values in judged]
         if -1 in signs:
             return False
         if 0 in signs:
-            key = b"".join(values.tobytes() for values in margins)
+            key, batch = np.concatenate(margins).tobytes(), series.reshape(1, *self._query.x.shape)
             if key not in self._asked:
-                self._asked[key] = self.predicts_target(series)
+                self._asked[key] = all(p.accepts(p.model.output(batch))[0] for p in self._read)
             if not self._asked[key]:
                 return False
         return not in_float32 or all(
             requirement.holds_in_float32(series, values)
             for requirement, values in zip(self.requirements, margins)
         )
+
+    def confirms(self, series: Floats) -> bool:
+        """Tell whether an accepted series also suits the other models, and avoids the pad value."""
+        query = self._query
+        if len(self._read) < len(query.goal.parts):
+            return bool(self.ask_all(series[None])[0])
+        if query.constraints.is_box:
+            return True
+        return bool(query.constraints.allows(self.grid.round(series).reshape(query.x.shape)))
+
+    def ask_all(self, batch: Floats) -> Bools:
+        """Tell for each series whether it is allowed, and every model accepts it."""
+        valid = self._query.is_valid(self.grid.round(batch))
+        valid[valid] = [self.accepts(series, in_float32=True) for series in batch[valid]]
+        return valid

@@ -6,8 +6,6 @@ that reach is a relaxation, which `branching` solves. Where it is infeasible, ``
 """
 
 import contextlib
-import itertools
-import math
 
 import numpy as np
 from scipy.optimize import nnls
@@ -24,7 +22,6 @@ from tscf.utils.deadline import Deadline
 MAX_PROJECTION_WORK = 150_000_000
 BOUND_WORK = 1_000_000
 N_BISECTIONS = 6
-CHANNEL_SET_WORK = 3_000_000
 
 
 def reachable(problem: Problem, limit: float, shares: Floats | None = None) -> Problem:
@@ -68,39 +65,23 @@ def cone_shares(problem: Problem, limit: float, deadline: Deadline) -> Floats:
     return shares
 
 
-def free_points_bound(problem: Problem, limit: float, deadline: Deadline) -> float:
-    """Return a bound for any number of prototypes, where `limit` is a feasible mix's cost."""
-    shares = cone_shares(problem, limit, deadline)
-    low, high = 0.0, np.sqrt(min(limit, problem.highest_cost()) - problem.channel_penalty)
-    penalties = problem.channel_penalty and problem.channel_penalty * _fewest_channels(
-        reachable(problem, limit, shares), deadline
-    )
+def distance_bound(problem: Problem, budget: float, shares: Floats, deadline: Deadline) -> float:
+    """Return a bound, up to `budget`, on the distance of any feasible mix."""
+    free = problem._replace(channel_penalty=0.0)
+    low, high = 0.0, np.sqrt(max(min(budget, free.highest_cost()), 0.0))
     for step in range(N_BISECTIONS + 1):
         if deadline.passed:
             break
         radius = (low + high) / 2 if step else high
-        near = reachable(problem, problem.channel_penalty + radius**2, shares)
-        intervals = point_intervals(near, near.lower, near.upper)[0]
-        cost, _, bound, _ = branch_and_bound(intervals, radius**2, BOUND_WORK)
-        proved = min(bound, cost, radius**2)
+        proved = relaxed_bound(reachable(free, radius**2, shares), radius**2)
         if proved == radius**2 and not step:
-            return limit
+            return budget
         low, high = max(low, np.sqrt(max(proved, 0.0))), high if proved == radius**2 else radius
-    return min(penalties + low**2, limit)
+    return float(low**2)
 
 
-def _fewest_channels(near: Problem, deadline: Deadline) -> int:
-    """Return how many channels must change: no fewer are feasible, even with each best leaf."""
-    channel_of = np.arange(len(near.x)) // (len(near.x) // near.n_channels)
-    work = CHANNEL_SET_WORK // (len(near.x) + len(near.forest.feature) + 2000)
-    for count in range(1, near.n_channels):
-        if (work := work - math.comb(near.n_channels, count)) < 0:
-            return count
-        for channels in itertools.combinations(range(near.n_channels), count):
-            moving = (channel_of[:, None] == channels).any(axis=1)
-            forest = restrict(near.forest, *np.where(moving, (near.lower, near.upper), near.x))
-            values = np.where(forest.feature[:, None] == LEAF, forest.value, -np.inf)
-            best = forest.bias + np.maximum.reduceat(values, forest.roots).sum(axis=0)
-            if (best >= 0).all() or deadline.passed:
-                return count
-    return near.n_channels
+def relaxed_bound(near: Problem, budget: float, max_work: int = BOUND_WORK) -> float:
+    """Return a bound, up to `budget`, on the distance in a `reachable` problem."""
+    intervals = point_intervals(near, near.lower, near.upper)[0]
+    cost, _, bound, _ = branch_and_bound(intervals, budget, max_work)
+    return min(bound, cost, budget)

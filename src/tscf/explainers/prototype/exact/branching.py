@@ -53,11 +53,8 @@ def branch_and_bound(
     The cost is infinite if none was found. No feasible choice costs less than the least of the
     cost, the bound and the limit. Work is counted in tree nodes and intervals visited.
     """
-    n_groups, n_intervals, size = (
-        len(intervals.ideal),
-        len(intervals.cost),
-        len(intervals.forest.feature) + 2,
-    )
+    n_groups, n_intervals = len(intervals.ideal), len(intervals.cost)
+    size = len(intervals.forest.feature) + 2
     node = _Node(
         intervals.first[:n_groups].copy(),
         intervals.first[1:].copy(),
@@ -91,10 +88,8 @@ def branch_and_bound(
             corner[group] = at_corner[0, group] = cheapest_interval(
                 intervals.cost, intervals.ideal[group], low[group], node.high[group]
             )
-            cost, n_moved = (
-                cost + intervals.cost[corner[group]],
-                n_moved + (corner[group] > first[group]),
-            )
+            cost += intervals.cost[corner[group]]
+            n_moved += corner[group] > first[group]
             optional = group if corner[group] > low[group] == first[group] else optional
         group = -1
         if cost < limit and n_moved > intervals.max_moved:  # Along a warping path, moving can pay.
@@ -113,7 +108,7 @@ def branch_and_bound(
                 needed = _knapsack(intervals, node, deficit, limit - cost, room)
                 bound = max(bound, cost + needed)
                 if most >= deficit and most > 0 and bound < limit:
-                    group, split = _choose_branch(node)
+                    group, split = _choose_branch(node.options, corner, node.chosen, low, node.high)
         if group >= 0:
             path[depth, 0], path[depth, 1], path[depth, 2] = group, low[group], high[group]
             path_bound[depth] = bound
@@ -293,17 +288,21 @@ def _knapsack(intervals: Intervals, node: _Node, deficit: float, slack: float, r
 
 
 @subroutine
-def _choose_branch(node: _Node) -> tuple[int, int]:
+def _choose_branch(
+    options: Floats, corner: Ints, chosen: Ints, low: Ints, high: Ints
+) -> tuple[int, int]:
     """Return a group, and the first interval of the upper part of its range."""
-    options, corner = node.options, node.corner
-    best, best_interval, best_rank = -1, 0, (-1, 0.0)
+    best, best_interval, best_rank = -1, 0, -1
     for group in range(len(corner)):
-        interval, rank = node.chosen[group], 1
+        interval, rank = chosen[group], 1
         if interval == corner[group]:  # The relaxation left it alone, so it is a last resort.
-            ends = node.low[group], node.high[group]
-            interval, rank = ends[int(options[ends[1]] >= options[ends[0]])], 0
-        if options[interval] > 0 and (rank, options[interval]) > best_rank:
-            best, best_interval, best_rank = group, interval, (rank, options[interval])
+            is_up = options[high[group]] >= options[low[group]]
+            interval, rank = high[group] if is_up else low[group], 0
+        is_better = rank > best_rank or (
+            rank == best_rank and options[interval] > options[best_interval]
+        )
+        if options[interval] > 0 and is_better:
+            best, best_interval, best_rank = group, interval, rank
     if best < 0:
         return best, 0
     step = 1 if best_interval > corner[best] else -1

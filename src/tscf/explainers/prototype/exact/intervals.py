@@ -14,7 +14,7 @@ import numpy as np
 
 from tscf.data.arrays import Floats, Ints
 from tscf.explainers.prototype.boxes import restrict
-from tscf.explainers.prototype.exact.sweep import affordable, crossing, line_cost
+from tscf.explainers.prototype.exact.sweep import affordable, crossing, line_cost, sort_into
 from tscf.explainers.prototype.problem import Problem
 from tscf.models.trees.forest import LEAF, Forest
 from tscf.utils.jit import kernel, subroutine
@@ -73,10 +73,11 @@ def channel_intervals(problem: Problem, end: Floats, budget: float) -> Intervals
             children = forest.children[node]
             children[0], children[1] = children[1], children[0]
     # By weight, and then by channel with a counting sort.
-    order = np.empty(n_splits, np.int64)
+    order, by_weight = np.empty(n_splits, np.int64), np.empty(n_splits, np.int64)
+    sort_into(by_weight, starts)
     for channel in range(n_channels):
         first[channel + 1] += first[channel]
-    for split in np.argsort(starts[:n_splits], kind="mergesort"):
+    for split in by_weight:
         channel = forest.feature[splits[split]]
         order[first[channel]] = split
         first[channel] += 1

@@ -52,6 +52,27 @@ def none_negative(margins: Floats) -> bool:
 
 
 @subroutine
+def sort_into(order: Ints, keys: Floats) -> None:
+    """Fill `order` with a stable argsort of the first keys.
+
+    This is Shell's sort. Numba takes over half a second to compile NumPy's.
+    """
+    stride = 1
+    for index in range(len(order)):
+        order[index], stride = index, 3 * stride + 1 if 9 * stride < index else stride
+    while stride:
+        for index in range(stride, len(order)):
+            moving, key, slot = order[index], keys[order[index]], index
+            while slot >= stride:
+                other = order[slot - stride]
+                if keys[other] < key or (keys[other] == key and other < moving):
+                    break
+                order[slot], slot = other, slot - stride
+            order[slot] = moving
+        stride //= 3
+
+
+@subroutine
 def crossing(start: float, end: float, threshold: float, clearance: float) -> tuple[float, float]:
     """Return the last weight before a threshold that the line crosses, and the first after it.
 
@@ -93,7 +114,7 @@ def affordable(square: float, linear: float, budget: float) -> float:
     return (linear + np.sqrt(discriminant)) / square if square > 0 and discriminant >= 0 else -1.0
 
 
-@allocating
+@subroutine
 def sweep(problem: Problem, end: Floats, budget: float, scratch: Scratch) -> tuple[float, float]:
     """Return the cheapest feasible weight and what it adds to the cost, penalties aside.
 
@@ -117,7 +138,8 @@ def sweep(problem: Problem, end: Floats, budget: float, scratch: Scratch) -> tup
     if not none_negative(scratch.margins[2]):
         return 0.0, np.inf
 
-    order = np.argsort(scratch.starts[:n_events], kind="mergesort")
+    order = scratch.nodes[:n_events]
+    sort_into(order, scratch.starts)
     # A cell ends where the first of the later events begins to act.
     closes = scratch.spans
     closes[n_events, 0] = high

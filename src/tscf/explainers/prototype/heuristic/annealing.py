@@ -76,7 +76,9 @@ def _anneal(
     x, n_channels, (n_moves, temperature, resting) = problem.x, problem.n_channels, schedule
     length = len(x) // n_channels
     scratch, end = make_scratch(problem.forest), x.copy()
-    members, weights = np.full(n_slots, -1), np.zeros((n_slots, n_channels))
+    members, weights = np.empty(n_slots, np.int64), np.zeros((n_slots, n_channels))
+    for slot in range(n_slots):
+        members[slot] = -1
     for slot in range(len(start.prototypes)):
         members[slot] = start.prototypes[slot]
         for channel in range(n_channels):
@@ -138,9 +140,12 @@ def _propose(
     n_slots, n_channels = weights.shape
     channel, total, largest = np.random.randint(0, n_channels), 0.0, 0.0
     for _ in range(3 * n_channels if np.random.random() < 0.9 else 0):  # Mostly an open channel.
-        if _any(weights[:, channel]):
+        for slot in range(n_slots):
+            total += weights[slot, channel]
+        if total > 0:
             break
         channel = np.random.randint(0, n_channels)
+    total = 0.0
     for slot in range(n_slots):
         new_members[slot], total = members[slot], total + weights[slot, channel]
         for other in range(n_channels):

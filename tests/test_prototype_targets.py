@@ -1,0 +1,185 @@
+"""PrototypeMIQP's proofs under ranges, further models, steps, gaps and a limit on channels."""
+
+import itertools
+
+import naive
+import numpy as np
+import pytest
+from made_up import assert_flips, bumps, flat, forest
+from printed import solve_with_scip
+from sklearn.ensemble import RandomForestRegressor
+from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.neighbors import KNeighborsClassifier
+
+from tscf import Constraints, NoCounterfactualWarning, PrototypeMIQP
+
+
+def channel_grid(x, prototypes, count):
+    """Return each prototype's mixes, with one of `count` weights for each channel."""
+    weights = np.array(list(itertools.product(np.linspace(0, 1, count), repeat=len(x))))
+    return (x + weights[:, None, :, None] * (prototypes - x)).reshape(-1, *x.shape)
+
+
+def assert_three_agree(explainer, x, mixes, accepted, slack=0.7, **question):
+    """The search is proved, the Pyomo model matches it, and a grid of mixes is a little worse."""
+    result = explainer.explain(x, **question)
+    brute = np.nansum((mixes - x) ** 2, axis=(1, 2))[accepted].min()
+    assert result.status == "optimal" and result.lower_bound <= brute
+    assert result.objective > slack * brute
+    optimum = solve_with_scip(explainer.to_pyomo(x, **question), 60)[0]
+    assert result.objective == pytest.approx(optimum, rel=2e-3)
+    return result
+
+
+@pytest.mark.parametrize("n_outputs", [1, 3])
+@pytest.mark.parametrize("channels", [1, 2])
+@pytest.mark.parametrize("model", [RandomForestRegressor(4, max_depth=3, random_state=0), Ridge()])
+def test_a_range_is_proved_for_one_output_or_several(model, channels, n_outputs):
+    X = bumps(24, channels, 5)[0]
+    model.fit(flat(X), np.squeeze(X[:, 0, 2:][:, ::-1][:, :n_outputs].cumsum(axis=1)))
+    values = flat(model.predict(flat(X)))
+    x, low, high = X[values[:, 0].argmin()], *np.quantile(values, [0.5, 0.9], axis=0)
+
+    def is_inside(rows):
+        outputs = flat(model.predict(flat(rows)))
+        return ((outputs >= low) & (outputs <= high)).all(axis=1)
+
+    mixes = channel_grid(x, X[is_inside(X)], 41)
+    result = assert_three_agree(
+        PrototypeMIQP(model, X), x, mixes, is_inside(mixes), output_range=(low, high)
+    )
+    assert is_inside(result.counterfactual[None])
+
+
+@pytest.mark.parametrize("channels", [1, 2])
+@pytest.mark.parametrize("linear", [False, True])
+def test_further_models_that_can_be_read_keep_the_proof(channels, linear):
+    X, y = bumps(20, channels, 5, noise=0.7)
+    model = forest(X, y, 5, 3)
+    other = LogisticRegression().fit(flat(X), y) if linear else forest(X, y, 5, 3, seed=1)
+    mixes = channel_grid(X[0], X[model.predict(flat(X)) == 1], 41)
+    accepted = (model.predict(flat(mixes)) == 1) & (other.predict(flat(mixes)) == 1)
+    explainer = PrototypeMIQP(model, X, also_valid_for=[other], time_limit=60)
+    result = assert_three_agree(explainer, X[0], mixes, accepted)
+    assert_flips(other, result)
+    assert result.objective > 1.01 * PrototypeMIQP(model, X).explain(X[0]).objective
+
+
+def test_a_further_model_that_cannot_be_read_is_obeyed_and_the_claim_is_honest():
+    X, y = bumps(40, noise=1.2)
+    model, other = forest(X, y, 15, None), KNeighborsClassifier().fit(X, y)
+    explainer, statuses = PrototypeMIQP(model, X, also_valid_for=[other]), set()
+    for result in explainer.explain_batch(X[model.predict(X) == other.predict(X)][:16]):
+        assert_flips(model, result)
+        assert_flips(other, result)
+        x, target = result.original, result.target
+        mixes = naive.rays(x, X[model.predict(X) == target])
+        brute = naive.cheapest_accepted(
+            model, x, mixes[other.predict(flat(mixes)) == target], target
+        )
+        assert result.lower_bound <= brute and result.objective < 1.5 * brute
+        assert (result.status == "optimal") != ("could not be read" in str(result))
+        statuses.add(result.status)
+    assert statuses == {"optimal", "found"}
+    with pytest.raises(TypeError, match="KNeighborsClassifier"):
+        explainer.to_pyomo(X[0])
+
+
+def test_robustness_is_a_margin_and_more_never_costs_less(italy):
+    model, X = italy
+    results = [PrototypeMIQP(model, X, robustness=r).explain(X[100]) for r in (0, 0.5, 1)]
+    target = results[0].target
+    median = np.median(naive.lead(model, X[model.predict(X) == target], target))
+    for result, asked in zip(results, (0, 0.5, 1)):
+        assert result.status == "optimal"
+        assert naive.lead(model, result.counterfactual[None], target) >= asked * median - 1e-12
+    assert results[0].objective < results[1].objective < results[2].objective
+    same = PrototypeMIQP(model, X, margin=0.5 * median - 1e-7).explain(X[100])
+    assert same.objective == pytest.approx(results[1].objective, rel=1e-3)
+    with pytest.warns(NoCounterfactualWarning, match="lower robustness"):
+        assert PrototypeMIQP(model, X, robustness=2).explain(X[100]).status == "infeasible"
+
+
+@pytest.mark.parametrize("channels", [1, 2])
+@pytest.mark.parametrize("linear", [False, True])
+def test_whole_numbers_give_the_rounded_mix_and_a_proof_about_the_mix(channels, linear):
+    X, y = bumps(20, channels, 5)
+    X = (3 * X).round()
+    model = LogisticRegression().fit(flat(X), y) if linear else forest(X, y, 5, 3)
+    mixes = channel_grid(X[0], X[model.predict(flat(X)) == 1], 41)
+    accepted = model.predict(flat(mixes.round())) == 1
+    result = assert_three_agree(PrototypeMIQP(model, X), X[0], mixes, accepted)
+    assert_flips(model, result)
+    change = result.meta["weights"].T * (X[result.meta["prototypes"][0]] - X[0])
+    assert (result.counterfactual == (X[0] + change).round()).all()
+    assert result.objective == pytest.approx((change**2).sum())
+
+
+def test_a_linear_model_with_one_channel_on_a_grid_is_valid_as_returned():
+    X, y = bumps(30, 2, 6)
+    X[:, 0] = (X[:, 0] / 2).round()
+    model = LogisticRegression().fit(flat(X), y)
+    explainer = PrototypeMIQP(model, X, solver="search")
+    for result in explainer.explain_batch(X[:8]):
+        assert_flips(model, result)
+        assert not (result.counterfactual[0] % 1).any()
+        x, target = result.original, result.target
+        mixes = channel_grid(x, X[model.predict(flat(X)) == target], 21)
+        rounded = np.stack([mixes[:, 0].round(), mixes[:, 1]], axis=1)
+        brute = ((mixes - x) ** 2).sum(axis=(1, 2))[model.predict(flat(rounded)) == target].min()
+        frozen = explainer.explain(x, constraints=Constraints(frozen_channels=[0]))
+        assert result.lower_bound <= brute and result.objective <= 1.001 * frozen.objective
+
+
+@pytest.mark.parametrize("most", [1, 2])
+@pytest.mark.parametrize("linear", [False, True])
+def test_max_channels_is_held_and_proved(linear, most):
+    X, y = bumps(20, 3, 4, seed=1, noise=0.8)
+    model = LogisticRegression().fit(flat(X), y) if linear else forest(X, y, 15, 2)
+    free, limits = PrototypeMIQP(model, X), Constraints(max_channels=most)
+    x = next(
+        x
+        for x in X
+        if len(free.explain(x).meta["changed_channels"]) == 3
+        and free.explain(x, constraints=Constraints(max_channels=2)).valid
+    )
+    target = free.explain(x).target
+    mixes = channel_grid(x, X[model.predict(flat(X)) == target], 17)
+    accepted = (model.predict(flat(mixes)) == target) & (
+        (mixes != x).any(axis=2).sum(axis=1) <= most
+    )
+    result = assert_three_agree(free, x, mixes, accepted, 0.6, constraints=limits)
+    assert result.change.any(axis=1).sum() <= most
+    wider = PrototypeMIQP(model, X, max_prototypes=2, time_limit=60).explain(x, constraints=limits)
+    assert wider.status == "optimal" and wider.change.any(axis=1).sum() <= most
+
+
+def test_gaps_stay_gaps_and_follow_the_models_own_rule():
+    X, y = bumps(40, 1, 6)
+    X[np.random.default_rng(0).random(X.shape) < 0.2] = np.nan
+    model = forest(X, y, 5, 3)
+    x = X[np.isnan(X).any(axis=(1, 2)).argmax()]
+    target = 1 - model.predict(x)[0]
+    prototypes = X[model.predict(flat(X)) == target]
+    mixes = channel_grid(x, np.where(np.isnan(prototypes), x, prototypes), 201)
+    explainer = PrototypeMIQP(model, X)
+    result = assert_three_agree(explainer, x, mixes, model.predict(flat(mixes)) == target)
+    assert (np.isnan(result.counterfactual) == np.isnan(x)).all()
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        {"max_stretches": 1},
+        {"max_points": 3},
+        {"max_rate": 1},
+        {"keep_total": True},
+        {"derive": {1: lambda series: series[0]}},
+        {"linked_channels": [[0, 1]]},
+    ],
+    ids=lambda rule: next(iter(rule)),
+)
+def test_other_limits_are_refused_by_name(rule):
+    X, y = bumps(20, 2)
+    with pytest.raises(ValueError, match=next(iter(rule))):
+        PrototypeMIQP(forest(X, y, 3), X).explain(X[0], constraints=Constraints(**rule))
