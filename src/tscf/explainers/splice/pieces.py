@@ -71,6 +71,8 @@ def gather(query: Query, chosen: Ints) -> Material:
     for group, codes in zip(linked.groups, linked.codes) if linked else ():
         channels["linked"][group[:-1]], channels["leader"][group] = group[1:], group[0]
         channels["is_code"][group] = codes is not None
+        if codes is not None:  # A frozen member only rules out the codes that would change it.
+            points["is_open"][group] = points["is_open"][group].any(axis=0)
     own = np.maximum(_roughness(query.prototypes[chosen], query), _roughness(x, query))
     tapers = TAPER_LIMITS * np.maximum(own, np.maximum(3 * limits.step, 1e-9 * query.scale))
     return Material(points, channels, np.ascontiguousarray(query.donors[chosen]), tapers, stumps)
