@@ -264,7 +264,7 @@ def peers(options):
     show(f"Peers: their shares, and {options.explainer}'s costs over theirs", rows)
 
 
-def bursts(seed, n=240, n_channels=12, length=128, width=16):
+def bursts(seed, n=700, n_channels=12, length=128, width=16):
     """Return noisy waves, of which class 1 has a burst at a random time in one channel."""
     rng = np.random.default_rng(seed)
     phases = rng.uniform(0, 2 * np.pi, (n, n_channels, 1))
@@ -280,7 +280,7 @@ def bursts(seed, n=240, n_channels=12, length=128, width=16):
 def burst(options):
     rows = []
     X, y, planted = bursts(options.seed)
-    train, test = slice(200), slice(200, 200 + 2 * options.series)
+    train, test = slice(600), slice(600, 600 + 2 * options.series)
     width, channel = planted[1].sum(), planted[1].any(axis=1).argmax()
     # Models of single points cannot learn a burst that moves.
     for kind in [kind for kind in options.models if kind in ("MiniRocket", "CNN")]:

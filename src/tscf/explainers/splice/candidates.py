@@ -65,7 +65,10 @@ class Scorer:
                 break
             batch, sums = blend(pieces, part, self.material)
             batch = batch if limits.is_box else limits.project(batch)
-            reached, cost = self.query.measure(batch), log_cost(*(part @ sums[:, SIZES]).T)
+            squares, points, count = (part @ sums[:, SIZES]).T
+            reached, cost = self.query.measure(batch), log_cost(squares, points, count)
+            # Projecting onto max_points cuts the tapers off, so such a series does not count.
+            reached[points > (limits.max_points or np.inf)] = -1e3
             i = np.lexsort((cost, -np.minimum(reached, self.goal)))[0]
             if self._rank(reached[i], cost[i]) < self._rank(*self.best[1:]):
                 self.best = Candidate(pieces[part[i]], reached[i], cost[i])

@@ -33,20 +33,22 @@ from tscf.explainers.splice.pieces import (
     overlap,
     trim,
 )
+from tscf.explainers.splice.surrogate import Fit
 from tscf.query import Query
 from tscf.utils.jit import kernel, subroutine
 
 # The fewest points in a piece, and their share of the length. Shorter ones look like glitches.
 SHORTEST, SHORTEST_SHARE = 4, 0.03
-# The shares of edits that are new pieces, that are climbed, and whose donor is tried at another
-# time. What is not climbed finds what the surrogate cannot see.
-FRESH, CLIMBED, SHIFTED = 0.5, 0.5, 0.4
+# The shares of edits that are new pieces; that are climbed, if the surrogate is perfect; and whose
+# donor is tried at another time. What is not climbed finds what the surrogate cannot see.
+FRESH, CLIMBED, SHIFTED = 0.4, 0.7, 0.4
 # New pieces go to promising points, with weight 1; to odd ones, with a weight that nears 1 once
 # their oddness sums to more than FAINT; and to all points alike, with weight UNIFORM.
 FAINT, UNIFORM = 50.0, 0.3
 # The most points that one climb visits, and its most steps. More only fits the surrogate's errors.
 EFFORT, MAX_STEPS = 2000, 48
-START, STOP, SLIDE, SHIFT, WEIGHT, DONOR = range(6)
+START, STOP, NARROW, SHIFT, WEIGHT, DONOR = range(6)
+MOVES = np.array([START, STOP, NARROW, NARROW, SHIFT, WEIGHT, DONOR, DONOR])
 
 
 class Editor:
@@ -74,16 +76,16 @@ class Editor:
         count: int,
         n_drops: int,
         prices: tuple[float, float],
-        weights: Floats,
+        fit: Fit,
     ) -> tuple[Records, Bools]:
         """Return each edit's piece, and a mask of the `present` ones that it takes out.
 
         Up to `n_drops` edits that only take out a group of pieces come first, and then `count`
-        others. `weights` are the surrogate's.
+        others.
         """
         kind, parent, price, effort, climbed = self.rng.random((5, count))
         worth = describe(present, self.material)
-        worth[:, STUMPS] = worth[:, TERMS] @ weights
+        worth[:, STUMPS] = worth[:, TERMS] @ fit.weights
         totals = np.append(worth[:, SIZES].sum(axis=0), progress)
         new, parents = self._random_pieces(count + 1), np.full(count, -1)
         is_variant = (kind >= FRESH) & (len(present) > 0)
@@ -91,17 +93,18 @@ class Editor:
         parents = np.where(is_variant | is_full, parent * len(present), -1).astype(int)
         new[:-1][is_variant] = present[parents[is_variant]]
         draws = self.rng.random((count, MAX_STEPS, 4))
-        draws[~is_variant, 0, 3] = 1.0  # The first step of a new piece draws its donor.
+        draws[:, :, 3] = MOVES[(draws[:, :, 3] * len(MOVES)).astype(int)]
+        draws[~is_variant, 0, 3] = DONOR  # The first step of a new piece draws its donor.
         _climb(
             new,
             parents,
             prices[0] * (prices[1] / prices[0]) ** price,
-            EFFORT * effort * (climbed < CLIMBED) * weights.any(),
+            EFFORT * effort * (climbed < CLIMBED * fit.explained),
             draws,
             present,
             np.vstack([worth, np.zeros(PEAK + 1)]),
             totals,
-            weights,
+            fit.weights,
             self.shortest,
             self.most,
             self.material,
@@ -133,15 +136,20 @@ def _vary(piece: Any, kind: int, draws: Floats, shortest: int, material: Materia
     length, width = material.points.shape[1], material.donors.shape[2]
     size = 2 * draws[0] - 1
     steps = int(size * abs(size) * 0.6 * (piece.stop - piece.start) + (1 if size > 0 else -1))
-    if kind in (START, SLIDE):
+    if kind == START:
         piece.start += steps
-    if kind in (STOP, SLIDE):
+    if kind == STOP:
         piece.stop += steps
+    if kind == NARROW:
+        cut = int(0.7 * draws[0] * (piece.stop - piece.start)) + 1
+        from_start = int(draws[1] * (cut + 1))
+        piece.start, piece.stop = piece.start + from_start, piece.stop - cut + from_start
+        piece.weight = min(1.0, piece.weight * (1 + draws[0] * draws[2]))
     if kind == SHIFT:
         piece.shift += int(steps / 3 + (1 if size > 0 else -1))
     if kind == WEIGHT:
         piece.weight = min(1.0, piece.weight * (1 + 0.4 * size))
-    if kind >= DONOR:
+    if kind == DONOR:
         piece.donor = int(draws[1] * len(material.donors))
         piece.shift = int(size * size * size * width) if draws[2] < SHIFTED else 0
     piece.start = min(max(piece.start, 0), length - shortest)
@@ -180,7 +188,7 @@ def _climb(
         for step in range(draws.shape[1]):
             proposals[-1] = proposals[i]
             trial = proposals[-1]
-            _vary(trial, int(draws[i, step, 3] * 7), draws[i, step], shortest, material)
+            _vary(trial, int(draws[i, step, 3]), draws[i, step], shortest, material)
             apply(trial, material, scratch, sums)
             squares, points = totals[0] + sums[SQUARES], totals[1] + sums[POINTS]
             count = totals[2] + sums[COUNT]

@@ -29,6 +29,9 @@ POINTS_POWER, PIECES_POWER = 0.8, 0.5
 # How steep and how curved a taper may be, over the series' mean. More saves points, but shows.
 TAPER_LIMITS = np.array([2.0, 3.0])
 
+# A step of x is a jump if it stands this many of the donors' mean steps above those beside it.
+JUMP = 6.0
+
 Records = NDArray[Any]
 PIECE = np.dtype(
     [*((name, "i8") for name in ("channel", "start", "stop", "donor", "shift")), ("weight", "f8")]
@@ -36,7 +39,17 @@ PIECE = np.dtype(
 POINT = np.dtype(
     [
         (name, "f8")
-        for name in ("x", "lower", "upper", "slope", "centre", "width", "price", "is_open")
+        for name in (
+            "x",
+            "lower",
+            "upper",
+            "slope",
+            "centre",
+            "width",
+            "price",
+            "is_open",
+            "is_jump",
+        )
     ]
 )
 # `linked` is the next channel of a group, or -1. A code, such as one-hot, is copied, not blended.
@@ -73,7 +86,11 @@ def gather(query: Query, chosen: Ints) -> Material:
         channels["is_code"][group] = codes is not None
         if codes is not None:  # A frozen member only rules out the codes that would change it.
             points["is_open"][group] = points["is_open"][group].any(axis=0)
-    own = np.maximum(_roughness(query.prototypes[chosen], query), _roughness(x, query))
+    real = _roughness(query.prototypes[chosen], query)
+    steps = np.pad(np.abs(np.diff(x)), ((0, 0), (1, 1)))
+    beside = np.minimum(steps[:, :-2], steps[:, 2:])
+    points["is_jump"][:, 1:] = steps[:, 1:-1] > 2 * beside + JUMP * real.mean(axis=0)[:, :1]
+    own = np.maximum(real, _roughness(x, query))
     tapers = TAPER_LIMITS * np.maximum(own, np.maximum(3 * limits.step, 1e-9 * query.scale))
     return Material(points, channels, np.ascontiguousarray(query.donors[chosen]), tapers, stumps)
 
@@ -132,43 +149,47 @@ def trim(piece: Any, material: Material) -> None:
 def apply(piece: Any, material: Material, out: Floats, sums: Floats) -> None:
     """Write a piece's values into the series `out`, and its sums into `sums`."""
     points, channels, donors, _, stumps = material
-    c, start, stop, shift = piece.channel, piece.start, piece.stop, piece.shift
-    squares = size = count = evidence = linear = peak = 0.0
-    while c >= 0 and start < stop:
-        weight = rise = fall = 1.0
-        if not channels[c].is_code:
-            weight, inside = piece.weight, min(2, stop - start - 1)
-            if start > 0:
-                rise = _pace(piece, material, c, start - 1, start, start + inside)
-            if stop < points.shape[1]:
-                fall = _pace(piece, material, c, stop, stop - 1, stop - 1 - inside)
+    start, stop, weight, rise, fall = piece.start, piece.stop, piece.weight, 1.0, 1.0
+    c = first = piece.channel if start < stop else -1
+    if channels[piece.channel].is_code:
+        c, weight = -1, 1.0
+    while c >= 0:
+        rise = min(rise, _pace(piece, material, c, start, 1))
+        fall = min(fall, _pace(piece, material, c, stop - 1, -1))
+        c = channels[c].linked
+    c = first
+    squares = count = evidence = linear = peak = 0.0
+    while c >= 0:
         for t in range(start, stop):
             point = points[c, t]
             share = weight * _smoothstep((t - start + 1) * rise) * _smoothstep((stop - t) * fall)
-            value = point.x + share * (donors[piece.donor, c, t + shift] - point.x)
+            value = point.x + share * (donors[piece.donor, c, t + piece.shift] - point.x)
             out[c, t] = value = min(max(value, point.lower), point.upper)
             squares += point.price * (value - point.x) ** 2
-            peak = max(peak, share)
-            linear += point.slope * (value - point.x)
             evidence += stump_evidence(stumps, c, t, value - point.centre, point.width)
-        size, count, c = size + stop - start, count + 1, channels[c].linked
-    sums[SQUARES], sums[POINTS], sums[COUNT] = squares, size, count
+            linear, peak = linear + point.slope * (value - point.x), max(peak, share)
+        count, c = count + 1, channels[c].linked
+    sums[SQUARES], sums[POINTS], sums[COUNT] = squares, count * (stop - start), count
     sums[STUMPS], sums[LINEAR], sums[PEAK] = evidence, linear, peak
 
 
 @subroutine
-def _pace(piece: Any, material: Material, c: int, outer: int, edge: int, inner: int) -> float:
-    """Return one over the length of the taper at an `edge`."""
-    points, donors, donor = material.points, material.donors, piece.donor
+def _pace(piece: Any, material: Material, c: int, edge: int, inward: int) -> float:
+    """Return one over the length of the taper at an `edge`, from which the piece lies `inward`."""
+    points, donors, donor, gap = material.points, material.donors, piece.donor, 0.0
+    if not 0 <= edge - inward < points.shape[1]:
+        return 1.0
     slope, curvature = material.tapers[donor, c, 0], material.tapers[donor, c, 1]
-    change = piece.weight * (donors[donor, c, edge + piece.shift] - points[c, edge].x)
-    further = piece.weight * (donors[donor, c, inner + piece.shift] - points[c, inner].x)
-    gap, jump = abs(change), points[c, edge].x - points[c, outer].x
     # The two may cross at the edge and part just inside it. But a jump of x's own may go at once.
-    if abs(points[c, inner].x - points[c, edge].x) < 6 * slope:
-        gap = max(gap, abs(further))
-    if abs(jump) > 3 * slope:
-        gap = min(gap, max(abs(jump + change) - slope, 0.0))
+    for k in range(min(3, piece.stop - piece.start)):
+        t = edge + k * inward
+        change = piece.weight * (donors[donor, c, t + piece.shift] - points[c, t].x)
+        if points[c, max(t, t - inward)].is_jump:
+            if k == 0:
+                left = points[c, t].x + change - points[c, t - inward].x
+                gap = min(abs(change), max(abs(left) - slope, 0.0))
+            break
+        gap = max(gap, abs(change))
     # A smoothstep of height h and length n has a slope of 1.5 h / n, and a curvature of 6 h / n**2.
     return min(1.0, slope / (1.5 * gap), np.sqrt(curvature / (6 * gap)))
 

@@ -8,8 +8,8 @@
    firmest answer sets the goal.
 3. Scale the weights down, and take out pieces for as long as the answer stays firm.
 
-Progress is robustness on a scale from 0 at x to 1 at the goal. The best answer is kept throughout,
-so the search can stop at any time.
+Progress is robustness on a scale from 0 at x to 1 at the goal, or at a nearer aim while that is far
+off. The best answer is kept throughout, so the search can stop at any time.
 """
 
 import numpy as np
@@ -41,6 +41,8 @@ N_DROPS = 12
 BIG_STEP, MAX_ROUNDS = 0.3, 30
 # Reaching for the goal ends after this many rounds that close less than this share of the way.
 N_STALLS, STALL = 3, 0.02
+# The most robustness sought beyond the best so far, so that a far goal does not blur small gains.
+STRIDE = 0.25
 # Prices of log progress in log cost: for the first pieces, for later edits, and while reaching.
 FIRST_PRICES, PRICES, REACHING_PRICES = (1.5, 3.0), (2.0, 6.0), (4.0, 40.0)
 # The price of falling short. Lower ones cross to better answers, but may not get back to the goal.
@@ -59,7 +61,7 @@ class Search:
         self.scorer, self.wholes = Scorer(query, material), whole_donors(material, 2)
         first = self.scorer.score(self.wholes, self.wholes["donor"] == [[0], [-1]]).robustness
         self.at_x = first[1] if len(first) > 1 else -1.0
-        self.present = Candidate(self.wholes[:0], self.at_x, np.inf)
+        self.present, self.aim = Candidate(self.wholes[:0], self.at_x, np.inf), self._next_aim()
         exact = query.gradient((query.x + nearest) / 2) if self.scorer.affordable else None
         if exact is None:
             self.term, promise = STUMPS, material.stumps.max(axis=2).clip(0)
@@ -80,7 +82,7 @@ class Search:
                 rounds_left -= bool(before.log_cost - scorer.best.log_cost < BIG_STEP)
                 continue
             gain = scorer.best.robustness - before.robustness
-            stalls = 0 if gain > STALL * (scorer.goal - before.robustness) else stalls + 1
+            stalls = 0 if gain > STALL * (self.aim - before.robustness) else stalls + 1
             if stalls == N_STALLS:
                 if scorer.best.robustness <= 0:
                     break
@@ -102,7 +104,7 @@ class Search:
         donors = scorer.score(pieces, sets[: 2 + scorer.affordable // 8])
         # Random pieces, each on its own, give the surrogate its first weights.
         count = min(N_EDITS // 2, scorer.affordable // 10)
-        probes = self.editor.propose(pieces[:0], 0.0, count, 0, PRICES, self.fit.weights)[0]
+        probes = self.editor.propose(pieces[:0], 0.0, count, 0, PRICES, self.fit)[0]
         gains = self._progress(scorer.score(probes, np.eye(count, dtype=bool)).robustness)
         self.fit.add(describe(probes[: len(gains)], self.material)[:, TERMS], gains)
         self._round(N_ROUNDS)
@@ -118,11 +120,10 @@ class Search:
         if rows < 2:
             return False
         n_combinations, n_drops = min(N_COMBINATIONS, 1 + rows // 3), min(N_DROPS, 1 + rows // 2)
+        self.aim = self._next_aim()
         progress = float(self._progress(self.present.robustness))
         prices = REACHING_PRICES if not is_firm else PRICES if len(present) else FIRST_PRICES
-        new, gone = self.editor.propose(
-            present, progress, N_EDITS, n_drops, prices, self.fit.weights
-        )
+        new, gone = self.editor.propose(present, progress, N_EDITS, n_drops, prices, self.fit)
         pieces = np.concatenate([present, new], dtype=new.dtype)
         sums, is_piece = describe(pieces, self.material), new["start"] < new["stop"]
         own = sums[: len(present)]
@@ -147,17 +148,18 @@ class Search:
 
     def _move(self, scored: Scored) -> None:
         """Make the best of some candidates the present one, unless that is better still."""
-        progress = self._progress(np.append(scored.robustness, self.present.robustness))
-        shortfall = -np.log(np.clip(progress, 1e-9, 1)) * (
-            SHORTFALL if self.scorer.is_firm else 1e6
-        )
-        row = int((np.append(scored.log_costs, self.present.log_cost) + shortfall).argmin())
+        robustness = np.append(scored.robustness, self.present.robustness)
+        shortfall = -SHORTFALL * np.log(np.clip(self._progress(robustness), 1e-9, 1))
+        merits = np.append(scored.log_costs, self.present.log_cost) + shortfall
+        row = int(merits.argmin() if self.scorer.is_firm else np.lexsort((merits, -robustness))[0])
         if row < len(scored.robustness):
             self.present = scored.candidate(row)
 
     def _progress(self, robustness: Floats | float) -> Floats:
-        goal = self.scorer.goal
-        return np.maximum(1 + (robustness - goal) / max(goal - self.at_x, 0.02), -1.0)
+        return np.maximum(1 + (robustness - self.aim) / max(self.aim - self.at_x, 0.02), -1.0)
+
+    def _next_aim(self) -> float:
+        return min(self.scorer.goal, max(self.scorer.best.robustness, 0.0) + STRIDE)
 
     def _scale_weights(self) -> None:
         pieces = self.scorer.best.pieces
