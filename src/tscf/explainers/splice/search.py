@@ -109,6 +109,10 @@ class Search:
         self.fit.add(describe(probes[: len(gains)], self.material)[:, TERMS], gains)
         self._round(N_ROUNDS)
         self._move(donors)
+        if not scorer.is_firm:  # Under limits, any other donor may be the one that fits.
+            numbers = np.arange(len(self.material.donors))[: scorer.affordable // 4]
+            pieces = whole_donors(self.material, len(numbers))
+            self._move(scorer.score(pieces, pieces["donor"] == numbers[2:, None]))
         if self.present.robustness <= self.at_x:
             self.present = scorer.best
 
