@@ -62,7 +62,7 @@ def fit(kind, X, y, seed):
     return unfitted[kind](random_state=seed).fit(flat(X), y)
 
 
-def fit_network(X, y, seed):
+def fit_network(X, y, seed, pooling="AdaptiveAvgPool1d"):
     import torch
     from torch import nn
 
@@ -70,7 +70,7 @@ def fit_network(X, y, seed):
     layers = []
     for before, after, width in ((X.shape[1], 16, 7), (16, 32, 5), (32, 16, 3)):
         layers += nn.Conv1d(before, after, width, padding="same"), nn.BatchNorm1d(after), nn.ReLU()
-    head = nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(16, y.max() + 1)
+    head = getattr(nn, pooling)(1), nn.Flatten(), nn.Linear(16, y.max() + 1)
     network = nn.Sequential(*layers, *head)
     optimiser = torch.optim.Adam(network.parameters(), 1e-2)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, 150)
@@ -282,10 +282,14 @@ def burst(options):
     X, y, planted = bursts(options.seed)
     train, test = slice(600), slice(600, 600 + 2 * options.series)
     width, channel = planted[1].sum(), planted[1].any(axis=1).argmax()
-    # Models of single points cannot learn a burst that moves.
-    for kind in [kind for kind in options.models if kind in ("MiniRocket", "CNN")]:
+    # Models of single points cannot learn a burst that moves, and a mean over time hides it.
+    fits = {
+        "MiniRocket": partial(fit, "MiniRocket"),
+        "CNN": partial(fit_network, pooling="AdaptiveMaxPool1d"),
+    }
+    for kind in [kind for kind in options.models if kind in fits]:
         model = cached(
-            options, f"burst-{kind}-{options.seed}", partial(fit, kind, X[train], y[train], 0)
+            options, f"burst-{kind}-{options.seed}", partial(fits[kind], X[train], y[train], 0)
         )
         right = predict(model, X[test]) == y[test]
         results = build(options, model, (X[train], y[train])).explain_batch(X[test][right])

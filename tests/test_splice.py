@@ -15,7 +15,7 @@ LENGTH = 60
 
 @cache
 def waves(n_channels=3, n=80, seed=0):
-    """Return smooth series, of which class 1 has a bump in the last channel and a dip in the first."""
+    """Return smooth series. Class 1 has a bump in the last channel and a dip in the first."""
     rng, steps = np.random.default_rng(seed), np.arange(LENGTH)
     X = 0.3 * np.sin(steps / 9 + rng.uniform(0, 2 * np.pi, (n, n_channels, 1)))
     y = np.arange(n) % 2
@@ -49,7 +49,7 @@ def robustness_of(kind, series, target):
 
 
 def assert_pieces_are_true(result, data):
-    """Nothing moves outside the pieces, and inside each moves toward its row by up to its weight."""
+    """Nothing moves outside the pieces, and each moves toward its row by up to its weight."""
     outside = np.ones(result.change.shape, dtype=bool)
     assert result.meta["pieces"] == [piece._asdict() for piece in result.pieces]
     for channel, start, stop, row, source, weight in result.pieces:
