@@ -50,7 +50,7 @@ SHORTFALL = 14.0
 # How far a measured gain is drawn toward a perfect surrogate's. More outlasts more, and costs more.
 TRUST = 0.7
 # Factors on all weights, the most telling first, in case the budget ends.
-FACTORS = 1 - np.array([4, 16, 8, 30, 2, 12, 22, 6, 1, 40, 50, 3, 10, 65]) / 100
+FACTORS = 1 - np.array([16, 35, 6, 25, 50, 10, 3, 20, 1, 42, 8, 13, 2, 65]) / 100
 
 
 class Search:
@@ -101,7 +101,7 @@ class Search:
         own = pieces["donor"] == [[0], [1]]
         counts = np.unique(np.ceil(own.sum(axis=1).max() / 4.0 ** np.arange(8)))[::-1]
         sets = np.concatenate(own & (own.cumsum(axis=1) <= counts[:, None, None]))
-        donors = scorer.score(pieces, sets[: 2 + scorer.affordable // 8])
+        donors = scorer.score(pieces, sets[: 2 + scorer.affordable // 16])
         # Random pieces, each on its own, give the surrogate its first weights.
         count = min(N_EDITS // 2, scorer.affordable // 10)
         probes = self.editor.propose(pieces[:0], 0.0, count, 0, PRICES, self.fit)[0]
@@ -120,7 +120,7 @@ class Search:
         """Score edits and their combinations, and move to the best. Tell if the budget allowed."""
         scorer, present, is_firm = self.scorer, self.present.pieces, self.scorer.is_firm
         # A short budget is spread over a few rounds, and some of it is left for the last step.
-        rows = (scorer.affordable - 10) // min(rounds_left, 4)
+        rows = (scorer.affordable - 10) // min(rounds_left, 5)
         if rows < 2:
             return False
         n_combinations, n_drops = min(N_COMBINATIONS, 1 + rows // 3), min(N_DROPS, 1 + rows // 2)

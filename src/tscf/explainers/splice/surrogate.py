@@ -86,11 +86,9 @@ class Fit:
     def estimate(self, terms: Floats, measured: Floats, trust: float) -> Floats:
         """Return the gains of some edits, of which the first were `measured`.
 
-        Those are drawn toward the guess, which does not depend on the model's seed. The rest are
-        guessed, less a doubt.
+        Those are drawn toward the guess, which does not depend on the model's seed.
         """
         gains, n = terms @ self.weights, len(measured)
-        gains[n:] -= (1 - self.explained) * (np.abs(gains[n:]) + np.abs(measured).sum() / max(n, 1))
         gains[:n] += (1 - trust * self.explained) * (measured - gains[:n])
         return gains
 
