@@ -113,19 +113,17 @@ class Editor:
         gone = overlap(new[:-1, None], present) | (parents[:, None] == np.arange(len(present)))
         n_drops = min(len(present), n_drops) if len(present) > 1 else 0
         drops = self.rng.permutation(len(present)) % max(n_drops, 1) == np.arange(n_drops)[:, None]
-        return np.concatenate([np.zeros(n_drops, PIECE), new[:-1]], dtype=PIECE), np.vstack(
-            [drops, gone]
-        )
+        empty = np.zeros(n_drops, PIECE)
+        return np.concatenate([empty, new[:-1]], dtype=PIECE), np.vstack([drops, gone])
 
     def _random_pieces(self, count: int) -> Records:
         (place, size, weight), length = self.rng.random((3, count)), self.material.points.shape[1]
         channel, middle = np.divmod(np.searchsorted(self.chances, place * self.chances[-1]), length)
+        # Lengths are about uniform on a log scale, and over a third of the weights are 1.
         lengths = (self.shortest * (self.longest / self.shortest) ** size**0.7).astype(int)
         pieces = np.zeros(count, PIECE)
         pieces["channel"] = self.material.channels["leader"][channel]
-        pieces["start"] = starts = np.minimum(
-            np.maximum(middle - lengths // 2, 0), length - lengths
-        )
+        pieces["start"] = starts = np.clip(middle - lengths // 2, 0, length - lengths)
         pieces["stop"], pieces["weight"] = starts + lengths, np.minimum(0.4 + weight, 1)
         return pieces
 

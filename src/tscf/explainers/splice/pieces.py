@@ -28,7 +28,6 @@ from tscf.utils.jit import kernel, subroutine
 POINTS_POWER, PIECES_POWER = 0.8, 0.5
 # How steep and how curved a taper may be, over the series' mean. More saves points, but shows.
 TAPER_LIMITS = np.array([2.0, 3.0])
-
 # A step of x is a jump if it stands this many of the donors' mean steps above those beside it.
 JUMP = 6.0
 
@@ -36,22 +35,9 @@ Records = NDArray[Any]
 PIECE = np.dtype(
     [*((name, "i8") for name in ("channel", "start", "stop", "donor", "shift")), ("weight", "f8")]
 )
-POINT = np.dtype(
-    [
-        (name, "f8")
-        for name in (
-            "x",
-            "lower",
-            "upper",
-            "slope",
-            "centre",
-            "width",
-            "price",
-            "is_open",
-            "is_jump",
-        )
-    ]
-)
+# `slope`, `centre` and `width` are the surrogate's. `is_jump` is about the step into the point.
+_FIELDS = "x", "lower", "upper", "price", "slope", "centre", "width", "is_open", "is_jump"
+POINT = np.dtype([(name, "f8") for name in _FIELDS])
 # `linked` is the next channel of a group, or -1. A code, such as one-hot, is copied, not blended.
 CHANNEL = np.dtype([("linked", "i8"), ("leader", "i8"), ("is_code", "i8")])
 # What describes a piece: the cost's three sums, the surrogate's two, and its peak weight.
@@ -91,6 +77,7 @@ def gather(query: Query, chosen: Ints) -> Material:
     beside = np.minimum(steps[:, :-2], steps[:, 2:])
     points["is_jump"][:, 1:] = steps[:, 1:-1] > 2 * beside + JUMP * real.mean(axis=0)[:, :1]
     own = np.maximum(real, _roughness(x, query))
+    # Whole numbers move by a step at once.
     tapers = TAPER_LIMITS * np.maximum(own, np.maximum(3 * limits.step, 1e-9 * query.scale))
     return Material(points, channels, np.ascontiguousarray(query.donors[chosen]), tapers, stumps)
 
@@ -202,10 +189,8 @@ def misfit(piece: Any, shift: int, material: Material) -> float:
     for k in range(2 * reach):
         t = piece.start - 1 - k // 2 if k % 2 else piece.stop + k // 2
         if 0 <= t < points.shape[1] and 0 <= t + shift < donors.shape[2]:
-            total, count = (
-                total + (donors[piece.donor, c, t + shift] - points[c, t].x) ** 2,
-                count + 1,
-            )
+            total += (donors[piece.donor, c, t + shift] - points[c, t].x) ** 2
+            count += 1
     return total / count
 
 

@@ -49,8 +49,8 @@ FIRST_PRICES, PRICES, REACHING_PRICES = (1.5, 3.0), (2.0, 6.0), (4.0, 40.0)
 SHORTFALL = 14.0
 # How far a measured gain is drawn toward a perfect surrogate's. More outlasts more, and costs more.
 TRUST = 0.7
-# Factors on all weights, the most telling first, in case the budget ends.
-FACTORS = 1 - np.array([16, 35, 6, 25, 50, 10, 3, 20, 1, 42, 8, 13, 2, 65]) / 100
+# Shares to take off all weights, the most telling first, in case the budget ends.
+CUTS = np.array([16, 35, 6, 25, 50, 10, 3, 20, 42, 13, 65]) / 100
 
 
 class Search:
@@ -90,7 +90,8 @@ class Search:
                 rounds_left = 2  # The firmest answer has little to spare.
         if scorer.best.robustness > 0:
             scorer.goal = min(scorer.goal, scorer.best.robustness)
-            self._scale_weights()
+            self._scale_weights(CUTS)
+            self._scale_weights(CUTS[:6] / 10)
             self._prune()
         return scorer
 
@@ -132,9 +133,8 @@ class Search:
         sums, is_piece = describe(pieces, self.material), new["start"] < new["stop"]
         own = sums[: len(present)]
         changes = sums[len(present) :] - gone @ own
-        singles = scorer.score(
-            pieces, np.hstack([~gone, np.diag(is_piece)])[: rows - n_combinations]
-        )
+        alone = np.hstack([~gone, np.diag(is_piece)])
+        singles = scorer.score(pieces, alone[: rows - n_combinations])
         measured = self._progress(singles.robustness) - progress
         self.fit.add(changes[: len(measured), TERMS], measured)
         gains = self.fit.estimate(changes[:, TERMS], measured, TRUST * is_firm)
@@ -165,9 +165,9 @@ class Search:
     def _next_aim(self) -> float:
         return min(self.scorer.goal, max(self.scorer.best.robustness, 0.0) + STRIDE)
 
-    def _scale_weights(self) -> None:
+    def _scale_weights(self, cuts: Floats) -> None:
         pieces = self.scorer.best.pieces
-        factors = FACTORS[: max(self.scorer.affordable - len(pieces) - 2, 3)]
+        factors = 1 - cuts[: max(self.scorer.affordable - len(pieces) - 2, 3)]
         scaled: Records = np.tile(pieces, len(factors))
         scaled["weight"] *= factors.repeat(len(pieces))
         self.scorer.score(scaled, np.eye(len(factors), dtype=bool).repeat(len(pieces), axis=1))
