@@ -126,16 +126,28 @@ def test_an_answer_just_past_a_step_is_lengthened_until_noise_cannot_undo_it():
 
 
 @pytest.mark.parametrize(
-    ("name", "off", "kind"),
-    [("_descend_in_span", lambda self: None, "linear"), ("_reshape", lambda *_: None, "forest")],
+    ("owner", "name", "off", "kind", "figure"),
+    [
+        (search.Search, "_descend_in_span", lambda *_: None, "linear", np.linalg.norm),
+        (search.Search, "_reshape", lambda *_: None, "forest", np.linalg.norm),
+        (search, "N_AVERAGED", 1, "forest", np.linalg.norm),
+        (stretches, "_rescale", lambda *_: None, "linear", np.count_nonzero),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_stage_of_the_default_is_worth_its_lines(monkeypatch, name, off, kind):
-    def distance():
-        return sum(np.linalg.norm(r.change) for r in Glacier(MODELS[kind], X).explain_batch(NEW))
+def test_a_stage_of_the_default_is_worth_its_lines(monkeypatch, owner, name, off, kind, figure):
+    def total():
+        return sum(figure(result.change) for result in Glacier(MODELS[kind], X).explain_batch(NEW))
 
-    with_it = distance()
-    monkeypatch.setattr(search.Search, name, off)
-    assert distance() > 1.02 * with_it
+    with_it = total()
+    monkeypatch.setattr(owner, name, off)
+    assert total() > 1.02 * with_it
+
+
+def test_few_points_go_where_the_trees_split():
+    model, limits = MODELS["forest"], Constraints(max_points=20)
+    results = Glacier(model, X, robustness=2, constraints=limits).explain_batch(NEW)
+    assert min(result.robustness for result in results) > 0.3
 
 
 def test_best_runs_matches_enumeration():
@@ -195,10 +207,18 @@ def test_max_model_rows_is_kept_and_the_answer_is_valid(kind, options, most):
     result = explainer.explain(NEW[0])
     assert_flips(model, result)
     assert sum(sizes) <= most
-    nearest = np.linalg.norm(flat(X - NEW[0])[model.predict(flat(X)) == result.target], axis=1)
-    # Local weights trade distance for where the change lies.
-    if most == 100 and "weight_type" not in options:
-        assert np.linalg.norm(result.change) < 0.9 * nearest.min()
+
+
+@graded
+def test_a_hundred_rows_come_near_the_full_search(kind):
+    short, full = (
+        [
+            np.linalg.norm(r.change)
+            for r in Glacier(MODELS[kind], X, max_model_rows=most).explain_batch(NEW)
+        ]
+        for most in (100, None)
+    )
+    assert np.mean(np.log(short) - np.log(full)) < np.log(1.3)
 
 
 @pytest.mark.parametrize("limit", [0.5, 30, 120])

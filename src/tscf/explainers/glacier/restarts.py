@@ -23,6 +23,7 @@ N_SECTIONS = 5
 MAX_CORNERS, CORNER_SHARES = 8, 3.0 ** -np.arange(N_SECTIONS)[:, None]
 # Random positions a batch, and batches in a climb. More find rarer answers, and fail more slowly.
 N_GUESSES, N_MOVES, N_COMBINED, MAX_CLIMBS, CLIMBING_PATIENCE = 256, 96, 16, 60, 4
+MIN_PROGRESS = 0.05
 
 
 def along_lines(objective: Objective, ends: Floats, coarse: bool = False) -> None:
@@ -62,6 +63,8 @@ def _to_the_top(objective: Objective, gradients: Gradients) -> None:
 def _restarts(objective: Objective, nearest: Floats, slopes: Floats) -> Iterator[Floats]:
     space, query = objective.space, objective.query
     yield nearest
+    if space.stretch_penalty and objective.best.measure > 0 and not objective.is_smooth:
+        return  # The rest look less like the data than what a climb finds.
     # Along the difference between the classes, out to the corner of the box.
     sizes = np.abs(slopes).mean(axis=1, keepdims=True) + 1e-300
     yield np.concatenate([length * slopes / sizes for length in 4.0 ** np.arange(-2, 4)])
@@ -104,21 +107,48 @@ def _normal_signs(objective: Objective) -> Floats:
 
 
 def _climb(objective: Objective) -> None:
-    """Raise the measure by shifting random stretches, and then the best of them together."""
-    space, rng, n_failures = objective.space, objective.query.rng, 0
+    """Raise the measure by moving random stretches, and then the best of them together.
+
+    An answer that is valid already only moves toward prototypes, if it is to look like the data.
+    """
+    space, query, n_failures = objective.space, objective.query, 0
     free = np.flatnonzero(space.lower < space.upper)
     count = min(N_MOVES, rows_per_call(len(space.lower)))
+    firmest = space.toward(query.prototypes[np.argsort(-query.prototype_robustness)[:count]])
+    follows = bool(space.stretch_penalty and len(firmest) and objective.best.measure > 0)
+    position, _, measure = objective.best
+    if follows:  # This start does not depend on what is asked, and so neither does the top.
+        measures = objective.offer(firmest)
+        position, measure = firmest[measures.argmax()], measures.max()
     for _ in range(MAX_CLIMBS):
         if objective.is_met or n_failures == CLIMBING_PATIENCE:
             return
-        position, _, before = objective.best
-        lengths = (len(free) / 2 + 1) ** rng.random((count, 1))
-        distances = np.abs(np.arange(len(free)) - rng.integers(len(free), size=(count, 1)))
-        shifts = rng.choice([-1, 1], (count, 1)) * 4.0 ** rng.uniform(-1, 1, (count, 1))
-        moves = np.zeros((count, len(position)))
-        moves[:, free] = (distances <= lengths / 2) * shifts
-        rises = objective.offer(position + moves) - before
-        order = np.argsort(-rises / np.sqrt(lengths[:, 0]))[: np.count_nonzero(rises > 0)]
-        if len(order) > 1 and not objective.is_met:
-            objective.offer(position + np.cumsum(moves[order[:N_COMBINED]], axis=0)[1:])
-        n_failures = 0 if len(order) else n_failures + 1
+        lengths = (len(free) / 2 + 1) ** query.rng.random((count, 1))
+        offsets = np.abs(np.arange(len(free)) - query.rng.integers(len(free), size=(count, 1)))
+        shares = np.zeros((count, len(position)))
+        shares[:, free] = (
+            np.clip(2 - 2 * offsets / lengths, 0, 1) if follows else offsets <= lengths / 2
+        )
+        if follows:
+            ends = firmest[query.rng.integers(len(firmest), size=count)]
+        else:
+            ends = position + query.rng.choice([-1, 1], (count, 1)) * 4.0 ** query.rng.uniform(
+                -1, 1, (count, 1)
+            )
+        trials = space.clip(position + shares * (ends - position))
+        measures = objective.offer(trials)
+        order = np.argsort((measure - measures) / np.sqrt(lengths[:, 0]))
+        order = order[: min(np.count_nonzero(measures > measure), N_COMBINED)]
+        if len(order) > 1:
+            combined = np.tile(position, (len(order), 1))
+            for rank, row in enumerate(order):
+                combined[rank:] += shares[row] * (ends[row] - combined[rank])
+            trials, measures = (
+                np.vstack([trials, space.clip(combined)]),
+                np.append(measures, objective.offer(combined)),
+            )
+        # A smooth measure always rises a little.
+        enough = MIN_PROGRESS * abs(measure) * objective.is_smooth
+        n_failures = 0 if measures.max() > measure + enough else n_failures + 1
+        if measures.max() > measure:
+            position, measure = trials[measures.argmax()], measures.max()

@@ -6,7 +6,7 @@ to one fit of the model. With a price, Adam descends only along the ways to the 
 and `reshape` keeps a few stretches of the result. Every stage ends when the budget does.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
@@ -21,7 +21,7 @@ from tscf.explainers.glacier.gradients import Gradients
 from tscf.explainers.glacier.objective import Objective
 from tscf.explainers.glacier.refine import pull_back, refine
 from tscf.explainers.glacier.spaces import PointSpace, Space, SpanSpace
-from tscf.explainers.glacier.splits import cross_splits, has_trees
+from tscf.explainers.glacier.splits import cross_splits, has_trees, split_importance
 from tscf.explainers.glacier.stretches import blend_width, importance, reshape
 from tscf.explainers.glacier.support import best_support
 from tscf.limits import Limits
@@ -76,8 +76,9 @@ class Search:
         self.objective = Objective(query, space, options.probe_width is not None)
         self._space, self._options, self._known_directions = space, options, known_directions
         self._prototypes, self._nearest = prototypes, space.toward(prototypes)
-        if space.stretch_penalty and len(prototypes) > 2:
-            # Where series are aligned, a mean is closer than any one of them, and as firm.
+        has_steps = query.goal.is_graded and not self.objective.is_smooth
+        if has_steps and space.stretch_penalty and len(prototypes) > 2:
+            # Where series are aligned, a mean is closer than any one of them, and to trees as firm.
             self._nearest = np.vstack([self._nearest[:N_AVERAGED].mean(axis=0), self._nearest])
         self._spent, self._has_crossed = 0, False
         self._gradients: Gradients | None = None
@@ -96,7 +97,7 @@ class Search:
             space, PointSpace
         ):
             with objective.stage(2 * LAST_ROWS):
-                if self._follow_relaxed(space) and objective.best.measure > 0:
+                if self._follow_relaxed(space):
                     return
         self._persist()
 
@@ -184,7 +185,8 @@ class Search:
     def _follow_relaxed(self, space: PointSpace) -> bool:
         """Solve the problem within the box alone, and look for an allowed answer like that one.
 
-        Where changes are counted, that takes a search of the best points. Tell whether it did.
+        Where changes are counted, that takes a search of the best points. Tell whether that
+        found a valid answer.
         """
         limits, relaxed = space.query.constraints, self._under(space, space.relaxed)
         relaxed._start()
@@ -198,19 +200,27 @@ class Search:
         if not (limits.max_channels or limits.max_stretches or limits.max_points):
             self.objective.offer(candidates)
             return False
+        for weights in self._importances(guide):
+            support = best_support(weights * (limits.lower < limits.upper), limits)
+            narrow = self._under(space, limits.freeze(space.query.x, ~support))
+            if narrow._space.upper.any() or narrow._space.lower.any():
+                narrow.objective.offer(candidates)
+                narrow._persist()
+                self._spent += narrow.n_iterations
+                self.objective.consider(*(np.array([part]) for part in narrow.objective.best))
+            if self.objective.best.measure > 0:
+                return True
+        return False
+
+    def _importances(self, guide: Objective) -> Iterator[Floats]:
+        """Yield guesses at how much each point matters, the likeliest first."""
+        if has_trees(guide.query):
+            yield split_importance(guide)
         if guide.query.goal.is_graded:
-            weights = importance(guide, N_WEIGHED)
-        else:  # Labels weigh no piece, so a linear fit to them does.
-            weights = self._basis[1].reshape(space.grid) ** 2 * limits.editable
-        support = best_support(weights, limits) & (limits.lower < limits.upper)
-        if not support.any():
-            return False
-        narrow = self._under(space, limits.freeze(space.query.x, ~support))
-        narrow.objective.offer(candidates)
-        narrow._persist()
-        self._spent += narrow.n_iterations
-        self.objective.consider(*(np.array([part]) for part in narrow.objective.best))
-        return True
+            yield importance(guide, N_WEIGHED)
+        yield self._basis[1].reshape(guide.space.grid) ** 2
+        if guide.is_smooth:
+            yield np.abs(self._point_gradients().at(guide.best.position)).reshape(guide.space.grid)
 
     def _reshape(self, n_rounds: int) -> None:
         objective, ways, n_failures = self.objective, self._nearest, 0

@@ -68,6 +68,15 @@ def cross_splits(objective: Objective, largest_move: float) -> None:
             return
 
 
+def split_importance(objective: Objective) -> Floats:
+    """Return what each point of x could gain within its bounds, by the splits that it meets."""
+    space = objective.space
+    points, moves, gains = split_gains(objective, space.query.x)
+    fits = (moves >= space.lower[points]) & (moves <= space.upper[points])
+    sides = np.bincount(2 * points + (moves > 0), gains * fits, 2 * len(space.lower))
+    return sides.reshape(*space.grid, 2).max(axis=2).clip(0)
+
+
 def other_leaves(forest: Forest, series: Floats) -> tuple[Ints, Floats, Floats]:
     """Return the point, threshold and scores to gain, for each split that a series meets."""
     _, feature, threshold, children, value, _ = forest
