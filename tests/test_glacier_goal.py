@@ -8,6 +8,7 @@ from sklearn.model_selection import FixedThresholdClassifier
 from sklearn.neighbors import KNeighborsClassifier
 
 from tscf import Constraints, Glacier
+from tscf.explainers.glacier import restarts
 
 X, y = bumps(100, length=40, noise=1.0)
 
@@ -27,6 +28,20 @@ def test_a_tau_out_of_reach_gives_the_best_that_can_be_reached(linear):
             corner = x.copy()
             corner[18:36] = np.where(model.coef_[0, 18:36] > 0, X.max(), X.min())
             assert high.confidence >= model.predict_proba([corner])[0, 1] - 0.005
+
+
+@pytest.mark.parametrize("penalty", [0, 0.07])
+def test_the_climb_gets_higher_than_any_restart(monkeypatch, penalty):
+    def reached():
+        limits = Constraints(window=(18, 36))
+        options = {"robustness": 5, "stretch_penalty": penalty, "constraints": limits}
+        explainer = Glacier(lambda batch: model.predict_proba(batch), X, **options)
+        return sum(result.robustness for result in explainer.explain_batch(X[:4:2]))
+
+    model = forest(X, y, 50, depth=None)
+    with_it = reached()
+    monkeypatch.setattr(restarts, "_climb", lambda _: None)
+    assert with_it > 1.02 * reached()
 
 
 def test_labels_alone_never_reach_a_tau_above_the_boundary():

@@ -35,9 +35,9 @@ def along_lines(objective: Objective, ends: Floats, coarse: bool = False) -> Non
         objective.offer((shares * ends).reshape(-1, ends.shape[1]))
 
 
-def restart(objective: Objective, gradients: Gradients, nearest: Floats, slopes: Floats) -> None:
-    """Look anywhere for a feasible position. `slopes` are ways from one class to the other."""
-    for ends in _restarts(objective, nearest, slopes):
+def restart(objective: Objective, gradients: Gradients, nearest: Floats) -> None:
+    """Look anywhere for a feasible position."""
+    for ends in _restarts(objective, nearest):
         if len(ends) and objective.offer(ends).max() >= objective.required:
             return along_lines(objective, objective.best.position[None])
     if objective.query.goal.is_graded and not objective.is_smooth:
@@ -60,14 +60,11 @@ def _to_the_top(objective: Objective, gradients: Gradients) -> None:
             return
 
 
-def _restarts(objective: Objective, nearest: Floats, slopes: Floats) -> Iterator[Floats]:
+def _restarts(objective: Objective, nearest: Floats) -> Iterator[Floats]:
     space, query = objective.space, objective.query
     yield nearest
     if space.stretch_penalty and objective.best.measure > 0 and not objective.is_smooth:
         return  # The rest look less like the data than what a climb finds.
-    # Along the difference between the classes, out to the corner of the box.
-    sizes = np.abs(slopes).mean(axis=1, keepdims=True) + 1e-300
-    yield np.concatenate([length * slopes / sizes for length in 4.0 ** np.arange(-2, 4)])
     if len(nearest) and not query.goal.is_graded and objective.best.measure <= 0:
         signs = _normal_signs(objective) * query.scale
         yield space.toward(query.x + np.array([0.25, 1.0, 4.0, 100.0])[:, None, None] * signs)

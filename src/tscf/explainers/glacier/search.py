@@ -160,8 +160,7 @@ class Search:
             self._descend()
         if not self.objective.is_met:
             with self.objective.stage(LAST_ROWS):
-                gradients = self._point_gradients()
-                restarts.restart(self.objective, gradients, self._nearest, self._basis[:2])
+                restarts.restart(self.objective, self._point_gradients(), self._nearest)
 
     def _descend(self) -> None:
         with self.objective.stage(2 * LAST_ROWS):
