@@ -1,23 +1,29 @@
 """PrototypeMIQP on the paper's settings, on default models, and in batches.
 
 A unit is one single-row `predict` of the same forest. Times are warm medians of whole calls.
+Where no solver's process is involved they are processor time.
 """
 
-import json
+import itertools
 import os
 import subprocess
 import sys
 import tempfile
+import time
 import warnings
+from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 from common import arguments, flat, load, paper_setting, show, timed
 from printed import printed_model, solve_with_scip
-from sklearn.ensemble import ExtraTreesClassifier, RandomForestClassifier
+from sklearn.ensemble import ExtraTreesClassifier, RandomForestClassifier, RandomForestRegressor
+from sklearn.linear_model import LinearRegression, LogisticRegression
 
-from tscf import PrototypeMIQP
+from tscf import Constraints, PrototypeMIQP
 from tscf.dtw import dtw_distance
+from tscf.explainers.prototype.problem import Outcome
 
 ROWS = {
     "ItalyPowerDemand": [10, 100, 150, *range(200, 1001, 100)],
@@ -26,12 +32,39 @@ ROWS = {
 DEFAULT_SETS = ("ECG200", "TwoLeadECG", "Lightning2", "RacketSports", "NATOPS")
 
 
+# What stands in for each heuristic when it is switched off, by where the explainer calls it.
+STAGES = {
+    "greedy descent": ("search.descend", lambda *_: None),
+    "assignments": ("search.promising_assignments", lambda p, *_: np.zeros((0, p.n_channels), int)),
+    "annealing": ("search.anneal_mixes", lambda _, best, *__: [best]),
+    "active sets": ("search.anneal_active_sets", lambda _, starts, *__: starts[0]),
+    "pairs as a start": ("search.search_pairs", lambda _, best, *__: Outcome(best)),
+    "exchange": ("search.exchange", lambda _, best, *__: best),
+    "more starts for DTW": ("heuristic.warping.low_dtw_rays", lambda *_: []),
+}
+
+
+def switched_off(stage):
+    name, stand_in = STAGES[stage]
+    return patch(f"tscf.explainers.prototype.{name}", stand_in)
+
+
+def cpu_timed(call, repeats=1):
+    times = []
+    for _ in range(repeats):
+        started = time.process_time()
+        result = call()
+        times.append(time.process_time() - started)
+    return result, float(np.median(times))
+
+
 def paper_case(options, name, limit, repeats=3, **settings):
     """Return one line of the table: `limit` prototypes on the listed rows of one data set."""
     forest, X, cost = paper_setting(name, options.data_dir)
     explainer = PrototypeMIQP(forest, X, max_prototypes=limit, **cost, **settings)
-    runs = [timed(lambda row=row: explainer.explain(X[row]), repeats) for row in ROWS[name]]
-    unit = timed(lambda: forest.predict(flat(X[:1])), 25)[1]
+    clock = timed if settings.get("solver") == "auto" else cpu_timed
+    runs = [clock(lambda row=row: explainer.explain(X[row]), repeats) for row in ROWS[name]]
+    unit = cpu_timed(lambda: forest.predict(flat(X[:1])), 25)[1]
     units = np.array([seconds for _, seconds in runs]) / unit
     line = {
         "data": name,
@@ -44,18 +77,10 @@ def paper_case(options, name, limit, repeats=3, **settings):
         "median units": np.median(units),
         "worst units": units.max(),
     }
-    if options.optima:
-        listed = {
-            entry["row"]: entry for entry in json.loads(options.optima.read_text())[name]["rows"]
-        }
-        key = str(limit or "unlimited")
-        key = key if key in listed[ROWS[name][0]] else "1"
-        excess = [
-            100 * (result.meta["objective"] / listed[row][key] - 1)
-            for row, (result, _) in zip(ROWS[name], runs)
-            if listed[row][key]
-        ]
-        line |= {"listed": key, "median % over": np.median(excess), "worst % over": max(excess)}
+    if "distance" not in settings:
+        gaps = [100 * (1 - result.lower_bound / result.objective) for result, _ in runs]
+        line |= {"median gap %": np.median(gaps), "worst gap %": max(gaps)}
+    line["mean cost"] = np.exp(np.mean([np.log(result.objective) for result, _ in runs]))
     return line
 
 
@@ -74,10 +99,95 @@ def paper(options):
 
 
 def proofs(options):
-    show(
-        "No limit, proved by SCIP",
-        [paper_case(options, "ItalyPowerDemand", None, 1, solver="auto")],
+    lines = [
+        paper_case(options, "NATOPS", 2, 1, solver="auto"),
+        paper_case(options, "ItalyPowerDemand", None, 1, solver="auto"),
+    ]
+    show("With the default solver and time limit", lines)
+
+
+def stages(options):
+    """Each heuristic, switched off on the case that needs it most."""
+    forest, X, _ = paper_setting("ItalyPowerDemand", options.data_dir)
+    italy = "ItalyPowerDemand", forest, X, X[ROWS["ItalyPowerDemand"]]
+    X, y, X_test, _ = load("RacketSports", options.data_dir)
+    racket, linear = (
+        (f"RacketSports, {type(model).__name__}", model.fit(flat(X), y), X, X_test[::19])
+        for model in (RandomForestClassifier(random_state=0), LogisticRegression(max_iter=500))
     )
+    X = np.random.default_rng(0).normal(size=(300, 200, 10))
+    model = ExtraTreesClassifier(random_state=0).fit(flat(X), X[:, 0, :5].sum(axis=1) > 0)
+    noise = "200 channels of noise", model, X, X[:4]
+    lines = []
+    for stage, (name, model, X, series), settings in (
+        ("greedy descent", noise, {}),
+        ("assignments", racket, {"max_prototypes": 3}),
+        ("annealing", racket, {"max_prototypes": 3}),
+        ("active sets", italy, {"max_prototypes": None}),
+        ("pairs as a start", italy, {"max_prototypes": 3}),
+        ("exchange", linear, {"max_prototypes": 3}),
+        ("more starts for DTW", italy, {"distance": "dtw"}),
+    ):
+        explainer = PrototypeMIQP(model, X, solver="search", time_limit=None, **settings)
+        costs = np.array([result.objective for result in explainer.explain_batch(series)])
+        with switched_off(stage):
+            ratios = [result.objective for result in explainer.explain_batch(series)] / costs
+        rises = 100 * (np.array([np.exp(np.log(ratios).mean()), ratios.max()]) - 1)
+        lines.append(
+            {
+                "stage": stage,
+                "data": name,
+                "settings": settings,
+                "mean %": rises[0],
+                "worst %": rises[1],
+            }
+        )
+    show("The rise in cost without each heuristic", lines)
+
+
+def targets(options):
+    """Other questions, against the same series put to a classifier of the same size."""
+    lines = []
+    for name in ("ItalyPowerDemand", "RacketSports"):
+        X, _, X_test, _ = load(name, options.data_dir)
+        values = X[:, 0, -4:].mean(axis=1) - X[:, -1, :4].mean(axis=1)
+        labels, above = values > np.median(values), (np.median(values), None)
+        size = {"max_depth": 4, "max_features": "sqrt"}
+        forest, other = (
+            RandomForestClassifier(**size, random_state=seed).fit(flat(X), labels)
+            for seed in (0, 1)
+        )
+        regressor = RandomForestRegressor(**size, random_state=0).fit(flat(X), values)
+        series = X_test[
+            ~forest.predict(flat(X_test)) & (regressor.predict(flat(X_test)) < above[0])
+        ]
+        for question, model, settings, goal in (
+            ("forest, a class", forest, {}, {}),
+            ("forest, a range", regressor, {}, {"output_range": above}),
+            ("robustness=0.5", forest, {"robustness": 0.5}, {}),
+            ("a second forest", forest, {"also_valid_for": [other]}, {}),
+            ("step=0.25", forest, {}, {"constraints": Constraints(step=0.25)}),
+            ("max_channels=2", forest, {}, {"constraints": Constraints(max_channels=2)}),
+            ("linear, a class", LogisticRegression(max_iter=500).fit(flat(X), labels), {}, {}),
+            (
+                "linear, a range",
+                LinearRegression().fit(flat(X), values),
+                {},
+                {"output_range": above},
+            ),
+        ):
+            explainer = PrototypeMIQP(model, X, **settings)
+            runs = [cpu_timed(partial(explainer.explain, x, **goal), 3) for x in series[:20]]
+            lines.append(
+                {
+                    "data": name,
+                    "question": question,
+                    "series": len(runs),
+                    "proved": sum(r.status in ("optimal", "infeasible") for r, _ in runs),
+                    "median ms": 1e3 * np.median([seconds for _, seconds in runs]),
+                }
+            )
+    show("Other targets and limits", lines)
 
 
 def printed(options):
@@ -181,7 +291,7 @@ def batch(options):
 
 def time_limit(options):
     rng, lines = np.random.default_rng(0), []
-    for shape, n_trees in (((4000, 1, 200), 400), ((300, 100, 500), 60)):
+    for shape, n_trees in (((4000, 1, 200), 400), ((300, 100, 500), 60), ((1000, 500, 20), 60)):
         X = rng.normal(size=shape)
         model = ExtraTreesClassifier(n_trees, random_state=0, n_jobs=2)
         model.fit(flat(X), X[:, :, ::7].sum(axis=(1, 2)) > 0).set_params(n_jobs=None)
@@ -204,18 +314,17 @@ def start_up(options):
     script = (
         "import sys, time, common\n"
         "forest, X, cost = common.paper_setting(sys.argv[1], sys.argv[2])\n"
-        "started = time.perf_counter(); import tscf; imported = time.perf_counter()\n"
-        "tscf.PrototypeMIQP(forest, X, **cost).explain(X[10])\n"
-        "print(imported - started, time.perf_counter() - started)"
+        "started = time.process_time(); import tscf\n"
+        "tscf.PrototypeMIQP(forest, X, max_prototypes=int(sys.argv[3]), **cost).explain(X[11])\n"
+        "print(time.process_time() - started)"
     )
     lines = []
-    for name in ROWS:
+    for name, limit in itertools.product(ROWS, "12"):
         with tempfile.TemporaryDirectory() as cache:
-            command = [sys.executable, "-c", script, name, options.data_dir.resolve()]
+            command = [sys.executable, "-c", script, name, options.data_dir.resolve(), limit]
             place = {"cwd": Path(__file__).parent, "env": os.environ | {"NUMBA_CACHE_DIR": cache}}
-            first, later = (subprocess.check_output(command, **place).split() for _ in range(2))
-        times = {"import s": later[0], "very first result s": first[1], "later s": later[1]}
-        lines.append({"data": name} | {key: float(value) for key, value in times.items()})
+            first, later = (float(subprocess.check_output(command, **place)) for _ in range(2))
+        lines.append({"data": name, "prototypes": limit, "empty cache s": first, "later s": later})
     show("A new process", lines)
 
 
@@ -237,14 +346,21 @@ def dtw(options):
 if __name__ == "__main__":
     sections = {
         f.__name__: f
-        for f in (paper, proofs, printed, defaults, solver, batch, time_limit, start_up, dtw)
+        for f in (
+            paper,
+            proofs,
+            stages,
+            targets,
+            printed,
+            defaults,
+            solver,
+            batch,
+            time_limit,
+            start_up,
+            dtw,
+        )
     }
     parser = arguments(__doc__, list(sections))
-    parser.add_argument(
-        "--optima",
-        type=Path,
-        help='known optima, as JSON: {data set: {"rows": [{"row": 10, "1": cost, "2": ...}]}}',
-    )
     parser.add_argument("--printed-rows", type=int, default=2, help="a minute each, per data set")
     chosen = parser.parse_args()
     warnings.simplefilter("ignore")
