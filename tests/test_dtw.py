@@ -41,3 +41,9 @@ def test_bad_input_and_too_large_a_table_are_refused():
             with pytest.raises(ValueError, match=message):
                 dtw_distance(*arguments)
     assert len(dtw_path(long, long, window=5)[0]) == len(long)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, 1e200])
+def test_the_fast_path_for_plain_arrays_refuses_what_the_general_one_does(value):
+    with pytest.raises(ValueError, match="b holds"):
+        dtw_distance(np.zeros(3), np.array([0.0, value, 1.0]))

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import naive
 import numpy as np
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from lightgbm import LGBMRegressor
 from made_up import flat
@@ -221,6 +221,7 @@ def draw_range(case, rng):
     """Return a range that x is outside of. An end is often the very output for some series."""
     outputs = flat(case.model.predict(flat(np.r_[[case.x], case.X]))).astype(float)
     goal, spread = outputs[rng.integers(1, N_ROWS)], outputs[:9].std(axis=0)
+    goal = goal + spread * np.isclose(goal, outputs[0], rtol=1e-9, atol=0)
     near = goal + pick(rng, [0, 0.3]) * (outputs[0] - goal)
     far = goal + pick(rng, [0.5, np.inf]) * np.where(goal > outputs[0], 1, -1) * (spread + 1e-30)
     return np.minimum(near, far), np.maximum(near, far)
@@ -240,7 +241,9 @@ def brute_force(case, target, rng):
         return steps, np.inf
     eighths = rng.integers(9, size=(400, len(x), 1)) / 8 * steps[rng.choice(rows, 400)]
     mixes = naive.random_mixes(x, steps[rows], options["max_prototypes"], 1500, rng)
-    mixes = np.concatenate([mixes, x + eighths])
+    # Rounding must not take a mix beyond the prototypes, where it could reach another multiple.
+    hull = x + steps[rows].min(axis=0, initial=0), x + steps[rows].max(axis=0, initial=0)
+    mixes = np.clip(np.concatenate([mixes, x + eighths]), *hull)
     mixes = mixes[obeys(case, mixes)]
     mixes = mixes[accepted(case, rounded(case, mixes), target)]
     for model in case.models if options["robustness"] and len(mixes) else ():
@@ -270,7 +273,13 @@ def check_prototype_case(seed):
         return case, results, np.nan
     steps, brute = brute_force(case, results[0].target, rng)
     is_read = not any("KNeighbors" in str(model) for model in case.models)
-    assert results[0].valid or brute == np.inf or (results[0].status == "not_found" and not is_read)
+    # An answer may be missed, but never denied, where no exact method runs. Nor is a linear
+    # model's output on the very end of a range the same in every batch.
+    is_exact = is_read and (options["solver"] != "search" or options["max_prototypes"] == 1)
+    is_exact &= not (case.is_range and "Ridge" in str(case.models))
+    assert (
+        results[0].valid or brute == np.inf or (results[0].status == "not_found" and not is_exact)
+    )
     for result in results:
         bound, objective = result.meta["lower_bound"], result.meta["objective"]
         assert "solver_error" not in result.meta and bound <= min(brute, objective)
@@ -290,6 +299,8 @@ def check_prototype_case(seed):
 
 
 @given(st.integers(0, 2**32))
+@example(5460)  # A range that only an outlier reaches.
+@example(6065)  # A linear tie that predict settles differently in a batch.
 def test_prototype_claims_survive_brute_force(seed):
     check_prototype_case(seed)
 

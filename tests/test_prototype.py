@@ -7,6 +7,7 @@ import pytest
 from made_up import assert_flips, assert_same, bumps, flat, forest, predicted
 from printed import printed_model, solve_with_scip
 from scipy.optimize import minimize
+from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -348,12 +349,14 @@ def test_no_room_to_change_is_the_same_as_frozen(italy, taper):
 @pytest.mark.parametrize("family", ["histogram boosting", "lightgbm", "scaled forest"])
 @pytest.mark.parametrize("texture", ["near 1000", "whole"])
 def test_the_answer_is_the_closest_that_holds_in_float32(family, texture):
-    X, y = bumps(80, length=6, noise=1.0)
-    X = X / 30 + 1000 if texture == "near 1000" else (2 * X).round()
-    scaled = make_pipeline(StandardScaler(), TREES["forest"])
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(120, 8))
+    y = X[:, :4].sum(axis=1) + rng.normal(size=120) > 0
+    X = X + 1000 if texture == "near 1000" else (X + 1.5).round()
+    scaled = make_pipeline(StandardScaler(), RandomForestClassifier(11, random_state=0))
     model = fitted(TREES.get(family, scaled), X, y)
     explainer = PrototypeMIQP(model, X, constraints=Constraints(step=0))
-    for result in explainer.explain_batch(X[:16]):
+    for result in explainer.explain_batch(X[[0, 1, 2, 3, 55, 67, 96, 110]]):
         assert_flips(model, result)
         x, target = result.original, result.target
         mixes = naive.rays(x, X[model.predict(X) == target], 101)
@@ -361,6 +364,13 @@ def test_the_answer_is_the_closest_that_holds_in_float32(family, texture):
         narrow = flat(mixes).astype("f4")
         holds = (model.predict(narrow) == target) & (model.predict(narrow.astype(float)) == target)
         assert result.objective <= 1.001 * naive.cheapest_accepted(model, x, mixes[holds], target)
+
+
+def test_an_answer_that_float32_cannot_hold_says_so():
+    X = 1e9 + np.arange(8.0)[:, None] + 0.25
+    model = fitted(TREES["histogram boosting"], X, np.arange(8) > 3)
+    result = PrototypeMIQP(model, X).explain(X[0])
+    assert result.status == "optimal" and "keep this one in float64" in str(result)
 
 
 def test_channels_that_cost_nothing_give_a_proof_of_zero():

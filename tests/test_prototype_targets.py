@@ -10,6 +10,7 @@ from printed import solve_with_scip
 from sklearn.ensemble import RandomForestRegressor
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.neighbors import KNeighborsClassifier
+from sklearn.tree import DecisionTreeClassifier
 
 from tscf import Constraints, NoCounterfactualWarning, PrototypeMIQP
 
@@ -113,6 +114,26 @@ def test_whole_numbers_give_the_rounded_mix_and_a_proof_about_the_mix(channels, 
     change = result.meta["weights"].T * (X[result.meta["prototypes"][0]] - X[0])
     assert (result.counterfactual == (X[0] + change).round()).all()
     assert result.objective == pytest.approx((change**2).sum())
+
+
+def test_the_pyomo_model_allows_for_splits_that_a_coarse_step_makes_the_same():
+    X = np.arange(8.0)[:, None] / 8 + 0.1
+    model = DecisionTreeClassifier(random_state=0).fit(X, [0, 0, 0, 0, 1, 1, 0, 1])
+    data, limits = np.array([[-0.9], [2.2]]), Constraints(step=1)
+    explainer = PrototypeMIQP(model, data, constraints=limits)
+    optimum = solve_with_scip(explainer.to_pyomo(data[0]), 60)[0]
+    assert optimum == pytest.approx(1.4**2, rel=1e-3)
+    assert explainer.explain(data[0]).counterfactual == 1
+
+
+def test_a_linear_model_on_a_grid_keeps_its_proof_beside_an_outlier():
+    X, y = bumps(30, length=6)
+    X = (3 * X).round()
+    model = LogisticRegression().fit(X, y)
+    outlier = X[1] + 1e12 * (np.arange(6) == model.coef_.argmax())
+    plain, result = (PrototypeMIQP(model, data).explain(X[0]) for data in (X, np.r_[X, [outlier]]))
+    assert_flips(model, result)
+    assert result.status == "optimal" and result.objective <= 1.001 * plain.objective
 
 
 def test_a_linear_model_with_one_channel_on_a_grid_is_valid_as_returned():

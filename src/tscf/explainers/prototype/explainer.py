@@ -179,13 +179,16 @@ class PrototypeMIQP(Counterfactual):
             meta = plain_meta(query, settings, np.inf)
             return SearchResult(None, "infeasible", meta, no_prototypes(query))
         outcome, steps, deadline = Outcome(no_mix(len(query.x))), 0, cast(Deadline, query.budget)
+        notes: list[str] = []
         if verifier.requirements:
             problem = with_margins(problem, verifier.requirements, verifier.grid, RELAXED, 1)
             seconds = query.budget.remaining
             # An explainer that was unpickled has yet to compile, and that must not cost time.
             self._warm_up(len(problem.forest.bias) > 0, len(problem.shortfall) > 0)
+            if verifier.grid.step[problem.lower < problem.upper].all():
+                self._warm_up(True, False)
             seed, deadline = int(query.rng.integers(2**30)), Deadline(seconds)
-            strategy = Strategy(self.solver, settings.gap, seed, deadline, verifier)
+            strategy = Strategy(self.solver, settings.gap, seed, deadline, verifier, notes=notes)
             if settings.is_warped:
                 outcome, steps = strategy.solve_warped(problem, self.dtw_window)
             else:
@@ -196,7 +199,7 @@ class PrototypeMIQP(Counterfactual):
             is_refused = np.isin(rows, query.prototype_rows[query.prototype_robustness <= 0])
             order = np.lexsort((problem.distances(), is_refused))
             outcome = outcome._replace(best=scan(problem, best, order, verifier.ask_all, deadline))
-        return report(query, settings, problem, rows, outcome, steps)
+        return report(query, settings, problem, rows, outcome, steps, tuple(set(notes)))
 
     def to_pyomo(
         self,

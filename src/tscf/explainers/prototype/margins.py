@@ -62,7 +62,13 @@ class Requirement:
             slopes = self.matrix.T @ model.coefficients
             if side == CAUTIOUS:
                 bias -= (model.float32_error + np.abs(slopes) * 2.0**-24) @ np.abs(x)
-            return [no_margins(len(x))._replace(slopes=slopes, shortfall=-bias - slopes @ x)]
+            # The error grows with the series, so with the way that it has to go.
+            share = (
+                4 * model.point_error.sum() / (np.abs(model.coefficients).max(axis=0).sum() or 1)
+            )
+            shortfall = -bias - slopes @ x
+            shortfall -= side * self.has_ties * share * np.abs(shortfall)
+            return [no_margins(len(x))._replace(slopes=slopes, shortfall=shortfall)]
         if model.exact.any():
             # Where the rule goes against `side`, a tie gets the benefit of an inexact leaf only.
             benefit = 2 * error * (self.takes_ties == (side == CAUTIOUS))
@@ -99,9 +105,10 @@ class Requirement:
             point_error=model.point_error + model.float32_error,
         )
         signs = (view.sign(rounded) for view in (self, replace(self, model=narrow)))
-        in_doubt_before = not model.float32_error.any()
+        # A linear model may settle a tie differently in another batch; trees go by their leaves.
+        is_trees = model.coefficients is None
         return bool(np.isfinite(rounded).all()) and all(
-            sign > 0 or (in_doubt_before and (after == margins).all()) for sign, after in signs
+            sign > 0 or (is_trees and (after == margins).all()) for sign, after in signs
         )
 
 

@@ -17,7 +17,13 @@ DISAGREEMENT = "The model is not as it was read. After refitting it, make a new 
 
 
 def report(
-    query: Query, settings: Settings, problem: Problem, rows: Ints, outcome: Outcome, steps: int
+    query: Query,
+    settings: Settings,
+    problem: Problem,
+    rows: Ints,
+    outcome: Outcome,
+    steps: int,
+    notes: tuple[str, ...],
 ) -> SearchResult:
     """Measure the answer afresh by the user's own cost, and call it optimal only within the gap."""
     bound, is_free = outcome.bound * (1 - BOUND_ROUNDING), settings.channel_weights == 0
@@ -26,10 +32,9 @@ def report(
         bound -= problem.by_channel(squares)[is_free].sum()
     bound = max(bound, settings.channel_penalty)
     meta = plain_meta(query, settings, np.inf) | {"lower_bound": bound, "solver": outcome.solver}
-    notes: tuple[str, ...] = ()
     if outcome.error:
         meta["solver_error"] = outcome.error
-        notes = (f"The solver failed, so this is from the search. {outcome.error}",)
+        notes += (f"The solver failed, so this is from the search. {outcome.error}",)
     if outcome.best.cost == np.inf:
         status: Any = "infeasible" if bound == np.inf else "not_found"
         return SearchResult(None, status, meta, _reason(query, settings, bound), notes=notes)

@@ -11,11 +11,11 @@ from functools import partial
 import numpy as np
 
 from tscf.data.arrays import Bools, Floats
-from tscf.explainers.prototype.boxes import exclude_cell
+from tscf.explainers.prototype.boxes import ball_box, exclude_cell
 from tscf.explainers.prototype.build_problem import with_margins
 from tscf.explainers.prototype.exact.qp import polish
 from tscf.explainers.prototype.heuristic import warping
-from tscf.explainers.prototype.margins import CAUTIOUS
+from tscf.explainers.prototype.margins import CAUTIOUS, RELAXED
 from tscf.explainers.prototype.problem import Mix, Outcome, Problem, cheaper, no_mix
 from tscf.explainers.prototype.repair import repair
 from tscf.explainers.prototype.search import bound_trees, search_one, search_several
@@ -31,6 +31,7 @@ START_SHARE = 0.3
 MAX_TIES = 8
 # Kept from the walls of a cell, as a share of the values there: a few steps of float32.
 FLOAT32_CLEARANCE = 4e-7
+ONLY_FLOAT64 = "No mix was found that is sure to hold in float32; keep this one in float64."
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Strategy:
     deadline: Deadline
     verifier: Verifier
     refused: list[Floats] = field(default_factory=list)  # a series in each cell that was cut off
+    notes: list[str] = field(default_factory=list)
 
     def solve(self, problem: Problem, needs_proof: bool = True) -> Outcome:
         """Solve for the Euclidean cost."""
@@ -55,13 +57,17 @@ class Strategy:
             inside = repair(problem, found.best, problem.is_feasible, self._spare)
             series = problem.series(inside)
             is_tie = inside.cost < np.inf and not self.verifier.accepts(series)
-            if not is_tie or len(problem.shortfall) or self.deadline.passed:
+            is_trees = all(each.model.coefficients is None for each in self.verifier.requirements)
+            if not (is_tie and is_trees) or self.deadline.passed:
                 break
             problem = exclude_cell(problem, series)
             self.refused.append(series)
         best = self._solve_cautiously(problem, outcome.best)
         if best.cost == np.inf:  # Nothing holds in float32, and the answer is float64.
             best = repair(problem, found.best, self.verifier.accepts, self._spare)
+            self.notes.extend([ONLY_FLOAT64] * (best.cost < np.inf))
+        elif len(problem.shortfall) and self.verifier.grid.step.any():
+            return outcome.join(self._solve_nearby(problem, best, needs_proof))
         return outcome._replace(best=best)
 
     def solve_free_first(self, problem: Problem, is_free: Bools) -> Outcome:
@@ -104,6 +110,16 @@ class Strategy:
             worst = with_margins(problem, requirements, grid, CAUTIOUS, -1)
             best = cheaper(best, self._repair(worst, self._minimise(worst, best, False).best))
         return best
+
+    def _solve_nearby(self, problem: Problem, best: Mix, needs_proof: bool) -> Outcome:
+        """Within the cost of `best`, a grid may have few enough values to be searched exactly."""
+        lower, upper = ball_box(problem, best.cost)
+        near = problem._replace(lower=lower, upper=upper)
+        near = with_margins(near, self.verifier.requirements, self.verifier.grid, RELAXED, 1)
+        if len(near.shortfall) or self.deadline.passed:
+            return Outcome(best)
+        found = self.solve(near, needs_proof)
+        return found._replace(best=cheaper(best, found.best), bound=min(found.bound, best.cost))
 
     def _solve_on(self, problem: Problem, channels: Bools, best: Mix) -> Mix:
         """Return an accepted mix that changes only some channels, if one beats `best`."""

@@ -75,7 +75,8 @@ def cheapest_in_box(
     lower = ((np.maximum(box[0], problem.lower) - x) * root / unit).reshape(n_channels, -1)
     upper = ((np.minimum(box[1], problem.upper) - x) * root / unit).reshape(n_channels, -1)
     slopes = problem.slopes * unit / root
-    norms = np.maximum(np.linalg.norm(slopes, axis=1), np.finfo(float).tiny)
+    norms = np.linalg.norm(slopes, axis=1)
+    norms = np.where(norms > 0, norms, np.abs(problem.shortfall) + np.finfo(float).tiny)
     slopes = (slopes / norms[:, None]).reshape(len(slopes), *anchor.shape)
     needed = problem.shortfall / norms
     gains = np.einsum("rjt,bjt->rbj", slopes, steps)

@@ -178,22 +178,24 @@ def _add_trees(m: Any, problem: Problem) -> None:
     leaves = np.flatnonzero(forest.feature == LEAF).tolist()
     m.leaf = pyo.Var(leaves, bounds=(0, 1))  # (20)
     m.one_leaf, m.follows_split = pyo.ConstraintList(), pyo.ConstraintList()
-    below: dict[int, list[Any]] = {leaf: [m.leaf[leaf]] for leaf in leaves}
+    below = {leaf: {leaf} for leaf in leaves}
     stops = [*forest.roots[1:].tolist(), len(forest.feature)]
     for root, stop in zip(forest.roots.tolist(), stops):
-        sides: dict[tuple[int, float, bool], list[Any]] = defaultdict(list)
+        sides: dict[tuple[int, float, bool], set[int]] = defaultdict(set)
         for node in range(stop - 1, root - 1, -1):
             if forest.feature[node] != LEAF:
                 point, threshold = forest.feature[node], forest.threshold[node]
                 near, far = forest.children[node, :: 1 if threshold >= problem.x[point] else -1]
-                below[node] = below[near] + below[far]
-                # A tree's splits on one threshold exclude each other, so they share a row.
-                sides[point, threshold, True] += below[far]
-                sides[point, threshold, False] += below[near]
+                below[node] = below[near] | below[far]
+                # A tree reaches one leaf, so its splits on one threshold share a row.
+                sides[point, threshold, True] |= below[far]
+                sides[point, threshold, False] |= below[near]
         for (point, threshold, is_far), members in sides.items():
             flag = m.flags[point, threshold]
-            m.follows_split.add(pyo.quicksum(members) <= (flag if is_far else 1 - flag))
-        m.one_leaf.add(pyo.quicksum(below[root]) == 1)  # (13)
+            m.follows_split.add(
+                pyo.quicksum(m.leaf[leaf] for leaf in members) <= (flag if is_far else 1 - flag)
+            )
+        m.one_leaf.add(pyo.quicksum(m.leaf[leaf] for leaf in below[root]) == 1)  # (13)
     for values, bias in zip(forest.value[leaves].T, forest.bias):
         size = np.abs(values).max(initial=0) or abs(bias) or 1.0
         values, needed = values / size, -bias / size
