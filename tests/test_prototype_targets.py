@@ -1,6 +1,7 @@
 """PrototypeMIQP's proofs under ranges, further models, steps, gaps and a limit on channels."""
 
 import itertools
+import warnings
 
 import naive
 import numpy as np
@@ -136,20 +137,44 @@ def test_a_linear_model_on_a_grid_keeps_its_proof_beside_an_outlier():
     assert result.status == "optimal" and result.objective <= 1.001 * plain.objective
 
 
-def test_a_linear_model_with_one_channel_on_a_grid_is_valid_as_returned():
-    X, y = bumps(30, 2, 6)
-    X[:, 0] = (X[:, 0] / 2).round()
-    model = LogisticRegression().fit(flat(X), y)
-    explainer = PrototypeMIQP(model, X, solver="search")
-    for result in explainer.explain_batch(X[:8]):
-        assert_flips(model, result)
-        assert not (result.counterfactual[0] % 1).any()
-        x, target = result.original, result.target
-        mixes = channel_grid(x, X[model.predict(flat(X)) == target], 21)
-        rounded = np.stack([mixes[:, 0].round(), mixes[:, 1]], axis=1)
-        brute = ((mixes - x) ** 2).sum(axis=(1, 2))[model.predict(flat(rounded)) == target].min()
-        frozen = explainer.explain(x, constraints=Constraints(frozen_channels=[0]))
-        assert result.lower_bound <= brute and result.objective <= 1.001 * frozen.objective
+@pytest.mark.parametrize("most", [None, 1])
+@pytest.mark.parametrize(("channels", "n_classes"), [(2, 2), (3, 2), (3, 3)])
+def test_a_linear_model_with_only_some_channels_on_a_grid_is_proved(channels, n_classes, most):
+    X, y = bumps(30, channels, 6, n_classes, noise=0.8)
+    X[:, 1:] = X[:, 1:].round()
+    model, limits = LogisticRegression().fit(flat(X), y), Constraints(max_channels=most)
+    explainer = PrototypeMIQP(model, X, solver="search", constraints=limits)
+    for x in X[:4]:
+        with warnings.catch_warnings(action="ignore"):
+            result = explainer.explain(x)
+        mixes = channel_grid(x, X[model.predict(flat(X)) == result.target], 15)
+        mixes = mixes[(mixes != x).any(axis=2).sum(axis=1) <= (most or 9)]
+        accepted = model.predict(flat(np.hstack([mixes[:, :1], mixes[:, 1:].round()])))
+        brute = ((mixes - x) ** 2).sum(axis=(1, 2))[accepted == result.target].min(initial=np.inf)
+        assert result.status in ("optimal", "infeasible") and result.lower_bound <= brute
+        assert not (result.counterfactual[1:] % 1).any()
+
+
+def test_whole_numbers_step_over_the_pad_value():
+    rng = np.random.default_rng(0)
+    X = rng.choice([-2.0, -1, 1, 2], (40, 8)) * (np.arange(8) < rng.integers(5, 9, (40, 1)))
+    model = forest(X, X[:, :4].sum(axis=1) > 0)
+    for result in PrototypeMIQP(model, X, pad_value=0).explain_batch(X[:10]):
+        assert result.status == "optimal"
+        assert ((result.counterfactual == 0) == (result.original == 0)).all()
+
+
+@pytest.mark.parametrize("scale", [1e-4, 1e6])
+def test_the_pyomo_model_solves_at_any_scale(scale):
+    X, y = bumps(20, length=6)
+    explainer = PrototypeMIQP(forest(X * scale, y, 5, 3), X * scale)
+    optimum = solve_with_scip(explainer.to_pyomo(X[0] * scale), 60)[0]
+    assert optimum / explainer.explain(X[0] * scale).objective == pytest.approx(1, rel=2e-3)
+
+
+def test_a_proof_among_few_candidates_says_so():
+    X, y = bumps()
+    assert "3 nearest" in str(PrototypeMIQP(forest(X, y), X, n_candidates=3).explain(X[0]))
 
 
 @pytest.mark.parametrize("most", [1, 2])

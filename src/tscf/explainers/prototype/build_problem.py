@@ -10,6 +10,7 @@ from tscf.explainers.prototype.grid import Grid
 from tscf.explainers.prototype.margins import CAUTIOUS, Requirement, join, no_margins
 from tscf.explainers.prototype.problem import Problem
 from tscf.query import Query
+from tscf.rules import NoPadding
 from tscf.targets import ClassTarget, RangeTarget
 
 # Stands in for a weight of zero, relative to a typical cost. More would sway the optimum, and
@@ -54,12 +55,15 @@ def build_grid(query: Query) -> Grid:
     """Return the values that each point may take."""
     limits = query.constraints
     step = np.where(limits.lower < limits.upper, limits.step, 0.0)
-    return Grid(*(array.flatten() for array in (query.x, limits.lower, limits.upper, step)))
+    # With several channels a step is padding only if all hold that value, which is checked later.
+    padding = limits.find(NoPadding) if len(step) == 1 and not limits.is_box else None
+    skipped = np.full(step.shape, padding.value if padding else np.nan)
+    return Grid(*(a.flatten() for a in (query.x, limits.lower, limits.upper, step, skipped)))
 
 
 def build_problem(query: Query, settings: Settings, grid: Grid) -> tuple[Problem, Ints]:
     """Return the problem with no margins yet, and the row in the data of each of its prototypes."""
-    (x, lower, upper, _), limits = grid, query.constraints
+    (x, lower, upper, *_), limits = grid, query.constraints
     # The candidates are those of the whole question, so that its bound holds for the parts too.
     whole = query.whole or query
     prototypes, rows = whole.prototypes.reshape(-1, len(x)).copy(), whole.prototype_rows

@@ -168,7 +168,7 @@ class PrototypeMIQP(Counterfactual):
         has_trees = [copy.coefficients is None for copy in copies]
         with progress("Compiling, once on this machine"):
             self._warm_up(any(has_trees), not all(has_trees))
-            if reference.is_whole.all():  # On a grid, a linear model is searched as trees.
+            if reference.is_whole.any():  # On a grid, a linear model is searched as trees.
                 self._warm_up(True, False)
 
     def search(self, query: Query) -> SearchResult:
@@ -185,7 +185,7 @@ class PrototypeMIQP(Counterfactual):
             seconds = query.budget.remaining
             # An explainer that was unpickled has yet to compile, and that must not cost time.
             self._warm_up(len(problem.forest.bias) > 0, len(problem.shortfall) > 0)
-            if verifier.grid.step[problem.lower < problem.upper].all():
+            if verifier.grid.step.any():
                 self._warm_up(True, False)
             seed, deadline = int(query.rng.integers(2**30)), Deadline(seconds)
             strategy = Strategy(self.solver, settings.gap, seed, deadline, verifier, notes=notes)
@@ -219,6 +219,7 @@ class PrototypeMIQP(Counterfactual):
         pyomo.environ.ConcreteModel
             `cost` is the objective, ``counterfactual[j, t]`` the mix before any rounding, and
             ``alpha[b, j]`` the weight of the prototype in row ``prototype_rows[b]`` of the data.
+            Where costs are too large or small for a solver, `scaled_cost` is active in its place.
         """
         from tscf.explainers.prototype.solver.formulation import build_model
 

@@ -29,6 +29,7 @@ class Grid(NamedTuple):
     lower: Floats
     upper: Floats
     step: Floats
+    skipped: Floats  # a multiple that is not allowed, or NaN
 
     def round(self, series: Floats) -> Floats:
         """Return a series, or a batch, on the grid."""
@@ -55,17 +56,23 @@ class Grid(NamedTuple):
             splits = np.flatnonzero((points != LEAF) & (self.step[points] > 0) & crosses)
             threshold[splits] = self._around(threshold[splits], points[splits])[1]
             return margins._replace(forest=forest._replace(threshold=threshold))
-        if self.step[moves].all():
-            counts = np.ceil((hull[1] - hull[0])[moves] / self.step[moves]) + 3
-            if counts.sum() <= MAX_STUMPS:
-                return self._stumps(margins, np.flatnonzero(moves), hull[0], counts.astype(int))
+        if self.step[moves].all() and (stumps := self.stumps(slopes, shortfall, hull)):
+            return Margins(stumps, slopes[:0], shortfall[:0])
         # Beside a bound that is off the grid, rounding goes further than half a step.
         bounds = np.array([self.lower, self.upper])
         is_on_grid = (Step(self.x, self.step).nearest(bounds) == bounds).all(axis=0)
-        error = self.step * moves / (1 + is_on_grid)
+        error = self.step * moves / (1 + (is_on_grid & np.isnan(self.skipped)))
         return margins._replace(shortfall=shortfall - slack * np.abs(slopes) @ error)
 
-    def _stumps(self, margins: Margins, points: Ints, lowest: Floats, counts: Ints) -> Margins:
+    def stumps(
+        self, slopes: Floats, shortfall: Floats, hull: tuple[Floats, Floats]
+    ) -> Forest | None:
+        """Return linear margins as trees, with only the grid's points moving; None if too many."""
+        points = np.flatnonzero((hull[0] < hull[1]) & slopes.any(axis=0) & (self.step > 0))
+        counts = np.ceil((hull[1] - hull[0])[points] / self.step[points]) + 3
+        if counts.sum() > MAX_STUMPS:
+            return None
+        counts, lowest = counts.astype(int), hull[0]
         ranks = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
         tested = np.repeat(points, counts)
         values = (np.floor(lowest[tested] / self.step[tested]) + ranks) * self.step[tested]
@@ -75,23 +82,22 @@ class Grid(NamedTuple):
         kept = np.flatnonzero(np.isfinite(above - below))
         kept = kept[np.unique(tested[kept] + 1j * below[kept], return_index=True)[1]]
         tested, middle, n_stumps = tested[kept], middle[kept], len(kept)
-        gains = margins.slopes.T[tested] * (above[kept] - below[kept])[:, None]
+        gains = slopes.T[tested] * (above[kept] - below[kept])[:, None]
         is_ahead = (below[kept] >= self.x[tested])[:, None]
         value = np.stack([0 * gains, -gains * ~is_ahead, gains * is_ahead], axis=1)
         roots = 3 * np.arange(n_stumps)
-        forest = Forest(
+        return Forest(
             roots,
             np.where(np.arange(3) == 0, tested[:, None], LEAF).ravel(),
             np.repeat(middle, 3),
             np.repeat(roots, 3)[:, None] + np.array([1, 2]),
-            value.reshape(3 * n_stumps, len(margins.shortfall)),
-            -margins.shortfall,
+            value.reshape(3 * n_stumps, len(shortfall)),
+            -shortfall,
         )
-        return Margins(forest, margins.slopes[:0], margins.shortfall[:0])
 
     def _around(self, values: Floats, points: Ints) -> tuple[Floats, Floats, Floats]:
         """Return the last allowed value up to each, the last that rounds to it, and the next."""
-        x, lower, upper, step = (field[points] for field in self)
+        x, lower, upper, step, skipped = (field[points] for field in self)
         nearest = Step(x, step).nearest
 
         def down(limit: Floats) -> Floats:
@@ -99,6 +105,8 @@ class Grid(NamedTuple):
 
         below = down(np.minimum(values, upper))
         above = np.maximum(nearest(down(values) + step), -down(-lower))
+        below = np.where(below == skipped, nearest(below - step), below)
+        above = np.where(above == skipped, nearest(above + step), above)
         below, above = (
             np.where(below < lower, -np.inf, below),
             np.where(above > upper, np.inf, above),

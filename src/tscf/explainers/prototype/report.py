@@ -32,6 +32,8 @@ def report(
         bound -= problem.by_channel(squares)[is_free].sum()
     bound = max(bound, settings.channel_penalty)
     meta = plain_meta(query, settings, np.inf) | {"lower_bound": bound, "solver": outcome.solver}
+    if settings.n_candidates and settings.n_candidates < len((query.whole or query).prototypes):
+        notes += (f"Any proof is about the {settings.n_candidates} nearest prototypes only.",)
     if outcome.error:
         meta["solver_error"] = outcome.error
         notes += (f"The solver failed, so this is from the search. {outcome.error}",)
@@ -84,4 +86,8 @@ def _reason(query: Query, settings: Settings, bound: float) -> str:
     advice = f"You can {', '.join(hints)}, or use Splice or Glacier."
     if bound < np.inf:
         return f"The search ended with no mix and no proof; a longer time_limit may help. {advice}"
-    return f"No allowed mix reaches the target. {advice}"
+    firmly = (
+        " with that robustness" if query.required else " by that margin" * bool(settings.margin)
+    )
+    among = f" of the {settings.n_candidates} nearest prototypes" * bool(settings.n_candidates)
+    return f"No allowed mix{among} reaches the target{firmly}. {advice}"

@@ -14,6 +14,7 @@ from tscf.data.arrays import Bools, Floats
 from tscf.explainers.prototype.boxes import ball_box, exclude_cell
 from tscf.explainers.prototype.build_problem import with_margins
 from tscf.explainers.prototype.exact.qp import polish
+from tscf.explainers.prototype.exact.rounded_linear import search_rounded_linear
 from tscf.explainers.prototype.heuristic import warping
 from tscf.explainers.prototype.margins import CAUTIOUS, RELAXED
 from tscf.explainers.prototype.problem import Mix, Outcome, Problem, cheaper, no_mix
@@ -63,12 +64,13 @@ class Strategy:
             problem = exclude_cell(problem, series)
             self.refused.append(series)
         best = self._solve_cautiously(problem, outcome.best)
-        if best.cost == np.inf:  # Nothing holds in float32, and the answer is float64.
+        outcome = outcome._replace(best=best)
+        if len(problem.shortfall) and self.verifier.grid.step.any() and outcome.bound < np.inf:
+            outcome = outcome.join(self._solve_nearby(problem, best, needs_proof))
+        if outcome.best.cost == np.inf:
             best = repair(problem, found.best, self.verifier.accepts, self._spare)
             self.notes.extend([ONLY_FLOAT64] * (best.cost < np.inf))
-        elif len(problem.shortfall) and self.verifier.grid.step.any():
-            return outcome.join(self._solve_nearby(problem, best, needs_proof))
-        return outcome._replace(best=best)
+        return outcome.join(Outcome(best))
 
     def solve_free_first(self, problem: Problem, is_free: Bools) -> Outcome:
         """Solve, unless the channels that cost nothing suffice, which the tie-break could miss."""
@@ -115,10 +117,18 @@ class Strategy:
         """Within the cost of `best`, a grid may have few enough values to be searched exactly."""
         lower, upper = ball_box(problem, best.cost)
         near = problem._replace(lower=lower, upper=upper)
-        near = with_margins(near, self.verifier.requirements, self.verifier.grid, RELAXED, 1)
-        if len(near.shortfall) or self.deadline.passed:
+        requirements, grid = self.verifier.requirements, self.verifier.grid
+        near = with_margins(near, requirements, grid, RELAXED, 0)
+        if self.deadline.passed or (len(near.shortfall) and len(near.forest.bias)):
             return Outcome(best)
-        found = self.solve(near, needs_proof)
+        if not len(near.shortfall):
+            found = self.solve(near, needs_proof)
+        elif stumps := grid.stumps(near.slopes, near.shortfall, near.hull()):
+            on_grid = near.by_channel(grid.step).max(axis=1) > 0
+            mix, bound, *_ = search_rounded_linear(near, stumps, on_grid, best, self.deadline)
+            found = Outcome(self._repair(problem, mix), bound if near.max_prototypes == 1 else 0.0)
+        else:
+            return Outcome(best)
         return found._replace(best=cheaper(best, found.best), bound=min(found.bound, best.cost))
 
     def _solve_on(self, problem: Problem, channels: Bools, best: Mix) -> Mix:

@@ -49,7 +49,7 @@ def search_linear_channels(problem: Problem, best: Mix, deadline: Deadline) -> O
         if rank and deadline.passed:
             return Outcome(best)
         limit = min(best.cost, ceiling) - resting
-        added, open_bound, weights = _choose_channels(problem, problem.prototypes[ray], limit)
+        added, open_bound, weights = choose_channels(problem, problem.prototypes[ray], limit)
         found, rough = (Mix(resting + added, np.array([ray]), row[None]) for row in weights)
         if open_bound < min(added, limit) and rough.weights.any():
             found = cheaper(found, polish(problem._replace(max_prototypes=1), rough, deadline))
@@ -66,7 +66,7 @@ def relax_linear(problem: Problem, start: Mix, deadline: Deadline) -> Outcome:
 
 
 @kernel
-def _choose_channels(problem: Problem, end: Floats, limit: float) -> tuple[float, float, Floats]:
+def choose_channels(problem: Problem, end: Floats, limit: float) -> tuple[float, float, Floats]:
     """Branch on which channels change toward `end`.
 
     Return the best addition to the cost below `limit`, a bound on what stayed open, and the weights

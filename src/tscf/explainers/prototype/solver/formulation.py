@@ -22,6 +22,8 @@ LONGEST_STEP = 1e3
 # Leaves are looked for on a grid this much finer than the largest. Finer, and a step of it would
 # be lost in a solver's tolerance.
 LEAF_GRID = 64
+# A solver's absolute tolerances spoil costs below one over this, and above its square.
+COST_RANGE = 100.0
 
 
 def build_model(problem: Problem, limit: float | None = None, clearance: float = 0.0) -> Any:
@@ -107,6 +109,10 @@ def build_model(problem: Problem, limit: float | None = None, clearance: float =
         + problem.resting_cost() / cost_unit
     )
     m.cost = pyo.Objective(expr=cost)  # (10), with the cost (4) or, along one path, (5)
+    typical = problem.channel_penalty + square_unit
+    if limit is None and not 1 / COST_RANGE < typical < COST_RANGE**2:
+        m.scaled_cost = pyo.Objective(expr=cost / typical)
+        m.cost.deactivate()
     if limit is not None and limit < np.inf:
         m.cutoff = pyo.Constraint(expr=cost + 0 * m.alpha[0, 0] <= limit / cost_unit)
     m.counterfactual = pyo.Expression(
