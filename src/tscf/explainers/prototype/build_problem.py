@@ -108,12 +108,14 @@ def with_margins(
     if grid.step.any():
         parts = [grid.on_mix(part, problem.hull(), slack) for part in parts]
     forest, slopes, shortfall = join(parts)
-    forest = forest._replace(value=np.ascontiguousarray(forest.value))
-    forest = restrict(forest, problem.lower, problem.upper)
-    # The searches' tolerances are for leaves of about one. A power of two rounds nothing.
-    unit = np.ldexp(1.0, np.frexp(np.abs(forest.value).max(axis=0, initial=0.0))[1])
+    if len(forest.bias):
+        forest = forest._replace(value=np.ascontiguousarray(forest.value))
+        forest = restrict(forest, problem.lower, problem.upper)
+        # The searches' tolerances are for leaves of about one. A power of two rounds nothing.
+        unit = np.ldexp(1.0, np.frexp(np.abs(forest.value).max(axis=0, initial=0.0))[1])
+        forest = forest._replace(value=forest.value / unit, bias=forest.bias / unit)
     return problem._replace(
-        forest=forest._replace(value=forest.value / unit, bias=forest.bias / unit),
+        forest=forest,
         slopes=np.ascontiguousarray(slopes),
         shortfall=shortfall,
         clearance=CLEARANCE * (side == CAUTIOUS),

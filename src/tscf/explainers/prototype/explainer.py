@@ -194,7 +194,7 @@ class PrototypeMIQP(Counterfactual):
             else:
                 outcome = strategy.solve_free_first(problem, settings.channel_weights == 0)
         best = outcome.best
-        is_sure = best.cost < np.inf and verifier.confirms(problem.series(best))
+        is_sure = best.cost < np.inf and verifier.confirms(problem, best)
         if outcome.bound < np.inf and not is_sure:
             is_refused = np.isin(rows, query.prototype_rows[query.prototype_robustness <= 0])
             order = np.lexsort((problem.distances(), is_refused))

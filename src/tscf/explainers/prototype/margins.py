@@ -6,6 +6,7 @@ fall back on *cautious* ones, which admit only what it must accept. Ties among l
 exactly are no matter of doubt: both follow the model's rule for them.
 """
 
+import functools
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from tscf.models.trees.forest import Forest
 from tscf.models.trees.reading import ScoreModel, before_float32
 
 RELAXED, CAUTIOUS = 1, -1
+FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 class Margins(NamedTuple):
@@ -39,11 +41,8 @@ class Requirement:
     @classmethod
     def of_class(cls, model: ScoreModel, target: int, least: float) -> "Requirement":
         """Return the requirement that the target's score is `least` above each other class's."""
-        others = np.array([number for number in model.tie_order if number != target])
-        identity = np.eye(len(others) + 1)
-        takes_ties = np.arange(len(others)) >= model.tie_order.index(target)
-        matrix = identity[:, [target]] - identity[:, others]
-        return cls(model, matrix, np.full(len(others), least), takes_ties, not least)
+        matrix, takes_ties = _against_others(model.tie_order, target)
+        return cls(model, matrix, np.full(len(takes_ties), least), takes_ties, not least)
 
     @classmethod
     def of_range(cls, model: ScoreModel, low: Floats, high: Floats, margin: float) -> "Requirement":
@@ -61,7 +60,7 @@ class Requirement:
         if model.coefficients is not None:
             slopes = self.matrix.T @ model.coefficients
             if side == CAUTIOUS:
-                bias -= (model.float32_error + np.abs(slopes) * 2.0**-24) @ np.abs(x)
+                bias -= (model.float32_error + self._casting_error) @ np.abs(x)
             # The error grows with the series, so with the way that it has to go.
             share = (
                 4 * model.point_error.sum() / (np.abs(model.coefficients).max(axis=0).sum() or 1)
@@ -96,22 +95,40 @@ class Requirement:
 
         A user may pass that on as it is, or cast it back first.
         """
-        with np.errstate(over="ignore"):
-            rounded = series.astype(np.float32).astype(float)
         model = self.model
-        narrow = replace(
-            model,
-            forest=model.forest._replace(threshold=model.float32_threshold),
-            point_error=model.point_error + model.float32_error,
-        )
-        signs = (view.sign(rounded) for view in (self, replace(self, model=narrow)))
+        if not np.abs(series).max() < FLOAT32_MAX:
+            return False
+        if model.coefficients is not None:  # Mostly there is room for the worst that can happen.
+            errors = model.point_error + model.float32_error + self._casting_error
+            if (margins >= model.rounding + errors @ np.abs(series)).all():
+                return True
+        rounded, views = series.astype(np.float32).astype(float), [self]
+        if model.float32_error.any() or (model.float32_threshold != model.forest.threshold).any():
+            forest = model.forest._replace(threshold=model.float32_threshold)
+            narrow = replace(
+                model, forest=forest, point_error=model.point_error + model.float32_error
+            )
+            views.append(replace(self, model=narrow))
         # A linear model may settle a tie differently in another batch; trees go by their leaves.
-        is_trees = model.coefficients is None
-        return bool(np.isfinite(rounded).all()) and all(
-            sign > 0 or (is_trees and (after == margins).all()) for sign, after in signs
+        return all(
+            sign > 0 or (model.coefficients is None and (after == margins).all())
+            for sign, after in (view.sign(rounded) for view in views)
         )
 
+    @property
+    def _casting_error(self) -> Floats:
+        """How far rounding to float32 can move each linear margin, for each unit of each point."""
+        return np.abs(self.matrix.T @ np.asarray(self.model.coefficients)) * 2.0**-24
 
+
+@functools.cache
+def _against_others(tie_order: tuple[int, ...], target: int) -> tuple[Floats, Bools]:
+    others, identity = [number for number in tie_order if number != target], np.eye(len(tie_order))
+    takes_ties = np.arange(len(others)) >= tie_order.index(target)
+    return identity[:, [target]] - identity[:, others], takes_ties
+
+
+@functools.cache
 def no_margins(n_points: int) -> Margins:
     """Return the margins under which every series is feasible."""
     nodes, none = np.zeros(0, np.int64), np.zeros(0)

@@ -46,10 +46,13 @@ def repair(
 
 def largest_factors(problem: Problem, mix: Mix) -> Floats:
     """Return by how much each channel's weights may be multiplied, within its bounds."""
-    steps = problem.by_channel(problem.prototypes[mix.prototypes] - problem.x)
+    used, largest = problem.prototypes[mix.prototypes], 1 / np.maximum(mix.weights.sum(axis=0), 0.5)
+    if ((used >= problem.lower) & (used <= problem.upper)).all():
+        return largest
+    steps = problem.by_channel(used - problem.x)
     change = np.einsum("bj,bjt->jt", mix.weights, steps).ravel()
     noise = OVERSTEP * np.einsum("bj,bjt->jt", mix.weights, np.abs(steps)).ravel()
     room = np.where(change > 0, problem.upper - problem.x, problem.x - problem.lower) + noise
     with np.errstate(all="ignore"):
         factors = problem.by_channel(np.where(change == 0, np.inf, room / np.abs(change)))
-        return np.minimum(factors.min(axis=1), np.minimum(1 / mix.weights.sum(axis=0), 2.0))
+        return np.minimum(factors.min(axis=1), largest)

@@ -56,9 +56,11 @@ def report(
         "prototypes": rows[mix.prototypes].tolist(),
         "weights": mix.weights,
     }
-    answer = problem.by_channel(build_grid(query).round(series.ravel()))
+    answer = series
+    if query.constraints.step.any():
+        answer = problem.by_channel(build_grid(query).round(series.ravel()))
     meta["changed_channels"] = np.flatnonzero((answer != query.x).any(axis=1)).tolist()
-    if (answer != series).any():
+    if answer is not series and (answer != series).any():
         notes += ("The mix is rounded to each channel's step; its cost is that before rounding.",)
     if not is_proved and not all(part.model.readable for part in query.goal.parts):
         notes += ("A model could not be read, so the bound leaves it out.",)

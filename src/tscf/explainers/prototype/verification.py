@@ -4,6 +4,7 @@ import numpy as np
 
 from tscf.data.arrays import Bools, Floats
 from tscf.explainers.prototype.build_problem import build_grid, build_requirements
+from tscf.explainers.prototype.problem import Mix, Problem
 from tscf.query import Query
 
 
@@ -37,14 +38,15 @@ class Verifier:
             for requirement, values in zip(self.requirements, margins)
         )
 
-    def confirms(self, series: Floats) -> bool:
-        """Tell whether an accepted series also suits the other models, and avoids the pad value."""
+    def confirms(self, problem: Problem, mix: Mix) -> bool:
+        """Tell whether an accepted mix also suits the other models, and avoids the pad value."""
         query = self._query
         if len(self._read) < len(query.goal.parts):
-            return bool(self.ask_all(series[None])[0])
+            return bool(self.ask_all(problem.series(mix)[None])[0])
         if query.constraints.is_box:
             return True
-        return bool(query.constraints.allows(self.grid.round(series).reshape(query.x.shape)))
+        answer = problem.by_channel(self.grid.round(problem.series(mix)))
+        return bool(query.constraints.allows(answer))
 
     def ask_all(self, batch: Floats) -> Bools:
         """Tell for each series whether it is allowed, and every model accepts it."""

@@ -26,6 +26,9 @@ N_NEAREST = 8
 def search_rays(problem: Problem, best: Mix, deadline: Deadline) -> Outcome:
     """Return the cheapest feasible point on any ray."""
     order, fixed = problem.nearest_first(), problem.resting_cost() + problem.channel_penalty
+    if not len(problem.forest.roots):  # With no trees, a sweep is quicker than the screen.
+        best = next(iter(cheapest_rays(problem, order, best.cost, 1.0)), best)
+        return Outcome(best, best.cost)
     narrowed, narrowed_at, start = problem, np.inf, 0
     while start < len(order):
         if start and deadline.passed:
