@@ -72,7 +72,7 @@ class PrototypeMIQP(Counterfactual):
         How far the target's score must exceed every other class's, in the model's score units.
         At 0, a tie counts where `predict` gives it to the target. It narrows a range at each end.
     solver : str
-        "auto" searches, then hands what is unproved to the Pyomo model where that can help.
+        "auto" searches, then spends the time left on the proof where that can help.
         "search" stops after the search and is deterministic. "scip", "gurobi" or another Pyomo
         name always solves the Pyomo model, starting from the search's result.
     time_limit : float or None

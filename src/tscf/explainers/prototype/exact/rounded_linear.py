@@ -31,7 +31,7 @@ def search_rounded_linear(
         intervals = channel_intervals(trees, rounded, min(best.cost, ceiling))
         choices, cutoff = _combinations(intervals, on_grid, min(best.cost, ceiling))
         bound = min(bound, cutoff)
-        for chosen, margins in zip(choices, forest_scores(intervals.forest, choices * 1.0)):
+        for chosen, margins in zip(choices, forest_scores(intervals.forest, choices.astype(float))):
             spent, weights = intervals.cost[chosen].sum(), intervals.weight[chosen]
             if (limit := min(best.cost, ceiling) - spent) <= 0:
                 break
@@ -56,7 +56,7 @@ def _combinations(intervals: Intervals, on_grid: Bools, limit: float) -> tuple[I
         order = order[(choices[order] > first[:-1]).sum(axis=1) <= intervals.max_moved]
         if len(intervals.forest.bias) == 1 and intervals.max_moved > len(on_grid) and len(order):
             # With one margin, a dearer choice is of use only if it gains more.
-            margins = forest_scores(intervals.forest, choices[order] * 1.0)[:, 0]
+            margins = forest_scores(intervals.forest, choices[order].astype(float))[:, 0]
             order = order[np.diff(np.maximum.accumulate(margins), prepend=-np.inf) > 0]
         cutoff = costs[order[MAX_COMBINATIONS:]].min(initial=cutoff)
         choices = choices[order[:MAX_COMBINATIONS]]
