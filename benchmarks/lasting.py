@@ -1,6 +1,7 @@
 """Do answers outlast the model, and what do they cost? Any explainer, beside its peers."""
 
 import ast
+import itertools
 import json
 import time
 import warnings
@@ -18,7 +19,7 @@ import tscf
 TUNING_SETS = ("ECG200", "GunPoint", "Lightning2", "BasicMotions", "NATOPS")
 HELD_OUT_SETS = ("ArrowHead", "RacketSports")
 MODELS = ("forest", "XGBoost", "MiniRocket", "MLP", "CNN")
-N_SEEDS = 4
+N_SEEDS, N_RUNS = 4, 5
 NOISE, N_NOISE_DRAWS = 0.02, 20
 COSTS = ["L2", "points", "stretches", "units"]
 
@@ -134,19 +135,31 @@ def unit(model, x):
     return np.median([cpu_time(lambda: predict(model, x[None]))[1] for _ in range(7)])
 
 
+def under_noise(model, series, labels):
+    """Return the share of each series' noisy copies that get its label."""
+    noise = np.random.default_rng(0).normal(0, NOISE, (N_NOISE_DRAWS, *series.shape))
+    noisy = predict(model, np.concatenate(series + noise)).reshape(N_NOISE_DRAWS, -1)
+    return (noisy == labels).mean(axis=0)
+
+
+def real_under_noise(cell):
+    """Return the same for a real series of each target class, which shows what the model allows."""
+    rng, labels = np.random.default_rng(0), predict(cell.models[0], cell.X)
+    rows = [rng.choice(np.flatnonzero(labels == target)) for target in cell.targets]
+    return under_noise(cell.models[0], cell.X[rows], cell.targets)
+
+
 def measure(cell, answer):
     """Return a row for each series of the cell; `answer(x, target)` gives its counterfactual."""
     model, *others = cell.models
     runs = [cpu_time(partial(answer, x, target)) for x, target in zip(cell.series, cell.targets)]
     found = np.array([np.reshape(result, cell.X.shape[1:]) for result, _ in runs], dtype=float)
-    noise = np.random.default_rng(0).normal(0, NOISE, (N_NOISE_DRAWS, *found.shape))
-    noisy = predict(model, np.concatenate(found + noise)).reshape(N_NOISE_DRAWS, -1)
     changed, seconds = found != cell.series, np.array([seconds for _, seconds in runs])
     table = pd.DataFrame(
         {
             "valid": predict(model, found) == cell.targets,
             "seeds": np.mean([predict(other, found) == cell.targets for other in others], axis=0),
-            "noise": (noisy == cell.targets).mean(axis=0),
+            "noise": under_noise(model, found, cell.targets),
             "L2": np.linalg.norm(flat(found - cell.series), axis=1),
             "points": changed.mean(axis=(1, 2)),
             "stretches": np.diff(changed, prepend=False, append=False).sum(axis=(1, 2)) / 2,
@@ -163,8 +176,8 @@ def build(options, model, data, **settings):
     return getattr(tscf, options.explainer)(model, data, **dict(options.set) | settings)
 
 
-def ours(cell, options):
-    explainer = build(options, cell.models[0], (cell.X, cell.y))
+def ours(cell, options, **settings):
+    explainer = build(options, cell.models[0], (cell.X, cell.y), **settings)
     explainer.explain(cell.series[0], class_of_interest=cell.targets[0])
     return measure(cell, lambda x, to: explainer.explain(x, class_of_interest=to).counterfactual)
 
@@ -179,11 +192,11 @@ def geometric_mean(ratios):
 
 
 def cells(options):
-    tables = {
-        (name, kind): ours(cell(name, kind, options), options)
-        for name in options.sets
-        for kind in options.models
-    }
+    tables = {}
+    for name, kind in itertools.product(options.sets, options.models):
+        asked = cell(name, kind, options)
+        tables[name, kind] = ours(asked, options)
+        tables[name, kind].insert(3, "real, noise", real_under_noise(asked))
     rows = [{"data": name, "model": kind} | summary(t) for (name, kind), t in tables.items()]
     show(f"{options.explainer}: means, but median times; a unit is one single-row predict", rows)
     everything = pd.concat(tables, names=["data", "model"])
@@ -205,9 +218,12 @@ def fastpace(options):
         asked = cell(name, "forest", options)._replace(series=series, targets=theirs["targets"])
         if sum(tree.tree_.node_count for tree in asked.models[0].estimators_) != theirs["nodes"]:
             raise SystemExit(f"The forest for {name} is not the one that FastPACE explained.")
-        tables[name] = table = ours(asked, options)
-        table[COSTS] /= np.transpose([theirs[k] for k in ("l2", "points", "stretches", "predicts")])
-        table["their seeds"] = theirs["retrained"]
+        costs = np.transpose([theirs[key] for key in ("l2", "points", "stretches", "predicts")])
+        # Five series a cell are few, so each is explained with several seeds.
+        runs = [ours(asked, options, random_state=seed) for seed in range(N_RUNS)]
+        tables[name] = table = pd.concat(runs, ignore_index=True)
+        table[COSTS] /= np.tile(costs, (N_RUNS, 1))
+        table["their seeds"] = np.tile(theirs["retrained"], N_RUNS)
     tables["all"] = pd.concat(tables)
     shares = ["valid", "seeds", "their seeds", "noise"]
     rows = [

@@ -1,6 +1,7 @@
 """Is a limit that can be met, met? Each is set round an answer that is known to be allowed."""
 
 import argparse
+import itertools
 import warnings
 
 import numpy as np
@@ -98,7 +99,9 @@ def trials(form, kind, seed, options):
     explainer.explain(X[0])
     pairs = zip(plain[N_TRAIN:], planted[N_TRAIN:])
     pairs = [pair for pair in pairs if fitted.predict(features(pair)).tolist() == [0, 1]]
-    for x, answer in pairs[: options.series]:
+    # By default an answer also stays within the range of the data.
+    pairs = (pair for pair in pairs if explainer.check(*pair).valid)
+    for x, answer in itertools.islice(pairs, options.series):
         limits = limits_round(x, answer)
         limits = {name: value for name, value in limits.items() if name not in explainer.refuses}
         cases = {name: {name: value} for name, value in limits.items()} if is_direct else {}

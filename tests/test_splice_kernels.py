@@ -118,11 +118,9 @@ def test_a_donor_moves_in_time_only_where_it_fits_better():
         reach, real = 2 + min((stop - start) // 4, 6), X[query.prototype_rows[donor], c]
         around = [t for t in range(start - reach, stop + reach) if t in range(40)]
         around = [t for t in around if not start <= t < stop]
-        gaps = [
-            np.mean([(real[t + by] - X[0, c, t]) ** 2 for t in around if t + by in range(40)] or 0)
-            for by in (shift, 0)
-        ]
-        assert gaps[0] <= gaps[1] + 1e-12
+        around = np.array([t for t in around if t + shift in range(40)], dtype=int)
+        shifted, aligned = (((real[around + by] - X[0, c, around]) ** 2).sum() for by in (shift, 0))
+        assert shifted <= aligned + 1e-12
 
 
 @pytest.mark.parametrize("most", [NO_LIMIT, np.array([45.0, 4.0])])
@@ -146,3 +144,9 @@ def test_combinations_are_allowed_and_close_to_the_best_of_all_subsets(most):
         assert is_allowed and len(taken) <= 12
         ratios.append(found / least_cost(subsets)[1])
     assert np.median(ratios) == 1 and np.mean(ratios) < 1.05
+
+
+def test_measured_gains_are_drawn_toward_the_surrogate_only_as_far_as_it_has_been_right():
+    terms, fit = np.array([[1.0, 0], [1, 0], [2, 0]]), Fit()
+    fit.add(terms[:2], np.array([1.0, 3.0]))  # The best weight is 2, and it explains 8 of 10.
+    np.testing.assert_allclose(fit.estimate(terms, np.array([1.0, 3.0]), 0.5), [1.4, 2.6, 4])

@@ -28,8 +28,8 @@ from tscf.explainers.splice.pieces import (
     Records,
     apply,
     describe,
+    fits_worse,
     merit,
-    misfit,
     overlap,
     trim,
 )
@@ -153,7 +153,7 @@ def _vary(piece: Any, kind: int, draws: Floats, shortest: int, material: Materia
     piece.start = min(max(piece.start, 0), length - shortest)
     piece.stop = min(max(piece.stop, piece.start + shortest), length)
     piece.shift = max(min(piece.shift, width - piece.stop), -piece.start)
-    if piece.shift and misfit(piece, piece.shift, material) > misfit(piece, 0, material):
+    if piece.shift and fits_worse(piece, material):
         piece.shift = 0
     trim(piece, material)
 

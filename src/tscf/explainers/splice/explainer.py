@@ -49,7 +49,7 @@ class Splice(AnytimeExplainer):
         model: Any,
         data: Any,
         *,
-        robustness: float = 0.5,
+        robustness: float = 0.6,
         time_limit: float | None = 30.0,
         max_model_rows: int | None = None,
         **options: Unpack[CommonOptions],

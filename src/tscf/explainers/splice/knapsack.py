@@ -26,7 +26,7 @@ def combine(
     """
     totals, taken = np.full((N_LEVELS + 1, 4), np.nan), np.zeros((N_LEVELS + 1, len(changes)), bool)
     totals[-1] = start
-    _fill(changes, clashes, price, most, totals, taken)
+    _fill(changes, clashes, price, most, np.full(N_LEVELS, np.inf), totals, taken)
     levels = np.flatnonzero(taken.any(axis=1))
     # Gains add up to less than their sum more often than to more, so the aim is above 1.
     return taken[levels[np.argsort(np.abs(_level(totals[levels, 3]) - count / 4))[:count]]]
@@ -34,10 +34,15 @@ def combine(
 
 @kernel
 def _fill(
-    changes: Floats, clashes: Bools, price: float, most: Floats, totals: Floats, taken: Bools
+    changes: Floats,
+    clashes: Bools,
+    price: float,
+    most: Floats,
+    least: Floats,
+    totals: Floats,
+    taken: Bools,
 ) -> None:
-    """Put the best edits for level k in row k of `taken`, and their sums in that of `totals`."""
-    least = np.full(N_LEVELS, np.inf)
+    """Put each level's best edits in `taken`, their sums in `totals`, the merit in `least`."""
     for i in range(len(changes)):
         for k in range(N_LEVELS + 1):
             squares, points = totals[k, 0] + changes[i, 0], totals[k, 1] + changes[i, 1]

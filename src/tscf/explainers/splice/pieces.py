@@ -25,7 +25,7 @@ from tscf.rules import Linked
 from tscf.utils.jit import kernel, subroutine
 
 # Higher powers buy fewer points and fewer pieces with a longer change.
-POINTS_POWER, PIECES_POWER = 0.8, 0.5
+POINTS_POWER, PIECES_POWER = 0.8, 0.65
 # How steep and how curved a taper may be, over the series' mean. More saves points, but shows.
 TAPER_LIMITS = np.array([2.0, 3.0])
 # A step of x is a jump if it stands this many of the donors' mean steps above those beside it.
@@ -141,8 +141,8 @@ def apply(piece: Any, material: Material, out: Floats, sums: Floats) -> None:
     if channels[piece.channel].is_code:
         c, weight = -1, 1.0
     while c >= 0:
-        rise = min(rise, _pace(piece, material, c, start, 1))
-        fall = min(fall, _pace(piece, material, c, stop - 1, -1))
+        rise = min(rise, _pace(piece, material, c, start, start - 1))
+        fall = min(fall, _pace(piece, material, c, stop - 1, stop))
         c = channels[c].linked
     c = first
     squares = count = evidence = linear = peak = 0.0
@@ -161,10 +161,11 @@ def apply(piece: Any, material: Material, out: Floats, sums: Floats) -> None:
 
 
 @subroutine
-def _pace(piece: Any, material: Material, c: int, edge: int, inward: int) -> float:
-    """Return one over the length of the taper at an `edge`, from which the piece lies `inward`."""
+def _pace(piece: Any, material: Material, c: int, edge: int, outside: int) -> float:
+    """Return one over the length of the taper at an `edge`, given the step just `outside` it."""
     points, donors, donor, gap = material.points, material.donors, piece.donor, 0.0
-    if not 0 <= edge - inward < points.shape[1]:
+    inward = edge - outside
+    if not 0 <= outside < points.shape[1]:
         return 1.0
     slope, curvature = material.tapers[donor, c, 0], material.tapers[donor, c, 1]
     # The two may cross at the edge and part just inside it. But a jump of x's own may go at once.
@@ -173,7 +174,7 @@ def _pace(piece: Any, material: Material, c: int, edge: int, inward: int) -> flo
         change = piece.weight * (donors[donor, c, t + piece.shift] - points[c, t].x)
         if points[c, max(t, t - inward)].is_jump:
             if k == 0:
-                left = points[c, t].x + change - points[c, t - inward].x
+                left = points[c, t].x + change - points[c, outside].x
                 gap = min(abs(change), max(abs(left) - slope, 0.0))
             break
         gap = max(gap, abs(change))
@@ -182,16 +183,19 @@ def _pace(piece: Any, material: Material, c: int, edge: int, inward: int) -> flo
 
 
 @subroutine
-def misfit(piece: Any, shift: int, material: Material) -> float:
-    """Return the mean squared gap between x and the shifted donor, just outside the piece."""
+def fits_worse(piece: Any, material: Material) -> bool:
+    """Tell whether, just outside the piece, its shift takes the donor further from x."""
     points, donors, c = material.points, material.donors, piece.channel
-    reach, total, count = 2 + min((piece.stop - piece.start) // 4, 6), 0.0, 0
+    reach, excess = 2 + min((piece.stop - piece.start) // 4, 6), 0.0
     for k in range(2 * reach):
         t = piece.start - 1 - k // 2 if k % 2 else piece.stop + k // 2
-        if 0 <= t < points.shape[1] and 0 <= t + shift < donors.shape[2]:
-            total += (donors[piece.donor, c, t + shift] - points[c, t].x) ** 2
-            count += 1
-    return total / count
+        if (
+            0 <= t < min(points.shape[1], donors.shape[2])
+            and 0 <= t + piece.shift < donors.shape[2]
+        ):
+            excess += (donors[piece.donor, c, t + piece.shift] - points[c, t].x) ** 2
+            excess -= (donors[piece.donor, c, t] - points[c, t].x) ** 2
+    return excess > 0
 
 
 @subroutine

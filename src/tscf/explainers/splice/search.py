@@ -102,7 +102,7 @@ class Search:
         own = pieces["donor"] == [[0], [1]]
         counts = np.unique(np.ceil(own.sum(axis=1).max() / 4.0 ** np.arange(8)))[::-1]
         sets = np.concatenate(own & (own.cumsum(axis=1) <= counts[:, None, None]))
-        donors = scorer.score(pieces, sets[: 2 + scorer.affordable // 16])
+        donors = scorer.score(pieces, sets[: 1 + scorer.affordable // 12])
         # Random pieces, each on its own, give the surrogate its first weights.
         count = min(N_EDITS // 2, scorer.affordable // 10)
         probes = self.editor.propose(pieces[:0], 0.0, count, 0, PRICES, self.fit)[0]
@@ -121,7 +121,8 @@ class Search:
         """Score edits and their combinations, and move to the best. Tell if the budget allowed."""
         scorer, present, is_firm = self.scorer, self.present.pieces, self.scorer.is_firm
         # A short budget is spread over a few rounds, and some of it is left for the last step.
-        rows = (scorer.affordable - 10) // min(rounds_left, 5)
+        spare = scorer.affordable - min(10, scorer.affordable // 3)
+        rows = spare // max(1, min(rounds_left, 5, spare // 6))
         if rows < 2:
             return False
         n_combinations, n_drops = min(N_COMBINATIONS, 1 + rows // 3), min(N_DROPS, 1 + rows // 2)
@@ -137,7 +138,8 @@ class Search:
         singles = scorer.score(pieces, alone[: rows - n_combinations])
         measured = self._progress(singles.robustness) - progress
         self.fit.add(changes[: len(measured), TERMS], measured)
-        gains = self.fit.estimate(changes[:, TERMS], measured, TRUST * is_firm)
+        trust = TRUST if is_firm and self.query.required else 0.0
+        gains = self.fit.estimate(changes[:, TERMS], measured, trust)
         taken = combine(
             np.append(own[:, SIZES].sum(axis=0), progress),
             np.column_stack([changes[:, SIZES], gains]),
