@@ -235,9 +235,39 @@ def test_failures_say_why():
     X, y = waves()
     with pytest.warns(NoCounterfactualWarning, match="No reference series"):
         assert Splice(fitted("forest"), X[y == 0]).explain(X[0]).meta["pieces"] == []
-    with pytest.warns(NoCounterfactualWarning):
+    with pytest.warns(NoCounterfactualWarning, match="constraints allow"):
         result = Splice(fitted("forest"), X).explain(X[0], constraints=Constraints(max_change=1e-6))
     assert not result.valid and result.status == "not_found"
+
+
+@pytest.mark.parametrize("output", ["logits", "labels"])
+def test_a_far_donor_is_used_where_the_limits_rule_out_the_near_ones(output):
+    X = np.random.default_rng(0).normal(0, 0.05, (60, 2, 20))
+    X[20:59, 0] += 1
+    X[59, 1] += 2
+
+    def model(batch):
+        score = np.maximum(3 * batch[:, 0].mean(axis=1), batch[:, 1].mean(axis=1)) - 1.5
+        return score if output == "logits" else (score > 0).astype(int)
+
+    result = Splice(model, X, output=output).explain(X[0], constraints=Constraints(upper=[0.3, 3]))
+    assert result.valid and 59 in result.meta["prototypes"] and not result.notes
+
+
+def test_where_a_direction_breaks_a_piece_up_no_run_is_to_spare():
+    rng = np.random.default_rng(0)
+    y = np.arange(60) % 2
+    X = rng.normal(0, 0.5, (60, 1, 40)) + 0.4 * y[:, None, None]
+    model = LogisticRegression().fit(flat(X), y)
+    explainer, n_split = Splice(model, X, robustness=0, constraints=Constraints(direction=1)), 0
+    for result in explainer.explain_batch(X[:40:2]):
+        runs = np.flatnonzero(np.diff(result.change[0] != 0, prepend=0, append=0)).reshape(-1, 2)
+        n_split += len(runs) > len(result.pieces)
+        for start, stop in runs:
+            undone = result.counterfactual.copy()
+            undone[0, start:stop] = result.original[0, start:stop]
+            assert model.predict(undone)[0] == 0
+    assert n_split > 3
 
 
 def with_code():

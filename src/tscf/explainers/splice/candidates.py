@@ -52,6 +52,11 @@ class Scorer:
         )
 
     @property
+    def is_valid(self) -> bool:
+        """Whether the best answer meets the target at all."""
+        return self.best.robustness > 0
+
+    @property
     def is_firm(self) -> bool:
         """Whether the best answer reaches the goal."""
         return self.best.robustness >= self.goal
@@ -67,8 +72,9 @@ class Scorer:
             batch = batch if limits.is_box else limits.project(batch)
             squares, points, count = (part @ sums[:, SIZES]).T
             reached, cost = self.query.measure(batch), log_cost(squares, points, count)
-            # Projecting onto max_points cuts the tapers off, so such a series does not count.
-            reached[points > (limits.max_points or np.inf)] = -1e3
+            if np.isfinite(self.material.tapers[0, 0, 0]):
+                # Projecting onto max_points cuts the tapers off, so such a series does not count.
+                reached[points > (limits.max_points or np.inf)] = -1e3
             i = np.lexsort((cost, -np.minimum(reached, self.goal)))[0]
             if self._rank(reached[i], cost[i]) < self._rank(*self.best[1:]):
                 self.best = Candidate(pieces[part[i]], reached[i], cost[i])

@@ -3,19 +3,25 @@
 from typing import Any, ClassVar, Unpack
 
 import numpy as np
+from scipy.ndimage import label
 
 from tscf.base import CommonOptions
-from tscf.data.arrays import Bools, Ints
+from tscf.data.arrays import Bools, Floats, Ints
 from tscf.explainers.anytime import AnytimeExplainer, stretch_for_float32
+from tscf.explainers.splice.candidates import Scorer
 from tscf.explainers.splice.pieces import PEAK, Material, Records, describe, gather
 from tscf.explainers.splice.search import Search
 from tscf.explainers.splice.surrogate import distances
 from tscf.query import Query, SearchResult
 from tscf.questions import no_prototypes
 from tscf.result import Piece
+from tscf.targets import BARELY
 
 # More donors offer better fits, but each is tried less often.
 N_DONORS = 16
+# Undoing runs one at a time takes their number squared in rows, so more than this are left.
+MAX_RUNS = 24
+ALONG_TIME = [[0, 0, 0], [1, 1, 1], [0, 0, 0]]
 
 
 class Splice(AnytimeExplainer):
@@ -68,25 +74,29 @@ class Splice(AnytimeExplainer):
         if not len(query.prototypes):
             meta = self._meta_without_search(query)
             return SearchResult(None, meta=meta, reason=no_prototypes(query))
-        chosen, notes = _choose_donors(query), []
-        material, nearest = gather(query, chosen), query.prototypes[chosen[0]]
-        found = Search(query, material, nearest).run()
-        if found.best.robustness <= 0 and found.affordable:
-            abrupt = material._replace(tapers=np.full_like(material.tapers, np.inf))
-            if (again := Search(query, abrupt, nearest).run()).best.robustness > 0:
-                found, material = again, abrupt
+        chosen, notes = _choose_donors(query, query.prototype_robustness), []
+        found = _search(query, chosen)
+        if not found.is_valid and found.affordable:
+            # The limits may rule out the nearest donors, so all are ranked by what is left of them.
+            chosen = _choose_donors(query, _allowed_robustness(query, found.affordable // 2))
+            found = max(found, _search(query, chosen), key=_firmness)
+        # An alternative is not worth a seam.
+        if not found.is_valid and found.affordable and query.whole is None:
+            abrupt = _search(query, chosen, is_tapered=False)
+            if abrupt.is_valid:
+                found = abrupt
                 notes = ["No answer with tapered edges was found, so these stretches have none."]
         series, factor = found.series, 1.0
-        if found.best.robustness > 0:
-            series, factor = stretch_for_float32(query, series)
-        rows = query.prototype_rows[chosen]
-        pieces = _report(found.best.pieces, series != query.x, factor, material, rows)
+        if found.is_valid:
+            series, factor = stretch_for_float32(query, _undo_spare_runs(found))
+        pieces = _report(found.best.pieces, series != query.x, factor, found.material)
         return SearchResult(
             series,
             meta={
                 "pieces": [piece._asdict() for piece in pieces],
                 "prototypes": list(dict.fromkeys(piece.row for piece in pieces)),
             },
+            reason="" if found.is_valid else _why_not(query),
             objective=float(np.exp(found.best.log_cost)),
             pieces=pieces,
             notes=tuple(notes),
@@ -96,21 +106,75 @@ class Splice(AnytimeExplainer):
         return {"pieces": [], "prototypes": []}
 
 
-def _choose_donors(query: Query) -> Ints:
+def _choose_donors(query: Query, firmness: Floats) -> Ints:
     """Return the nearest prototypes that are firm enough, with the firmest in second place."""
-    firmness = query.prototype_robustness
-    order = np.lexsort((distances(query.prototypes, query), -np.minimum(firmness, query.required)))
+    enough = np.minimum(firmness, max(query.required, BARELY))
+    order = np.lexsort((distances(query.prototypes, query), -enough))
     return np.array(list(dict.fromkeys([order[0], firmness.argmax(), *order[:N_DONORS]])))
 
 
+def _allowed_robustness(query: Query, most: int) -> Floats:
+    """Return each prototype's robustness once projected, for the `most` that this moves least."""
+    allowed = query.constraints.project(query.prototypes)
+    cuts = (((allowed - query.prototypes) / query.scale) ** 2).sum(axis=(1, 2))
+    rows, robustness = np.argsort(cuts)[:most], np.full(len(cuts), -np.inf)
+    robustness[rows] = query.measure(allowed[rows])
+    return robustness
+
+
+def _search(query: Query, chosen: Ints, is_tapered: bool = True) -> Scorer:
+    material = gather(query, chosen)
+    material.tapers[...] *= 1.0 if is_tapered else np.inf
+    return Search(query, material, query.prototypes[chosen[0]]).run()
+
+
+def _firmness(found: Scorer) -> float:
+    return found.best.robustness
+
+
+def _undo_spare_runs(found: Scorer) -> Floats:
+    """Undo needless runs of change, where rounding or a bound has broken the pieces up."""
+    query, series = found.query, found.series
+    is_split = False
+    while True:
+        moved = (series != query.x) & query.constraints.editable
+        runs = label(moved | query.gaps, ALONG_TIME)[0]
+        numbers = np.unique(runs[moved])
+        is_split = is_split or len(numbers) > len(found.best.pieces)
+        if not (is_split and 1 < len(numbers) <= min(found.affordable, MAX_RUNS)):
+            return series
+        trials = query.constraints.project(
+            np.where(runs == numbers[:, None, None], query.x, series)
+        )
+        robustness = query.measure(trials)
+        robustness[(trials != query.x).sum(axis=(1, 2)) >= (series != query.x).sum()] = -np.inf
+        if robustness.max() < found.goal:
+            return series
+        series = trials[robustness.argmax()]
+
+
+def _why_not(query: Query) -> str:
+    if query.budget.passed or query.budget.affordable < 2:
+        return "The search ran out of time or model rows. Raise time_limit or max_model_rows."
+    if query.prototype_robustness.max() <= 0:
+        return (
+            "No reference series meets the target under all of the models, and no blend of them "
+            "was found that does. Add such series to data, or drop a model from also_valid_for."
+        )
+    return (
+        "No blend of real series that the constraints allow met the target. Loosen them, add "
+        "reference series nearer to x, or try Glacier, which is not bound to real series."
+    )
+
+
 def _report(
-    pieces: Records, changed: Bools, factor: float, material: Material, rows: Ints
+    pieces: Records, changed: Bools, factor: float, material: Material
 ) -> tuple[Piece, ...]:
     """Return a piece for each channel that moved, cut down to where it did."""
     found, weights = [], (factor * describe(pieces, material)[:, PEAK]).tolist()
     for (leader, start, stop, donor, shift, _), weight in zip(pieces.tolist(), weights):
         for c in np.flatnonzero(material.channels["leader"] == leader).tolist():
             if moved := (start + np.flatnonzero(changed[c, start:stop])).tolist():
-                first, row = moved[0], int(rows[donor])
+                first, row = moved[0], int(material.rows[donor])
                 found.append(Piece(c, first, moved[-1] + 1, row, first + shift, weight))
     return tuple(sorted(found))

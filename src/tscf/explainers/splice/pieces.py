@@ -53,6 +53,7 @@ class Material(NamedTuple):
     donors: Floats  # (B, C, longest), NaN where there is nothing to copy
     tapers: Floats  # (B, C, 2): the most slope and curvature that a taper may add
     stumps: Floats  # (C, T, bins + 1)
+    rows: Ints  # (B,): the donors' rows in the data
 
 
 def gather(query: Query, chosen: Ints) -> Material:
@@ -79,7 +80,8 @@ def gather(query: Query, chosen: Ints) -> Material:
     own = np.maximum(real, _roughness(x, query))
     # Whole numbers move by a step at once.
     tapers = TAPER_LIMITS * np.maximum(own, np.maximum(3 * limits.step, 1e-9 * query.scale))
-    return Material(points, channels, np.ascontiguousarray(query.donors[chosen]), tapers, stumps)
+    donors = np.ascontiguousarray(query.donors[chosen])
+    return Material(points, channels, donors, tapers, stumps, query.prototype_rows[chosen])
 
 
 def _roughness(series: Floats, query: Query) -> Floats:
@@ -135,7 +137,7 @@ def trim(piece: Any, material: Material) -> None:
 @subroutine
 def apply(piece: Any, material: Material, out: Floats, sums: Floats) -> None:
     """Write a piece's values into the series `out`, and its sums into `sums`."""
-    points, channels, donors, _, stumps = material
+    points, channels, donors, _, stumps, _ = material
     start, stop, weight, rise, fall = piece.start, piece.stop, piece.weight, 1.0, 1.0
     c = first = piece.channel if start < stop else -1
     if channels[piece.channel].is_code:

@@ -84,11 +84,11 @@ class Search:
             gain = scorer.best.robustness - before.robustness
             stalls = 0 if gain > STALL * (self.aim - before.robustness) else stalls + 1
             if stalls == N_STALLS:
-                if scorer.best.robustness <= 0:
+                if not scorer.is_valid:
                     break
                 scorer.goal, self.present = scorer.best.robustness, scorer.best
                 rounds_left = 2  # The firmest answer has little to spare.
-        if scorer.best.robustness > 0:
+        if scorer.is_valid:
             scorer.goal = min(scorer.goal, scorer.best.robustness)
             self._scale_weights(CUTS)
             self._scale_weights(CUTS[:6] / 10)
