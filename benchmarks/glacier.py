@@ -3,11 +3,11 @@
 import os
 import subprocess
 import sys
-import time
 import warnings
 
 import numpy as np
-from common import arguments, flat, load, show, timed
+from common import arguments, flat, load, show
+from lasting import cpu_time
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.neural_network import MLPClassifier
@@ -17,6 +17,12 @@ from tscf import Constraints, Glacier, PrototypeMIQP
 
 DATA_SETS = ("ItalyPowerDemand", "ECG200", "GunPoint", "Lightning2", "RacketSports", "BasicMotions")
 PAPER = {"tau": 0.5, "stretch_penalty": 0}
+
+
+def timed(call, repeats=1):
+    """Return the call's result and its median CPU time, which other work disturbs least."""
+    results, times = zip(*(cpu_time(call) for _ in range(repeats)))
+    return results[0], np.median(times)
 
 
 class Flat:
@@ -287,9 +293,8 @@ def planted_problems(seed):
 
 def limits(options):
     def spent(explainer, x, **fields):
-        started = time.process_time()
-        result = explainer.explain(x, constraints=Constraints(**fields))
-        return result.valid, time.process_time() - started
+        result, seconds = timed(lambda: explainer.explain(x, constraints=Constraints(**fields)))
+        return result.valid, seconds
 
     outcomes = {}
     for seed in range(options.seed, options.seed + 2 * options.series):
