@@ -73,3 +73,14 @@ def test_a_stage_is_worth_its_lines(monkeypatch, module, name, off, kind, figure
     with_it = figures(kind)[figure]
     monkeypatch.setattr(module, name, off)
     assert figures(kind)[figure] > 1.02 * with_it
+
+
+def test_a_linear_model_of_raw_channels_takes_one_batch_of_probes():
+    X, y = bumps(30, channels=3, length=100, noise=3)
+    X = X * [[1], [5], [25]]
+    linear = LogisticRegression(C=1e-3).fit(flat(X), y)
+    options = {"tau": 0.5, "stretch_penalty": 0, "learning_rate": 0.1}
+    result = Glacier(lambda batch: linear.decision_function(flat(batch)), X, **options).explain(
+        X[0]
+    )
+    assert result.valid and result.meta["n_model_rows"] < 80

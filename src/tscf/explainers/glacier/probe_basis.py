@@ -34,12 +34,18 @@ class ProbeBasis:
         self._lengths, self._mixes = np.sqrt(variances[kept]), mixes[:, kept]
         self._components = (self._mixes / self._lengths).T @ centred
         self._ridges = RIDGES * variances.mean()
+        self._raw_fit = np.zeros((0, *centred.shape))
+        if np.ptp(scale):  # A model of the raw values responds within their span, which differs.
+            units = np.repeat(scale / scale.max(), series.shape[2])
+            raw = centred * units
+            self._raw_fit = (np.linalg.pinv(raw @ raw.T, hermitian=True) @ raw * units)[None]
 
     def directions(self, measures: Floats) -> Floats:
-        """Return the two slopes for each series' measure, and then the components."""
+        """Return the slopes fitted to each series' measure, and then the components."""
         gains = self._lengths / (self._lengths**2 + self._ridges)
-        slopes = (measures[self._rows].clip(-1e6, 1e6) @ self._mixes * gains) @ self._components
-        return np.concatenate([slopes, self._components[:MAX_COMPONENTS]])
+        measures = measures[self._rows].clip(-1e6, 1e6)
+        slopes = (measures @ self._mixes * gains) @ self._components
+        return np.concatenate([slopes, measures @ self._raw_fit, self._components[:MAX_COMPONENTS]])
 
 
 def probe_width(model: Model, scale: Floats) -> float | None:

@@ -76,9 +76,8 @@ class Search:
         self.objective = Objective(query, space, options.probe_width is not None)
         self._space, self._options, self._known_directions = space, options, known_directions
         self._prototypes, self._nearest = prototypes, space.toward(prototypes)
-        has_steps = query.goal.is_graded and not self.objective.is_smooth
-        if has_steps and space.stretch_penalty and len(prototypes) > 2:
-            # Where series are aligned, a mean is closer than any one of them, and to trees as firm.
+        if query.goal.is_graded and space.stretch_penalty and len(prototypes) > 2:
+            # Where series are aligned, a mean is closer than any one of them, and as firm.
             self._nearest = np.vstack([self._nearest[:N_AVERAGED].mean(axis=0), self._nearest])
         self._spent, self._has_crossed = 0, False
         self._gradients: Gradients | None = None
