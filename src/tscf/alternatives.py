@@ -107,4 +107,4 @@ def _differ(one: Explanation, other: Explanation, scale: Floats) -> bool:
 def _cost(result: Explanation) -> tuple[bool, float]:
     """Rank by cost, but put answers that are less firm than was asked last."""
     cost = np.linalg.norm(result.change) if result.objective is None else result.objective
-    return result.robustness < result.required_robustness * (1 - 1e-6), float(cost)
+    return not result.is_firm, float(cost)

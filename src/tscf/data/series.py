@@ -160,7 +160,7 @@ class SeriesReader:
         if is_default(channels) and not is_default(table.columns):
             channels = tuple(table.columns)
         times = table.index
-        if is_default(times):
+        if is_default(times) and times.name is None:
             times = np.arange(len(times)) if self.any_length else self.axes.times
         # A list of channels or a nested row has its channels first, though pandas turns it.
         if isinstance(x, list | tuple) or (is_pandas(x) and is_nested(x)):
