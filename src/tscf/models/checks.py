@@ -11,10 +11,11 @@ from tscf.data.arrays import Floats
 from tscf.data.labels import matching_labels
 from tscf.data.layout import Layout
 from tscf.data.reference import Reference
+from tscf.models.declared import is_keras, is_torch_module
 from tscf.models.outputs import are_classes
 
-# Scores may differ between batches by this share of their range, as bfloat16 does.
-BATCH_TOLERANCE = 0.02
+# Scores may differ between batches by this share of their range, and by more in half precision.
+BATCH_TOLERANCE, HALF_TOLERANCE = 3e-3, 0.03
 N_CHECKED = 8
 # Another reading is taken for the true one if it gets this much more of y right, on so many series.
 ACCURACY_GAIN = 0.25
@@ -27,10 +28,12 @@ def check_alone(model: Any, reference: Reference) -> None:
     # Series at one extreme make a batch as unlike the data as can be.
     order = np.argsort(scores[:, -1], kind="stable")
     count = min(N_CHECKED, len(model.probes) // 4 + 1)
+    finite = scores[np.isfinite(scores)]
+    is_half = is_torch_module(model.model) or is_keras(model.model) or _are_half(finite)
+    share = HALF_TOLERANCE if is_half else BATCH_TOLERANCE
+    allowed = share * np.ptp(finite) + 1e-5 * np.abs(finite).max()
     for places in (np.sort(order[-count:]), order[:1]):
         again = model.own_scores(reference.rows(model.rows[places]))
-        finite = scores[np.isfinite(scores)]
-        allowed = BATCH_TOLERANCE * np.ptp(finite) + 1e-4 * np.abs(finite).max()
         with np.errstate(invalid="ignore"):
             differs = (np.abs(again - scores[places]) > allowed).any(axis=1)
         # From labels alone, one series may be a tie that is broken at random.
@@ -84,6 +87,11 @@ def check_against_y(model: Any, reference: Reference) -> None:
             f"{list(reference.axes.channels)}? If not, pass a function of the table.",
             stacklevel=2,
         )
+
+
+def _are_half(values: Floats) -> bool:
+    """Tell whether values need no more digits than float16 has."""
+    return bool((np.frexp(values)[0] * 2**11 % 1 == 0).all())
 
 
 def _other_orders(layout: Layout) -> Iterator[tuple[str, Layout]]:
