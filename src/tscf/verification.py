@@ -25,7 +25,7 @@ N_NOISY_COPIES = 20
 class _Verdict(NamedTuple):
     """What the models say about one attempt. Pairs are for the original and the attempt."""
 
-    labels: tuple[Any, Any]
+    labels: list[Any]
     met: NDArray[np.bool_]  # a row for each model, and a second column for float32
     robustness: float
     confidence: Any
@@ -47,60 +47,73 @@ def verify(
 
     Return the results, and the first model's output for the originals.
     """
-    count, model = len(queries), setting.model
-    attempts = [
-        q.x if r.counterfactual is None else r.counterfactual for q, r in zip(queries, found)
-    ]
-    originals = [query.series for query in queries]
+    originals, attempts = [query.series for query in queries], list(map(_attempt, queries, found))
     asked = [
-        query.series._replace(values=np.where(query.gaps, np.nan, attempt))
-        for query, attempt in zip(queries, attempts)
+        series._replace(values=np.where(np.isnan(series.values), np.nan, attempt))
+        for series, attempt in zip(originals, attempts)
     ]
-    # `to_input` hands float32 back as float32, so that must be checked too.
-    narrow = [row for row, s in enumerate(asked) if s.source is not None and s.source.has_float32]
-    asked += [asked[row]._replace(values=as_float32(asked[row].values)) for row in narrow]
-    outputs = [model.output(asked + originals * recheck)]
+    places = [[row] for row in range(len(asked))]
+    for row, series in enumerate(originals):
+        # `to_input` hands float32 back as float32, so that must be checked too.
+        if series.source is not None and series.source.has_float32:
+            places[row].append(len(asked))
+            asked.append(series._replace(values=as_float32(asked[row].values)))
+    outputs = [setting.model.output(asked + originals * recheck)]
     outputs += [other.output(asked) for other in setting.models[1:]]
     before = outputs[0][len(asked) :] if recheck else np.concatenate([q.output for q in queries])
-    scores = _scores(
-        model, queries, originals + asked[:count], np.concatenate([before, outputs[0][:count]])
-    )
+    pairs = [series for pair in zip(originals, asked) for series in pair]
+    output_pairs = np.stack([before, outputs[0][: len(queries)]], axis=1)
+    scores = _own_scores(setting.model, queries, pairs, output_pairs)
     results = []
-    for row, (query, record, attempt) in enumerate(zip(queries, found, attempts)):
-        part, rows = (
-            query.goal.parts[0],
-            [row] + [count + narrow.index(row) for _ in range(row in narrow)],
-        )
-        met = np.array([each.accepts(out[rows]) for each, out in zip(query.goal.parts, outputs)])
-        query.budget.n_rows += (
-            met.size + recheck + 2 * (scores is not None and model.kind == "labels")
-        )
-        pair = np.array([query.x, attempt])
-        own = part.model.scores(pair) if scores is None and part.model.source else None
-        own = own if scores is None else scores[[row, count + row]]
-        if own is None or len(met) > 1 or part.model.readable is not None:
-            robustness = query.measure(attempt, tuple(sorted({*LEVELS, query.required})))[0]
-        else:
-            robustness = part.margin_of(own[1:])[0] / part.unit
+    for row, query in enumerate(queries):
+        parts, attempt = query.goal.parts, attempts[row]
+        met = np.array([part.accepts(out[places[row]]) for part, out in zip(parts, outputs)])
+        query.budget.n_rows += met.size + recheck
+        robustness, confidence = _firmness(query, attempt, None if scores is None else scores[row])
         verdict = _Verdict(
-            (part.shown(before[[row]])[0], part.shown(outputs[0][[row]])[0]),
+            parts[0].shown(output_pairs[row]),
             met,
-            float(max(robustness, 0.0) if met[:, 0].all() else min(robustness, 0.0)),
-            (np.nan, np.nan) if own is None else record.confidence or part.confidence_of(own),
+            max(robustness, 0.0) if met[:, 0].all() else min(robustness, 0.0),
+            (found[row].confidence or confidence) if parts[0].is_graded else confidence,
         )
-        results.append(_result(setting, method, query, record, attempt, verdict))
+        results.append(_result(setting, method, query, found[row], attempt, verdict))
     return results, before
 
 
-def _scores(
-    model: Model, queries: Sequence[Query], series: list[Series], output: NDArray[Any]
+def _attempt(query: Query, found: SearchResult) -> Floats:
+    return query.x if found.counterfactual is None else found.counterfactual
+
+
+def _own_scores(
+    model: Model, queries: Sequence[Query], pairs: list[Series], outputs: NDArray[Any]
 ) -> Floats | None:
-    """Return the model's own scores for all series, unless it has none or its copy has them."""
+    """Return the model's scores for each original and attempt, unless its copy has them too."""
     views = [query.goal.parts[0].model for query in queries]
-    if model.kind != "labels" and not model.is_multi_label:
-        return views[0].scores_of(output) if views[0].is_graded else None
     is_copied = all(view.readable is not None and view.readable.is_probability for view in views)
-    return model.own_scores(series) if model.is_graded and not is_copied else None
+    if is_copied or not views[0].is_graded:
+        return None
+    if model.kind != "labels" and not model.is_multi_label:
+        scores = views[0].scores_of(np.concatenate(outputs))
+    else:
+        scores = model.own_scores(pairs)
+        for query in queries:
+            query.budget.n_rows += 2
+    return scores.reshape(len(queries), 2, -1)
+
+
+def _firmness(query: Query, attempt: Floats, scores: Floats | None) -> tuple[float, Any]:
+    """Return an attempt's robustness, and the confidence before and after, in the fewest rows."""
+    part, *others = query.goal.parts
+    is_enough = part.is_graded and not others
+    if scores is None and part.is_graded:
+        scores = part.model.scores(np.array([query.x, attempt]))
+    elif part.model.readable is not None:  # Robustness is in the units of the copy.
+        is_enough = False
+    if scores is not None and is_enough:
+        robustness = part.margin_of(scores[1:])[0] / part.unit
+    else:
+        robustness = query.measure(attempt, tuple(sorted({*LEVELS, query.required})))[0]
+    return float(robustness), (np.nan, np.nan) if scores is None else part.confidence_of(scores)
 
 
 def failed(setting: Setting, method: str, request: Request, error: Exception) -> Explanation:
