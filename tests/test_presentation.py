@@ -241,3 +241,17 @@ def test_a_failure_gives_its_reason_and_claims_nothing():
         result = Splice(MODEL, X).explain(X[0], constraints=Constraints(max_change=0))
     assert str(result).splitlines()[1:] == [result.meta["reason"]]
     assert not any("attempt" in text for text in texts(result.plot().figure))
+
+
+def test_values_have_enough_digits_to_show_their_change():
+    explainer = Glacier(lambda batch: 1000.62 + batch[:, 0, 0] - X[0, 0, 0], X, output="values")
+    result = explainer.check(X[0], X[0] + 0.61, output_range=(1001.2, None))
+    assert "from 1000.6 to 1001.2" in str(result)
+
+
+def test_a_headline_claims_no_more_than_was_proved():
+    with pytest.warns(NoCounterfactualWarning):
+        result = PrototypeMIQP(MODEL, X).explain(X[0], constraints=Constraints(max_change=1e-9))
+    assert "exists among the allowed mixes" in str(result)
+    contrary = Glacier(MODEL, X, also_valid_for=[forest(X, 1 - y)])
+    assert "to 0 in every model" in str(contrary.check(X[0], X[2], class_of_interest=0))

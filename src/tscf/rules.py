@@ -51,7 +51,7 @@ class Constraint(ABC):
 class Box(Constraint):
     """Each point stays in an interval, which for a frozen point holds only its own value."""
 
-    name = "the bounds and frozen points"
+    name = "the bounds, the window or the frozen points"
     lower: Floats
     upper: Floats
 

@@ -14,6 +14,7 @@ MARKED_STEP = re.compile(
     r"(?<![a-z])(?:lag|t)[_ ]?[-+]?(\d+)(?:h|min|s|d)?(?![a-z\d:])|\(t\)", re.I
 )
 LAST_NUMBER = re.compile(r"(?<![\d:])(\d+)(?:h|min|s|d)?(?=[)\]]?$)")
+IS_LAG = re.compile(r"lag_?\d|t-\d", re.I)
 # With these for names, the columns are dates: "Jan 2024", "mon_8" or "sales_2024_01".
 CALENDAR = re.compile(
     r"(jan|feb|mar|apr|may|jun|jul|aug|sept?|oct|nov|dec|mon|tue|wed|thu|fri|sat|sun|q[1-4])"
@@ -39,7 +40,10 @@ def grid_of_columns(columns: Any, channels_last: bool) -> tuple[tuple[Any, ...],
         pairs = [pair[::-1] if channels_last else pair for pair in columns]
         times = outer if channels_last else inner
     elif found := _lags(columns):
-        pairs, times = found[0], pd.Index(found[1])
+        pairs, times = (
+            found[0],
+            pd.Index(found[1], name="lag" if any(map(IS_LAG.search, map(str, columns))) else None),
+        )
     else:
         return None
     if len(set(pairs)) < len(pairs):

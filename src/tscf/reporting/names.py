@@ -65,7 +65,8 @@ def span_name(times: Any, start: int, stop: int) -> str:
         before = f"{getattr(times, 'name', None) or 'step' + 's' * (stop - start > 1)} "
     elif isinstance(times[0], datetime) and " " in first:
         last = last.removeprefix(first.split()[0] + " ")
-        after = f" {times[stop - 1]:%Z}".rstrip()
+        zone, after = (f" {times[step]:%Z}".rstrip() for step in (start, stop - 1))
+        first += zone * (zone != after)
     return f"{before}{first}{f' to {last}' * (stop - start > 1)}{after}"
 
 
@@ -79,9 +80,11 @@ def label_text(result: Result, label: Any) -> str:
 
 
 def value_text(result: Result, value: float, output: int = 0) -> str:
-    """Return a value with few digits, but enough to show which side of the range's ends it is."""
+    """Return a value with enough digits to show the change, and its side of the range's ends."""
     low, high = (end[output] for end in result.range_ends)
-    for digits in range(3, 18):
+    before, after = (np.ravel(label)[output] for label in (result.original_label, result.label))
+    ratio = max(abs(before), abs(after)) / abs(after - before) if after != before else 1.0
+    for digits in range(int(np.clip(np.nan_to_num(np.log10(ratio)) + 2.5, 3, 17)), 18):
         shown = float(f"{value:.{digits}g}") if abs(value) < 10**digits else float(np.round(value))
         if (shown < low, shown > high) == (value < low, value > high):
             break

@@ -38,11 +38,14 @@ def headline(result: Result) -> str:
         return f"The series{f', {name},' if name else ''} is already {said}."
     if np.size(result.original_label) > 1 and result.is_range:
         before, target = before.removesuffix(" outputs in range"), "all outputs in range"
-    move = f"from {before} to {target}" + (f" for {name}" if name else "")
+    is_for_others = not result.is_range and result.original_label == result.target
+    move = f"to {target} in every model" if is_for_others else f"from {before} to {target}"
+    move += f" for {name}" if name else ""
+    scope = "within the limits" if result.lower_bound is None else "among the allowed mixes"
     outcome = {
         "optimal": f"Counterfactual {move}, proved closest",
         "found": f"Counterfactual {move}",
-        "infeasible": f"No counterfactual {move} exists within the limits",
+        "infeasible": f"No counterfactual {move} exists {scope}",
         "not_found": f"No counterfactual {move} was found",
     }[result.status]
     return f"{outcome} ({result.method})."
