@@ -273,6 +273,13 @@ def test_an_unchanged_large_integer_comes_back_as_it_was():
     assert (back["stamp"] == 1_700_000_000_000_000_001).all()
 
 
+def test_a_row_of_a_wide_batch_has_one_axis_and_goes_back_as_a_table():
+    table = pd.DataFrame(X[:, 0], IDS, list("abcdefgh"))
+    result = Blend(forest(table, y), table).explain_batch(table[:2])[1]
+    assert result.counterfactual.shape == result.original.shape == (8,)
+    assert result.to_input().index.tolist() == [result.name] == ["pump 1"]
+
+
 def test_one_channel_name_overrides_what_looks_like_lags():
     table = pd.DataFrame(X[:, 0, :4], columns=["am_1", "am_2", "pm_1", "pm_2"])
     result = Blend(forest(table, y), table, channel_names=["load"]).explain(table[:1])

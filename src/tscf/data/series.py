@@ -88,13 +88,19 @@ class SeriesReader:
         width = (
             X.shape[1] if self.columns is not None and len(getattr(X, "shape", ())) == 2 else None
         )
-        if not (is_long(X, width) or (is_pandas(X) and is_nested(X)) or isinstance(X, dict)):
-            self._check_batch(X)
+        is_apart = is_long(X, width) or (is_pandas(X) and is_nested(X)) or isinstance(X, dict)
+        is_wide = not is_apart and (is_pandas(X) or native_frame(X) is not None)
+        if not is_apart:
+            self._check_batch(X, is_wide)
         rows = enumerate(split_rows(X, width))
-        return [self.read(row, f"X[{number}]", label) for number, (label, row) in rows]
+        read = [self.read(row, f"X[{number}]", label) for number, (label, row) in rows]
+        if not is_wide:
+            return read
+        # A row goes back as a table of one row, but as an array it has one axis.
+        return [row._replace(axes=replace(row.axes, shape=row.axes.shape[1:])) for row in read]
 
-    def _check_batch(self, X: Any) -> None:
-        if is_pandas(X) or native_frame(X) is not None:
+    def _check_batch(self, X: Any, is_wide: bool) -> None:
+        if is_wide:
             shape = X.shape
             if len(shape) == 2 and self.columns is None:
                 refuse_long_columns(as_pandas(X), "X")
