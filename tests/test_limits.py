@@ -82,6 +82,14 @@ def test_the_base_class_catches_a_subclass_that_ignores_a_limit(kind):
         )
 
 
+def test_a_whole_number_is_exactly_whole():
+    nearly = X[1].copy()
+    nearly[2] = np.nextafter(X[1, 2], 9)
+    limits = limits_for(X[0], Constraints())
+    assert limits.allows(X[1]) and not limits.allows(nearly)
+    np.testing.assert_array_equal(limits.project(nearly), X[1])
+
+
 def test_a_one_hot_code_only_takes_codes_of_the_data():
     events = np.eye(3)[np.random.default_rng(0).integers(3, size=(30, 6))].swapaxes(1, 2)
     explainer = Blend(forest(events, events[:, 0].sum(axis=1) > 2), events)

@@ -13,7 +13,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 from sklearn.svm import SVC, OneClassSVM
 
-from tscf import Counterfactual, NoCounterfactualWarning
+from tscf import Counterfactual, Glacier, NoCounterfactualWarning, Splice
 
 X, y = bumps()
 LINEAR = LogisticRegression().fit(X, y)
@@ -152,6 +152,18 @@ def test_robustness_counts_from_a_moved_threshold():
     measures = query_of(model, X, X[0]).measure(line)
     np.testing.assert_array_equal(measures > 0, model.predict(line) == 1)
     assert measures[measures > 0].min() < 0.05
+
+
+@pytest.mark.parametrize("Explainer", [Splice, Glacier, Blend])
+def test_a_function_of_labels_needs_only_normal_series(Explainer):
+    def detector(batch):
+        return np.where(np.abs(batch).max(axis=1) > 5, "anomaly", "normal")
+
+    explainer = Explainer(detector, X)
+    result = explainer.explain(X[0] + 9 * (np.arange(12) == 4))
+    assert (result.original_label, result.label) == ("anomaly", "normal")
+    with pytest.raises(ValueError, match="one class"):
+        explainer.explain(X[0])
 
 
 def test_labels_alone_claim_no_confidence():

@@ -11,7 +11,7 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
 from sklearn.neural_network import MLPClassifier
 
-from tscf import Constraints, Counterfactual, NoCounterfactualWarning, SearchResult
+from tscf import Constraints, Counterfactual, Glacier, NoCounterfactualWarning, SearchResult, Splice
 
 X, y = bumps(noise=0.6)
 FOREST, LINEAR = forest(X, y), LogisticRegression().fit(X, y)
@@ -57,6 +57,30 @@ def test_from_labels_alone_the_change_could_be_scaled_back():
     result = Blend(model, X, robustness=0.5).explain(X[0])
     assert model.predict(X[0] + result.change / 1.5) == result.target
     assert result.robustness >= 0.5 > Blend(model, X).explain(X[0]).robustness
+
+
+@pytest.mark.parametrize("Explainer", [Splice, Glacier])
+def test_from_labels_alone_asking_for_too_much_gives_the_firmest_level(Explainer):
+    reached = [
+        Explainer(LINEAR.predict, X, robustness=r).explain(X[0]).robustness for r in (0.5, 9)
+    ]
+    assert 0.5 <= reached[0] <= reached[1] < 9
+
+
+@pytest.mark.parametrize("Explainer", [Splice, Glacier])
+def test_alternatives_are_firm_where_they_can_be(Explainer):
+    series = np.random.default_rng(0).normal(0, 0.3, (60, 2, 30))
+    series[y == 1, 0, 10:20] += 1
+    model = LogisticRegression().fit(series.reshape(60, -1), y)
+    results = Explainer(model, series).explain_k(series[0], 3)
+    assert len(results) > 1 and min(result.robustness for result in results) > 0.49
+
+
+def test_limits_on_rows_and_time_are_said():
+    with pytest.raises(ValueError, match=r"max_model_rows .* at least 40"):
+        Splice(LINEAR.predict, X, max_model_rows=20, also_valid_for=[LINEAR.predict])
+    assert "time_limit" in str(Splice(LINEAR, X, time_limit=1e-9).explain(X[0]))
+    assert "time_limit" not in str(Splice(LINEAR, X, time_limit=None).explain(X[0]))
 
 
 def test_one_model_that_disagrees_makes_an_answer_invalid():

@@ -29,14 +29,20 @@ def find_alternatives(
     first = latest = answer(replace(query, time_share=0.5 if n_attempts else 1.0))
     if not first.valid:
         return first, []
-    found = [first]
+
+    def is_good(result: Explanation) -> bool:
+        return result.valid and (result.is_firm or not first.is_firm)
+
+    found, weaker = [first], []
     unused = np.ones(len(query.prototypes), dtype=bool)
     frozen = np.zeros(query.x.shape, dtype=bool)
     for _ in range(n_attempts if first.change.any() else 0):
-        if latest.valid:
+        if is_good(latest):
             unused &= ~_prototypes_behind(latest, query, unused)
             if latest.pieces or not latest.donors:
                 frozen |= _core(latest.change / scale)
+        elif frozen.any() and first.donors and unused.any():
+            frozen[:] = False  # The model needs these points, so other series must fill them.
         elif frozen.any():
             # Too much is frozen by now: start again from part of one earlier answer.
             earlier = found[query.rng.integers(len(found))].change
@@ -58,8 +64,13 @@ def find_alternatives(
                 time_share=0.5 / n_attempts,
             )
         )
-        if latest.valid and all(_differ(latest, other, scale) for other in found):
+        if is_good(latest) and all(_differ(latest, other, scale) for other in found):
             found.append(latest)
+        elif latest.valid and not is_good(latest):
+            weaker.append(latest)
+    for result in sorted(weaker, key=lambda result: -result.robustness):
+        if len(found) < k and all(_differ(result, other, scale) for other in found):
+            found.append(result)
     return first, _ranked(found)
 
 

@@ -385,8 +385,12 @@ class Counterfactual(FixedSettings, ABC):
             return SearchResult(None, "infeasible", self._meta_without_search(query), reason)
         seconds, rows = self._allowance
         query.budget.restart(
-            Allowance(seconds * query.time_share, rows), verification.closing_rows(query)
+            Allowance(seconds * query.time_share, rows), verification.closing_rows(self._setting)
         )
+        return self._search(query)
+
+    def _search(self, query: Query) -> SearchResult:
+        """Call `search`, and check the form of what it returns."""
         try:
             found = self.search(query)
         except (ValueError, IndexError) as error:

@@ -184,6 +184,8 @@ class SearchResult:
         What a change costs at each point. The cheap stretches are marked in the picture.
     notes : sequence of str
         Sentences to add to the words.
+    robustness : float, optional
+        From labels alone, the level that was settled for, so that the final check tries it.
     """
 
     counterfactual: Floats | None
@@ -199,6 +201,7 @@ class SearchResult:
     pieces: tuple[Piece, ...] = ()
     step_weights: Floats | None = None
     notes: tuple[str, ...] = ()
+    robustness: float | None = None
 
     def __post_init__(self) -> None:
         for name in ("prototypes", "objective", "lower_bound"):

@@ -18,6 +18,7 @@ from tscf.data.labels import find_label
 from tscf.data.reference import Reference
 from tscf.data.series import SeriesReader
 from tscf.models.model import Model
+from tscf.models.predictor import only_one_class
 from tscf.query import Query
 from tscf.result import DataForm
 from tscf.targets import ClassTarget, JointTarget, RangeTarget
@@ -195,6 +196,8 @@ class Setting:
 
     def _runner_up(self, model: Model, x: Floats, label: Any) -> Any:
         others = [number for number, other in enumerate(model.classes) if other != label]
+        if not others:
+            raise only_one_class(model.classes)
         if len(others) > 1:
             scores = model.scores(x[None])[0]
             others = [number for number in others if not scores[number] < scores[others].max()]

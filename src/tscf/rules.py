@@ -123,8 +123,11 @@ class Step(ChannelRule):
         return self.step[:, 0] > 0
 
     def holds(self, values: Floats, channels: Ints) -> Bools:
-        error = np.abs(values - _nearest(values, self.step[channels]))
-        return _rows((error <= 1e-15 * np.abs(values)) | (values == self.x[channels]))
+        step = self.step[channels]
+        # Whole numbers are exact. A multiple of 0.1 has more than one spelling.
+        slack = 1e-15 * np.abs(values) * (step % 1 > 0)
+        error = np.abs(values - _nearest(values, step))
+        return _rows((error <= slack) | (values == self.x[channels]))
 
     def mend(self, lines: Lines) -> Floats:
         _, values, x, lower, upper, step = lines

@@ -182,7 +182,8 @@ class ClassTarget(ModelTarget):
         return self.model.source.probabilities(scores)[:, self.number].clip(0.0, 1.0)
 
     def _difference(self, scores: Floats) -> Floats:
-        own, other = scores[:, self.number], scores[:, self._others].max(axis=1)
+        own = scores[:, self.number]
+        other = scores[:, self._others].max(axis=1) if len(self._others) else 1 - own
         if self.model.saturates:
             own, other = np.log(np.maximum((own, other), 1e-300))
         with np.errstate(invalid="ignore"):

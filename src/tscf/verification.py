@@ -31,9 +31,9 @@ class _Verdict(NamedTuple):
     confidence: Any
 
 
-def closing_rows(query: Query) -> int:
+def closing_rows(setting: Setting) -> int:
     """Return the most rows that `verify` scores for one answer."""
-    return sum(5 + 3 * (1 + len(LEVELS)) * (not part.is_graded) for part in query.goal.parts)
+    return sum(5 + 3 * (1 + len(LEVELS)) * (not model.is_graded) for model in setting.models)
 
 
 def verify(
@@ -69,7 +69,9 @@ def verify(
         parts, attempt = query.goal.parts, attempts[row]
         met = np.array([part.accepts(out[places[row]]) for part, out in zip(parts, outputs)])
         query.budget.n_rows += met.size + recheck
-        robustness, confidence = _firmness(query, attempt, None if scores is None else scores[row])
+        robustness, confidence = _firmness(
+            query, found[row], None if scores is None else scores[row]
+        )
         verdict = _Verdict(
             parts[0].shown(output_pairs[row]),
             met,
@@ -101,9 +103,9 @@ def _own_scores(
     return scores.reshape(len(queries), 2, -1)
 
 
-def _firmness(query: Query, attempt: Floats, scores: Floats | None) -> tuple[float, Any]:
+def _firmness(query: Query, found: SearchResult, scores: Floats | None) -> tuple[float, Any]:
     """Return an attempt's robustness, and the confidence before and after, in the fewest rows."""
-    part, *others = query.goal.parts
+    (part, *others), attempt = query.goal.parts, _attempt(query, found)
     is_enough = part.is_graded and not others
     if scores is None and part.is_graded:
         scores = part.model.scores(np.array([query.x, attempt]))
@@ -112,7 +114,9 @@ def _firmness(query: Query, attempt: Floats, scores: Floats | None) -> tuple[flo
     if scores is not None and is_enough:
         robustness = part.margin_of(scores[1:])[0] / part.unit
     else:
-        robustness = query.measure(attempt, tuple(sorted({*LEVELS, query.required})))[0]
+        robustness = query.measure(
+            attempt, tuple(sorted({*LEVELS, found.robustness or query.required}))
+        )[0]
     return float(robustness), (np.nan, np.nan) if scores is None else part.confidence_of(scores)
 
 

@@ -1,18 +1,22 @@
 """What the explainers for any model share: limits on time and rows, and a margin for float32."""
 
 import math
+from dataclasses import replace
 from typing import Any, Unpack
 
 import numpy as np
 
 from tscf.base import CommonOptions, Counterfactual
 from tscf.data.arrays import Floats, as_float32
-from tscf.query import Query
+from tscf.query import Query, SearchResult
 from tscf.utils.deadline import Allowance
 from tscf.utils.options import check_count, check_number
+from tscf.verification import closing_rows
 
 # Fewer rows than this would all go on checking the answer.
-MIN_MODEL_ROWS = 20
+MIN_MODEL_ROWS, MIN_SEARCH_ROWS = 20, 6
+# From labels alone, a robustness that is out of reach gives way to these. Each costs a search.
+LOWER_LEVELS = (1.0, 0.75, 0.5, 0.25, 0.1)
 # Factors by which a change is stretched, in turn, until rounding cannot undo it.
 STRETCHES = 1 + 4.0 ** np.arange(-7, 1)
 
@@ -43,6 +47,35 @@ class AnytimeExplainer(Counterfactual):
             rows = check_count("max_model_rows", max_model_rows, MIN_MODEL_ROWS)
         self._allowance = Allowance(seconds, rows)
         super().__init__(model, data, robustness=robustness, **options)
+        least = closing_rows(self._setting) + MIN_SEARCH_ROWS * len(self._setting.models)
+        if rows < least:
+            raise ValueError(
+                f"max_model_rows counts the rows of all models, and must be at least {least} for "
+                f"these; got {max_model_rows}."
+            )
+
+    def _search(self, query: Query) -> SearchResult:
+        found = super()._search(query)
+        if query.required and not query.goal.is_graded:
+            found = self._firmest_from_labels(query, found)
+        if query.budget.remaining <= query.budget.pace and not query.whole:
+            found = replace(found, notes=(*found.notes, "The search stopped at its time_limit."))
+        return found
+
+    def _firmest_from_labels(self, query: Query, found: SearchResult) -> SearchResult:
+        """Ask for less until that is met. Labels do not show how near a miss came."""
+        asked, latest = query, found
+        for level in [level for level in LOWER_LEVELS if level < query.required] + [0.0]:
+            if latest.counterfactual is None or query.budget.affordable < 2 * MIN_SEARCH_ROWS:
+                break
+            reached = asked.measure(latest.counterfactual)[0]
+            if reached >= asked.required:
+                return replace(latest, robustness=asked.required)
+            if reached <= 0 or not level:
+                break
+            asked = replace(query, required=level, rng=np.random.default_rng(self._setting.seed))
+            latest = super()._search(asked)
+        return found
 
 
 def stretch_for_float32(query: Query, series: Floats) -> tuple[Floats, float]:

@@ -71,11 +71,9 @@ class Predictor:
             is_all = size == len(reference.given)
             order = np.arange(size) if is_all else sample_order(reference.y, len(reference.given))
             self._read_output(reference, output, order, size)
-        if self.kind != "values" and len(self.classes) < 2:
-            raise ValueError(
-                f"model knows only one class, {self.classes}, so there is no other to aim for. "
-                "If it has more, give labels that include them, as data=(X, y)."
-            )
+        # A function may have more labels than the data shows, as a detector on normal series does.
+        if len(self.classes) == 1 and declared.has_classes(model):
+            raise only_one_class(self.classes)
         if self.classes and len(np.squeeze(to_array(self.pick(returned))).shape) > 2:
             raise ValueError(
                 "model returns a table for each series, which cannot be class scores. Check how "
@@ -175,6 +173,14 @@ class Predictor:
             output = np.concatenate([output, more])
         ranks = np.argsort(order[: len(output)])
         self.rows, self.reference_output = order[ranks], output[ranks]
+
+
+def only_one_class(classes: list[Any]) -> ValueError:
+    """Return the error for a model that gives nothing else to aim for."""
+    return ValueError(
+        f"model knows only one class, {classes}, so there is no other to aim for. If it has more, "
+        "give labels that include them, as data=(X, y)."
+    )
 
 
 def _entry_point(model: Any) -> Callable[[Any], Any]:
