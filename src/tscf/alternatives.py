@@ -37,8 +37,9 @@ def find_alternatives(
     unused = np.ones(len(query.prototypes), dtype=bool)
     frozen = np.zeros(query.x.shape, dtype=bool)
     for _ in range(n_attempts if first.change.any() else 0):
-        if is_good(latest):
+        if latest.valid:
             unused &= ~_prototypes_behind(latest, query, unused)
+        if is_good(latest):
             if latest.pieces or not latest.donors:
                 frozen |= _core(latest.change / scale)
         elif frozen.any() and first.donors and unused.any():
