@@ -6,12 +6,20 @@ import numpy as np
 import pytest
 from made_up import Blend, assert_flips, bumps, every_explainer, forest
 from scipy.special import logit
-from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
+from sklearn.ensemble import AdaBoostRegressor, RandomForestClassifier, RandomForestRegressor
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
 from sklearn.neural_network import MLPClassifier
 
-from tscf import Constraints, Counterfactual, Glacier, NoCounterfactualWarning, SearchResult, Splice
+from tscf import (
+    Constraints,
+    Counterfactual,
+    Glacier,
+    NoCounterfactualWarning,
+    PrototypeMIQP,
+    SearchResult,
+    Splice,
+)
 
 X, y = bumps(noise=0.6)
 FOREST, LINEAR = forest(X, y), LogisticRegression().fit(X, y)
@@ -215,3 +223,10 @@ def test_a_regressor_is_brought_into_a_range(Explainer, model, wanted):
     assert result.valid and (wanted[0] or 0) <= after <= (wanted[1] or 999)
     assert (result.original_label, result.label) == pytest.approx((before, after))
     assert result.target == wanted and result.change.any() and np.isnan(result.confidence)
+
+
+def test_adaboost_whose_only_tree_has_no_weight_is_proved():
+    model = AdaBoostRegressor(n_estimators=1, random_state=0).fit(X, LIFE)
+    model.estimator_weights_[:] = 0
+    result = PrototypeMIQP(model, X).explain(X[LIFE.argmin()], output_range=(80, None))
+    assert result.status == "optimal" and model.predict([result.counterfactual]) >= 80

@@ -48,6 +48,8 @@ def read_adaboost_regressor(model: Any) -> ParsedModel:
     """Read AdaBoost.R2, which predicts the weighted median of its trees."""
     trees = [_tree(member, _values(member)) for member in _tree_members(model)]
     weights = model.estimator_weights_[: len(trees)]
+    # A first tree that is no better than chance is kept with no weight, and decides alone.
+    weights = weights if weights.any() else np.ones(len(trees))
     return _scored(model, trees, casts_to_float32=True, median_weights=weights)
 
 
