@@ -34,8 +34,8 @@ from tscf.utils.progress import progress
 
 # Gaps below this are lost in the solvers' tolerances and in the move off a cell's edge.
 MIN_GAP = 1e-4
-# With this long a time limit, a second of compiling can wait for a call that needs it.
-AMPLE_SECONDS = 5.0
+# With this long a time limit, up to three seconds of compiling can wait for a call that needs it.
+AMPLE_SECONDS = 10.0
 # Kept from each threshold by `to_pyomo`, in units of the nearest prototype's distance.
 PYOMO_CLEARANCE = 1e-5
 

@@ -57,6 +57,11 @@ def search_several(
     if problem.n_channels > 1 and not is_linear and is_open():
         search = ChannelSearch(problem, promising_assignments(problem, best, deadline), best)
         outcome = Outcome(search.run(ASSIGNMENTS_WORK, deadline).best)
+    has_sets = problem.n_channels > 1 and problem.counts_channels and not (is_linear or is_warped)
+    bounded_at = np.nan
+    if has_sets and problem.max_prototypes == 2 and is_open():  # This mostly ends in a proof.
+        outcome = outcome.join(bound_trees(problem, outcome.best, gap, SECTORS_A_SET, deadline))
+        bounded_at = outcome.best.cost
     if has_pairs and is_open():
         work = FIRST_PAIRS_WORK if problem.max_prototypes <= FEW_PROTOTYPES else START_PAIRS_WORK
         pairs = search_pairs(problem, outcome.best, gap, work, deadline)
@@ -66,7 +71,7 @@ def search_several(
     )
     if is_open() and (not is_convex or outcome.best.cost == np.inf):
         outcome = outcome.join(Outcome(anneal(problem, outcome.best, seed, deadline)))
-    if len(problem.forest.bias) and not is_warped and is_open():
+    if len(problem.forest.bias) and not is_warped and outcome.best.cost != bounded_at and is_open():
         outcome = outcome.join(bound_trees(problem, outcome.best, gap, SECTORS_A_SET, deadline))
     if pairs_prove and is_open():  # Annealing has given it a lower cost to beat.
         outcome = outcome.join(search_pairs(problem, outcome.best, gap, PAIRS_WORK, deadline))

@@ -30,7 +30,7 @@ def warm_up(
 ) -> None:
     """Run each search that such a problem can reach, on a toy one.
 
-    Unless the time limit `is_hurried`, two small kernels that few calls need wait for those calls.
+    Unless the time limit `is_hurried`, kernels that many calls never need wait for one that does.
     """
     ones, forever = np.ones(2 * n_channels), Deadline(np.inf)
     splits = np.array([0, LEAF, LEAF]), np.array([0.5, 0, 0]), np.array([[1, 2]] * 3)
@@ -49,7 +49,7 @@ def warm_up(
         descend(ChannelSearch(problem, np.zeros((1, n_channels), int), best), forever)
     if n_channels > 1 and has_trees and is_linear:
         cheapest_rays(problem, np.arange(1), np.inf, 1.0)
-    if max_prototypes > 1 or (n_channels > 1 and has_trees and is_linear):
+    if max_prototypes > 2 - is_hurried or (n_channels > 1 and has_trees and is_linear):
         anneal(problem, best, 0, forever)
     if max_prototypes > 1:
         if n_channels == 1:
