@@ -7,7 +7,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import FixedThresholdClassifier
 from sklearn.neighbors import KNeighborsClassifier
 
-from tscf import Constraints, Glacier
+from tscf import Constraints, Glacier, NoCounterfactualWarning
 from tscf.explainers.glacier import restarts
 
 X, y = bumps(100, length=40, noise=1.0)
@@ -76,3 +76,12 @@ def test_a_moved_threshold_is_the_boundary(linear):
     result = Glacier(model, data[:2] * [[1], [1.3]], tau=0.1).explain(data[0])
     assert_flips(model, result)
     assert result.meta["converged"] and 0.1 <= result.confidence < 0.13
+
+
+def test_a_failure_names_what_to_change():
+    model, limits = LogisticRegression().fit(X, y), Constraints(max_change=1e-3)
+    for options, cause in (({}, "range.$"), ({"max_model_rows": 30}, "max_model_rows")):
+        with pytest.warns(NoCounterfactualWarning, match=cause):
+            Glacier(model, X, constraints=limits, **options).explain(X[0])
+    with pytest.warns(NoCounterfactualWarning, match="No reference series"):
+        Glacier(model, X[model.predict(X) == 0], constraints=limits).explain(X[0])

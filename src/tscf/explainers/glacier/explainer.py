@@ -13,14 +13,14 @@ from tscf.data.gaps import resample
 from tscf.explainers.anytime import AnytimeExplainer, stretch_for_float32
 from tscf.explainers.glacier import weights
 from tscf.explainers.glacier.probe_basis import ProbeBasis, probe_width
-from tscf.explainers.glacier.search import Options, Search
+from tscf.explainers.glacier.search import SMALL_BUDGET, Options, Search
 from tscf.explainers.glacier.segments import number_segments, segment_edges
 from tscf.explainers.glacier.spaces import Autoencoder, LatentSpace, PointSpace, Space, shared_units
 from tscf.explainers.glacier.tau import probability, with_tau
 from tscf.explanation import Explanation
 from tscf.models.batching import call_in_chunks
 from tscf.query import Query, SearchResult
-from tscf.questions import Request
+from tscf.questions import Request, no_prototypes
 from tscf.utils.options import check_choice, check_count, check_limit, check_number
 
 WEIGHT_TYPES = ("uniform", "local", "global", "unconstrained")
@@ -190,16 +190,21 @@ class Glacier(AnytimeExplainer):
             confidence = before, after
         meta = self._meta(query, step_weights, search.n_iterations)
         meta["n_model_rows"] = query.budget.n_rows - rows_before
-        reason = (
-            "Neither the descent nor any reference series reached it within the constraints. "
-            "Loosen them (by default, values stay in the data's range), add reference series that "
-            f"reach it{', or drop the autoencoder' if self._coder else ''}."
-        )
-        if not search.objective.affordable:
-            reason = "The search ran out of time_limit or max_model_rows. Raise them."
+        reason = self._reason(query)
         return SearchResult(
             series, "found", meta, reason, confidence, step_weights=step_weights, notes=notes
         )
+
+    def _reason(self, query: Query) -> str:
+        """Return what to say if the answer turns out not to be valid."""
+        advice = "Loosen the constraints; by default, values stay in the data's range."
+        if not len(query.prototypes):
+            advice = f"{no_prototypes(query)} {advice}"
+        if query.budget.affordable < SMALL_BUDGET:
+            advice += " Little of time_limit or max_model_rows was left, so raise them."
+        if self._coder is not None:
+            advice += " The autoencoder narrows the search too."
+        return f"Neither the descent nor any restart reached the target. {advice}"
 
     def _aim(self, query: Query, tau: float | None) -> Query:
         if tau is None:
