@@ -11,7 +11,7 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.svm import SVC
 
-from tscf import Constraints, Glacier
+from tscf import Constraints, Glacier, NoCounterfactualWarning
 from tscf.data.changes import stretches as runs_of
 from tscf.explainers.glacier import search, splits, stretches
 from tscf.utils import deadline
@@ -191,7 +191,9 @@ def test_one_channel_in_many_is_found():
 
 @pytest.mark.parametrize("kind", MODELS)
 @pytest.mark.parametrize(
-    "options", [{}, {"tau": 0.5, "stretch_penalty": 0}, {"weight_type": "local"}], ids=str
+    "options",
+    [{}, {"tau": 0.5, "stretch_penalty": 0}, {"weight_type": "local"}, {"temperature": 2}],
+    ids=str,
 )
 @pytest.mark.parametrize("most", [20, 100])
 def test_max_model_rows_is_kept_and_the_answer_is_valid(kind, options, most):
@@ -296,3 +298,12 @@ def test_weights_follow_a_shorter_series():
     for weight_type in ("global", "local", "uniform"):
         result = Glacier(early_level, data, weight_type=weight_type).explain(data[5])
         assert result.valid and result.meta["step_weights"].shape == data[5].shape
+
+
+def test_x_is_never_its_own_answer_where_batches_round_differently():
+    def logit(batch):
+        return batch[:, 0] - 2.5 + 1e-15 * (np.arange(len(batch)) < len(batch) - 1)
+
+    data, limits = np.array([[0.0, 0], [1, 2], [3, 0], [4, 0]]), Constraints(editable=[False, True])
+    with pytest.warns(NoCounterfactualWarning):
+        assert not Glacier(logit, data).explain(data[0], constraints=limits).valid

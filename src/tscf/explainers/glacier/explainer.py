@@ -173,6 +173,9 @@ class Glacier(AnytimeExplainer):
         step_weights = self._step_weights(query, prototypes)
         aim, space = self._aim(query, self.tau), self._space(query, step_weights)
         search = Search(aim, space, self._options, prototypes, partial(self._directions, aim))
+        # The two probabilities at a given temperature are counted ahead, so that they fit.
+        ahead = 2 * (self.temperature is not None)
+        query.budget.n_rows += ahead
         search.reach_goal()
         notes = () if search.objective.is_met else self._lower_goal(query, search)
         series = search.best_series()
@@ -185,7 +188,8 @@ class Glacier(AnytimeExplainer):
                 f"The model gives labels only, so a probability of {self.tau:g} is not shown.",
             )
         confidence = None
-        if self.temperature is not None:
+        if ahead:
+            query.budget.n_rows -= ahead
             before, after = probability(query, np.array([query.x, series]), self.temperature)
             confidence = before, after
         meta = self._meta(query, step_weights, search.n_iterations)
@@ -216,7 +220,7 @@ class Glacier(AnytimeExplainer):
     def _lower_goal(self, query: Query, search: Search) -> tuple[str, ...]:
         """Ask for no more than has been reached, if that is valid. Return a note for the words."""
         best = search.objective.best
-        if best.measure > 0:
+        if best.measure > 0 and best.measure > search.objective.at_x:
             search.objective.accept(best)
         elif self.tau and query.goal.is_graded and search.objective.affordable > 2:
             reached = probability(query, best.series[None], self.temperature)[0] - 1e-4

@@ -106,6 +106,8 @@ class Objective:
 
     def consider(self, positions: Floats, series: Floats, measures: Floats) -> None:
         """Make the best of some measured and allowed candidates the incumbent, if it is better."""
+        # x itself is no candidate, though rounding may put it a hair above its own measure.
+        measures = np.where(positions.any(axis=1), measures, -np.inf)
         rows = np.flatnonzero(measures >= self.required)
         if len(rows):
             costs = self.space.cost(positions[rows])
