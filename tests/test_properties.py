@@ -285,6 +285,8 @@ def check_prototype_case(seed):
         assert "solver_error" not in result.meta and bound <= min(brute, objective)
         assert result.status != "optimal" or bound >= objective * (1 - 1e-3)
         if result.valid:
+            holds = accepted(case, result.counterfactual[None].astype("f4"), result.target)[0]
+            assert holds or "float64" in str(result)
             weights, rows = result.meta["weights"], result.meta["prototypes"]
             assert len(rows) <= (options["max_prototypes"] or 99)
             assert weights.min() >= 0 and weights.sum(axis=0).max() <= 1 + 1e-9
@@ -299,6 +301,7 @@ def check_prototype_case(seed):
 
 
 @given(st.integers(0, 2**32))
+@example(23206)  # On the boundary of a model that cannot be read.
 @example(5460)  # A range that only an outlier reaches.
 @example(6065)  # A linear tie that predict settles differently in a batch.
 def test_prototype_claims_survive_brute_force(seed):

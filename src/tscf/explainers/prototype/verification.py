@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tscf.data.arrays import Bools, Floats
+from tscf.data.arrays import Bools, Floats, as_float32
 from tscf.explainers.prototype.build_problem import build_grid, build_requirements
 from tscf.explainers.prototype.problem import Mix, Problem
 from tscf.query import Query
@@ -49,7 +49,10 @@ class Verifier:
         return bool(query.constraints.allows(answer))
 
     def ask_all(self, batch: Floats) -> Bools:
-        """Tell for each series whether it is allowed, and every model accepts it."""
-        valid = self._query.is_valid(self.grid.round(batch))
+        """Tell for each series whether it is allowed, and every model accepts it in float32 too."""
+        query, answers = self._query, self.grid.round(batch)
+        valid = query.is_valid(answers)
+        if valid.any():
+            valid[valid] = query.goal.is_met(as_float32(answers[valid]).reshape(-1, *query.x.shape))
         valid[valid] = [self.accepts(series, in_float32=True) for series in batch[valid]]
         return valid
