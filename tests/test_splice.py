@@ -311,6 +311,14 @@ def test_limits_on_counts_are_planned_for_and_leave_no_seam():
         assert_no_seam(result)
 
 
+def test_a_derived_channel_is_planned_for_in_the_count_of_points():
+    X, _ = waves()
+    rules = Constraints(max_points=30, derive={1: lambda series: 0.01 * series[2]})
+    for result in Splice(fitted("linear"), X, robustness=5, constraints=rules).explain_batch(X[:4]):
+        assert_flips(fitted("linear"), result)
+        assert_no_seam(result)
+
+
 def test_gaps_and_ends_of_donors_are_never_copied():
     X, y = waves()
     rng = np.random.default_rng(0)

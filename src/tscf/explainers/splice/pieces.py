@@ -21,7 +21,7 @@ from tscf.data.arrays import Bools, Floats, Ints
 from tscf.explainers.splice.oddness import prices
 from tscf.explainers.splice.surrogate import stump_evidence, stump_table, two_groups
 from tscf.query import Query
-from tscf.rules import Linked
+from tscf.rules import Derived, Linked
 from tscf.utils.jit import kernel, subroutine
 
 # Higher powers buy fewer points and fewer pieces with a longer change.
@@ -39,7 +39,8 @@ PIECE = np.dtype(
 _FIELDS = "x", "lower", "upper", "price", "slope", "centre", "width", "is_open", "is_jump"
 POINT = np.dtype([(name, "f8") for name in _FIELDS])
 # `linked` is the next channel of a group, or -1. A code, such as one-hot, is copied, not blended.
-CHANNEL = np.dtype([("linked", "i8"), ("leader", "i8"), ("is_code", "i8")])
+# `count` is how many channels move when this one does, derived ones included.
+CHANNEL = np.dtype([(name, "i8") for name in ("linked", "leader", "is_code", "count")])
 # What describes a piece: the cost's three sums, the surrogate's two, and its peak weight.
 SQUARES, POINTS, COUNT, STUMPS, LINEAR, PEAK = range(6)
 SIZES, TERMS = slice(SQUARES, STUMPS), slice(STUMPS, PEAK)
@@ -67,7 +68,10 @@ def gather(query: Query, chosen: Ints) -> Material:
     points["slope"], points["centre"], points["width"], stumps = stump_table(query, *groups)
     points["price"] = prices(x, np.concatenate([groups[0], groups[1][:-1]]), query.scale)
     channels["linked"], channels["leader"] = -1, range(len(x))
-    linked = limits.find(Linked)
+    channels["count"], derived, linked = 1, limits.find(Derived), limits.find(Linked)
+    for c in range(len(x)) if derived and (limits.max_points or limits.max_stretches) else ():
+        moved = np.where(np.arange(len(x))[:, None] == c, query.prototypes[chosen[:1]], x)
+        channels["count"][c] = max((derived.project(moved) != x).any(axis=2).sum(), 1)
     for group, codes in zip(linked.groups, linked.codes) if linked else ():
         channels["linked"][group[:-1]], channels["leader"][group] = group[1:], group[0]
         channels["is_code"][group] = codes is not None
@@ -157,7 +161,7 @@ def apply(piece: Any, material: Material, out: Floats, sums: Floats) -> None:
             squares += point.price * (value - point.x) ** 2
             evidence += stump_evidence(stumps, c, t, value - point.centre, point.width)
             linear, peak = linear + point.slope * (value - point.x), max(peak, share)
-        count, c = count + 1, channels[c].linked
+        count, c = count + channels[c].count, channels[c].linked
     sums[SQUARES], sums[POINTS], sums[COUNT] = squares, count * (stop - start), count
     sums[STUMPS], sums[LINEAR], sums[PEAK] = evidence, linear, peak
 
