@@ -103,6 +103,14 @@ def test_answers_are_small_and_on_the_cause(kind):
     assert n_points(answers(kind, 0.0)) < n_points(results) < 30
 
 
+def test_spare_pieces_are_taken_out_even_if_no_round_of_edits_did(monkeypatch):
+    monkeypatch.setattr("tscf.explainers.splice.search.Search._round", lambda *_: False)
+    X = np.random.default_rng(0).normal(0, 0.1, (20, 12, 10))
+    X[1::2] += 1
+    explainer = Splice(lambda B: B[:, [2, 5, 9]].mean(axis=2).min(axis=1) - 0.5, X, output="logits")
+    assert [piece.channel for piece in explainer.explain(X[0]).pieces] == [2, 5, 9]
+
+
 def test_the_weights_are_scaled_down_to_what_is_asked():
     assert all(0.5 <= result.robustness < 0.52 for result in answers("linear"))
 
@@ -128,9 +136,9 @@ def test_more_robustness_gives_more_and_out_of_reach_gives_the_firmest(kind):
     rules = Constraints(window=(30, 50))
     reached = [
         Splice(fitted(kind), (X, y), robustness=asked, constraints=rules).explain(X[0]).robustness
-        for asked in (0, 0.2, 0.4, 50)
+        for asked in (0, 0.2, 0.4, 3, 50)
     ]
-    assert 0 < reached[0] < reached[1] < reached[2] < reached[3] < 50
+    assert 0 < reached[0] < reached[1] < reached[2] < reached[3] == reached[4] < 3
     copies = np.repeat(X[:1], 40, axis=0)
     copies[:, :, 30:50] += np.hanning(22)[1:-1] * (X[y == 1] - X[0])[:, :, 30:50]
     assert reached[3] >= max(robustness_of(kind, copy, 1) for copy in copies)
@@ -258,15 +266,15 @@ def test_where_a_direction_breaks_a_piece_up_no_run_is_to_spare():
     rng = np.random.default_rng(0)
     y = np.arange(60) % 2
     X = rng.normal(0, 0.5, (60, 1, 40)) + 0.4 * y[:, None, None]
-    model = LogisticRegression().fit(flat(X), y)
+    model = forest(X, y, 30)
     explainer, n_split = Splice(model, X, robustness=0, constraints=Constraints(direction=1)), 0
-    for result in explainer.explain_batch(X[:40:2]):
+    for result in explainer.explain_batch(X[model.predict(flat(X)) == 0][:20]):
         runs = np.flatnonzero(np.diff(result.change[0] != 0, prepend=0, append=0)).reshape(-1, 2)
         n_split += len(runs) > len(result.pieces)
         for start, stop in runs:
             undone = result.counterfactual.copy()
             undone[0, start:stop] = result.original[0, start:stop]
-            assert model.predict(undone)[0] == 0
+            assert model.predict_proba(undone)[0, 1] <= 0.5
     assert n_split > 3
 
 
