@@ -130,7 +130,11 @@ def test_a_valid_answer_is_valid_as_returned(seed, Explainer, held, output, flaw
     with warnings.catch_warnings(action="ignore", category=NoCounterfactualWarning):
         wanted["constraints"] = Constraints(**rules)
         results = explainer.explain_k(x, k, **wanted) if k > 1 else [explainer.explain(x, **wanted)]
-    assert kinds or (results and results[0].valid) or Explainer is Blend
+    if not (kinds or Explainer is Blend or (results and results[0].valid)):
+        # With nothing ruled out, only a target that no reference series has may be missed.
+        with warnings.catch_warnings(action="ignore", category=NoCounterfactualWarning):
+            missed = explainer.explain(x, **wanted).target
+        assert Explainer is Splice and missed not in [verdict(row[None]) for row in model(data)]
     original = without_padding(read(as_batch(x))[0])
     for result in results:
         back = result.to_input()

@@ -371,3 +371,13 @@ def test_an_anomaly_is_repaired_where_it_is(anomaly):
         assert result.valid and after < before
         shares.append(np.abs(result.change[0, where]).sum() / np.abs(result.change).sum())
     assert np.mean(shares) > 0.8
+
+
+def test_a_total_that_the_pieces_cannot_keep_is_kept_by_an_offset():
+    labels, series = np.arange(60) % 2, np.random.default_rng(0).normal(0, 0.1, (60, 30))
+    series[labels == 1, 10:20] += 1
+    model = LogisticRegression().fit(series, labels)
+    rules = Constraints(keep_total=True, lower=-1)
+    result = Splice(model, series).explain(series[0], constraints=rules)
+    assert model.predict([result.counterfactual]) == 1 and abs(result.change.sum()) < 1e-9
+    assert "offset" in str(result)

@@ -8,6 +8,7 @@ from tscf.data.arrays import Bools, Floats
 from tscf.explainers.splice.pieces import PIECE, SIZES, Material, Records, blend, log_cost
 from tscf.models.batching import chunks
 from tscf.query import Query
+from tscf.rules import KeepTotal
 from tscf.targets import BARELY
 
 
@@ -35,7 +36,8 @@ class Scored(NamedTuple):
 class Scorer:
     """`best` is the cheapest candidate that reaches `goal` or else the firmest; `series` is its."""
 
-    def __init__(self, query: Query, material: Material) -> None:
+    def __init__(self, query: Query, material: Material, offsets: bool = False) -> None:
+        self._totals = query.constraints.find(KeepTotal) if offsets else None
         self.query, self.material, self.goal = query, material, max(query.required, BARELY)
         self.best, self.series = Candidate(np.zeros(0, PIECE), -np.inf, np.inf), query.x
         # From labels alone, a series is also tried three times scaled back.
@@ -69,6 +71,10 @@ class Scorer:
             if not len(part):
                 break
             batch, sums = blend(pieces, part, self.material)
+            if self._totals is not None:  # The whole channel makes up for what the pieces add.
+                shares = limits.editable / np.maximum(limits.editable.sum(axis=1), 1)[:, None]
+                excess = (batch - self.query.x).sum(axis=2, keepdims=True)
+                batch = batch - excess * shares * self._totals.channels[:, None]
             batch = batch if limits.is_box else limits.project(batch)
             squares, points, count = (part @ sums[:, SIZES]).T
             reached, cost = self.query.measure(batch), log_cost(squares, points, count)

@@ -15,6 +15,7 @@ from tscf.explainers.splice.surrogate import distances
 from tscf.query import Query, SearchResult
 from tscf.questions import no_prototypes
 from tscf.result import Piece
+from tscf.rules import KeepTotal
 from tscf.targets import BARELY
 
 # More donors offer better fits, but each is tried less often.
@@ -80,6 +81,10 @@ class Splice(AnytimeExplainer):
             # The limits may rule out the nearest donors, so all are ranked by what is left of them.
             chosen = _choose_donors(query, _allowed_robustness(query, found.affordable // 2))
             found = max(found, _search(query, chosen), key=_firmness)
+        if not found.is_valid and found.affordable and query.constraints.find(KeepTotal):
+            offset = _search(query, chosen, offsets=True)
+            if offset.is_valid:
+                found, notes = offset, ["To keep the total, the whole channel is offset too."]
         # An alternative is not worth a seam.
         if not found.is_valid and found.affordable and query.whole is None:
             abrupt = _search(query, chosen, is_tapered=False)
@@ -122,10 +127,10 @@ def _allowed_robustness(query: Query, most: int) -> Floats:
     return robustness
 
 
-def _search(query: Query, chosen: Ints, is_tapered: bool = True) -> Scorer:
+def _search(query: Query, chosen: Ints, is_tapered: bool = True, offsets: bool = False) -> Scorer:
     material = gather(query, chosen)
     material.tapers[...] *= 1.0 if is_tapered else np.inf
-    return Search(query, material, query.prototypes[chosen[0]]).run()
+    return Search(query, material, query.prototypes[chosen[0]], offsets).run()
 
 
 def _firmness(found: Scorer) -> float:

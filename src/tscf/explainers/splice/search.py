@@ -54,11 +54,14 @@ CUTS = np.array([16, 35, 6, 25, 50, 10, 3, 20, 42, 13, 65]) / 100
 
 
 class Search:
-    """One search. `nearest` is the first donor, on the steps of x."""
+    """One search. `nearest` is the first donor, on the steps of x.
 
-    def __init__(self, query: Query, material: Material, nearest: Floats) -> None:
+    With `offsets`, a total is kept by moving its whole channel, and not only the pieces.
+    """
+
+    def __init__(self, query: Query, material: Material, nearest: Floats, offsets: bool) -> None:
         self.query, self.material, self.fit = query, material, Fit()
-        self.scorer, self.wholes = Scorer(query, material), whole_donors(material, 2)
+        self.scorer, self.wholes = Scorer(query, material, offsets), whole_donors(material, 2)
         first = self.scorer.score(self.wholes, self.wholes["donor"] == [[0], [-1]]).robustness
         self.at_x = first[1] if len(first) > 1 else -1.0
         self.present, self.aim = Candidate(self.wholes[:0], self.at_x, np.inf), self._next_aim()
