@@ -27,7 +27,7 @@ def render(page):
     def run(example):
         with contextlib.redirect_stdout(io.StringIO()) as printed:
             exec(example["code"], names)
-        if example["picture"]:
+        if example["picture"] and plt.get_fignums():
             plt.savefig(page.parent / example["path"], dpi=80)
         plt.close("all")
         output = f"\n```text\n{printed.getvalue()}```\n" if example["output"] else ""
