@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tscf import rules
+from tscf import constraint_kinds as kinds
+from tscf.constraint_set import Limits
 from tscf.data.arrays import Bools, Floats, read_only
 from tscf.data.axes import Axes, Series
 from tscf.data.containers import as_pandas
 from tscf.data.reference import Reference
 from tscf.data.windows import in_window, is_window, window_error
-from tscf.limits import Limits
 from tscf.utils.options import check_limit
 
 Values = ArrayLike | Mapping[Any, ArrayLike] | None
@@ -157,8 +157,8 @@ class Constraints:
             .all(axis=0)
             .any()
         ):
-            kept.insert(1 + bool(step.any()), rules.NoPadding(x, pad))
-        kept += [rules.Derived(x, axes.channels, derived, ~missing)] if derived else []
+            kept.insert(1 + bool(step.any()), kinds.NoPadding(x, pad))
+        kept += [kinds.Derived(x, axes.channels, derived, ~missing)] if derived else []
         return Limits(
             x,
             read_only(np.where(editable, box.lower, x) if derived else box.lower),
@@ -167,7 +167,7 @@ class Constraints:
             step,
             reference.scale,
             tuple(kept),
-            rules.Step(x, inferred) if inferred.any() else None,
+            kinds.Step(x, inferred) if inferred.any() else None,
         )
 
     def _check_positions(self, series: Series) -> None:
@@ -184,7 +184,7 @@ class Constraints:
 
     def _box(
         self, x: Floats, axes: Axes, editable: Bools, missing: Bools, reference: Reference
-    ) -> rules.Box:
+    ) -> kinds.Box:
         present = np.where(missing, reference.range[0], x) if missing.any() else x
         least = np.minimum(reference.range[0], present.min(axis=1, keepdims=True))
         most = np.maximum(reference.range[1], present.max(axis=1, keepdims=True))
@@ -199,7 +199,7 @@ class Constraints:
         if self.direction is not None:
             direction = self._spread("direction", axes, 0)
             lower, upper = np.where(direction > 0, x, lower), np.where(direction < 0, x, upper)
-        return rules.Box(x, np.where(editable, lower, x), np.where(editable, upper, x))
+        return kinds.Box(x, np.where(editable, lower, x), np.where(editable, upper, x))
 
     def _editable(self, axes: Axes, any_length: bool) -> Bools:
         editable = np.ones(axes.grid, dtype=bool)
@@ -215,28 +215,28 @@ class Constraints:
 
     def _further_rules(
         self, x: Floats, axes: Axes, missing: Bools, reference: Reference, step: Floats
-    ) -> Iterator[rules.Constraint]:
+    ) -> Iterator[kinds.Constraint]:
         """Yield the rules beyond the box. Each later one disturbs the earlier ones least."""
         if step.any():
-            yield rules.Step(x, step)
+            yield kinds.Step(x, step)
         if self.linked_channels:
             yield self._linked(x, axes, reference, step)
-        for kind in (rules.MaxChannels, rules.MaxStretches, rules.MaxPoints):
+        for kind in (kinds.MaxChannels, kinds.MaxStretches, kinds.MaxPoints):
             if (most := getattr(self, kind.name)) is not None:
                 yield kind(x, most)
         total = None
         if self.keep_total:
             channels = self.keep_total if isinstance(self.keep_total, tuple) else axes.channels
             numbers = [axes.channel_number(channel, "keep_total") for channel in channels]
-            yield (total := rules.KeepTotal(x, np.isin(np.arange(len(x)), numbers)))
+            yield (total := kinds.KeepTotal(x, np.isin(np.arange(len(x)), numbers)))
         if self.max_rate is not None:
             rate = axes.per_channel(self.max_rate, "max_rate", np.inf)[:, None]
             beside_gap = missing[:, 1:] | missing[:, :-1]
-            yield rules.MaxRate(x, np.where(beside_gap, np.inf, np.maximum(rate, abs(np.diff(x)))))
+            yield kinds.MaxRate(x, np.where(beside_gap, np.inf, np.maximum(rate, abs(np.diff(x)))))
             if total is not None:
                 yield replace(total, n_shifts=0)
 
-    def _linked(self, x: Floats, axes: Axes, reference: Reference, step: Floats) -> rules.Linked:
+    def _linked(self, x: Floats, axes: Axes, reference: Reference, step: Floats) -> kinds.Linked:
         groups = tuple(
             np.array([axes.channel_number(channel, "linked_channels") for channel in group], int)
             for group in self.linked_channels
@@ -253,7 +253,7 @@ class Constraints:
             for channel in () if is_code else group:
                 values, counts = np.unique(reference.observed[:, channel], return_counts=True)
                 shared[channel] = np.isin(x[channel], values[counts > 1])  # x may be in the data.
-        return rules.Linked(x, groups, tuple(codes), shared)
+        return kinds.Linked(x, groups, tuple(codes), shared)
 
     def _spread(self, name: str, axes: Axes, default: Any) -> Floats:
         values = getattr(self, name)

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tscf.constraint_set import Limits
 from tscf.data.arrays import Bools, Floats, Ints, read_only
 from tscf.data.axes import Axes, Series
-from tscf.limits import Limits
 from tscf.result import Piece, Status
 from tscf.targets import BARELY, Target
 from tscf.utils.deadline import Budget

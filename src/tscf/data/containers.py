@@ -123,7 +123,8 @@ def native_frame(values: Any) -> Any:
 
 def is_nested(table: Any) -> bool:
     """Tell whether each cell of a pandas object holds a whole channel, as in sktime."""
-    return bool(table.size) and np.ndim(table.iat[0] if table.ndim == 1 else table.iat[0, 0]) == 1
+    cells = table.to_numpy() if len(table) < 1000 else table.iloc[:1].to_numpy()
+    return cells.dtype == object and cells.size > 0 and np.ndim(cells.flat[0]) == 1
 
 
 def as_pandas(values: Any) -> Any:

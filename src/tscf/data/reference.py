@@ -242,7 +242,10 @@ def _read_each(X: Any, channels_last: bool) -> Reference:
         container = "long" if is_long(X) else "nested"
 
     reader = SeriesReader(axes, columns, any_length=columns is None and not is_text(axes.times))
-    read = [reader.read(row, f"data[{number}]", name) for number, (name, row) in enumerate(rows)]
+    read = [
+        reader.read(row, f"data[{number}]", name, keep=not number)
+        for number, (name, row) in enumerate(rows)
+    ]
     lengths = np.array([series.values.shape[1] for series in read])
     given = np.full((len(read), axes.grid[0], lengths.max()), np.nan)
     for values, series in zip(given, read):

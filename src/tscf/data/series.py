@@ -52,8 +52,11 @@ class SeriesReader:
     any_length: bool = False
     has_times: bool = False
 
-    def read(self, x: Any, name: str = "x", label: Any = None) -> Series:
-        """Check one series, which errors call `name` and results `label`."""
+    def read(self, x: Any, name: str = "x", label: Any = None, keep: bool = True) -> Series:
+        """Check one series, which errors call `name` and results `label`.
+
+        With `keep`, its container is copied, so that an answer can go back in it.
+        """
         if isinstance(x, list | tuple) and len(x) == 1 and getattr(x[0], "ndim", 0) == 2:
             x = x[0] if is_pandas(x[0]) else x
         table = as_pandas(x)
@@ -77,8 +80,8 @@ class SeriesReader:
         values = table_values(picked, name)
         if is_xarray(x) and getattr(x, "size", None) == values.size:
             axes = replace(axes, shape=x.shape)
-        cells = axes.to_grid(cells + 1) - 1
-        return Series(axes.to_grid(values), axes, label, source_of(x, cells))
+        source = source_of(x, axes.to_grid(cells + 1) - 1) if keep else None
+        return Series(axes.to_grid(values), axes, label, source)
 
     def read_batch(self, X: Any) -> list[Series]:
         """Check every series of a batch."""

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tscf.constraint_set import Limits
 from tscf.data.arrays import Floats
 from tscf.explainers.glacier import restarts
 from tscf.explainers.glacier.descent import descend
@@ -24,7 +25,6 @@ from tscf.explainers.glacier.spaces import PointSpace, Space, SpanSpace
 from tscf.explainers.glacier.splits import cross_splits, has_trees, split_importance
 from tscf.explainers.glacier.stretches import blend_width, importance, reshape
 from tscf.explainers.glacier.support import best_support
-from tscf.limits import Limits
 from tscf.models.batching import rows_per_call
 from tscf.query import Query
 

@@ -13,16 +13,16 @@ from typing import Any
 
 import numpy as np
 
+from tscf.constraint_kinds import Box, Derived
+from tscf.constraint_set import Limits
 from tscf.data.arrays import Floats
 from tscf.data.reference import Reference
 from tscf.explainers.glacier.proximal import sparse_direction
-from tscf.limits import Limits
 from tscf.models.batching import call_in_chunks
 from tscf.models.declared import is_torch_module
 from tscf.models.layouts import find_layout
 from tscf.models.networks import TorchNetwork
 from tscf.query import Query
-from tscf.rules import Box, Derived
 
 # The weight of roughness in the cost, relative to the L1 term's. More is smoother and longer.
 ROUGHNESS_SHARE = 0.3

@@ -7,8 +7,8 @@ by the importance in them, for the ``k`` that holds most.
 
 import numpy as np
 
+from tscf.constraint_set import Limits
 from tscf.data.arrays import Bools, Floats
-from tscf.limits import Limits
 
 # The most windows tried. More suit scattered causes, and take longer.
 MAX_WINDOWS = 8

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tscf.constraint_kinds import NoPadding
 from tscf.data.arrays import Bools, Floats, Ints
 from tscf.explainers.prototype.boxes import restrict
 from tscf.explainers.prototype.grid import Grid
 from tscf.explainers.prototype.margins import CAUTIOUS, Requirement, join, no_margins
 from tscf.explainers.prototype.problem import Problem
 from tscf.query import Query
-from tscf.rules import NoPadding
 from tscf.targets import ClassTarget, RangeTarget
 
 # Stands in for a weight of zero, relative to a typical cost. More would sway the optimum, and

@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tscf.constraint_kinds import Step
 from tscf.data.arrays import Floats, Ints
 from tscf.explainers.prototype.margins import Margins
 from tscf.models.trees.forest import LEAF, Forest
-from tscf.rules import Step
 
 # Each is searched like a tree. With more than this the grid is fine, and rounding matters little.
 MAX_STUMPS = 20_000

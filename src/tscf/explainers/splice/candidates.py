@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tscf.constraint_kinds import KeepTotal
 from tscf.data.arrays import Bools, Floats
 from tscf.explainers.splice.pieces import PIECE, SIZES, Material, Records, blend, log_cost
 from tscf.models.batching import chunks
 from tscf.query import Query
-from tscf.rules import KeepTotal
 from tscf.targets import BARELY
 
 

@@ -17,11 +17,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tscf.constraint_kinds import Derived, Linked
 from tscf.data.arrays import Bools, Floats, Ints
 from tscf.explainers.splice.oddness import prices
 from tscf.explainers.splice.surrogate import stump_evidence, stump_table, two_groups
 from tscf.query import Query
-from tscf.rules import Derived, Linked
 from tscf.utils.jit import kernel, subroutine
 
 # Higher powers buy fewer points and fewer pieces with a longer change.

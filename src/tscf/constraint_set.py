@@ -5,8 +5,16 @@ from typing import Any
 
 import numpy as np
 
+from tscf.constraint_kinds import (
+    Box,
+    Constraint,
+    Derived,
+    MaxChannels,
+    MaxPoints,
+    MaxStretches,
+    Step,
+)
 from tscf.data.arrays import Bools, Floats
-from tscf.rules import Box, Constraint, Derived, MaxChannels, MaxPoints, MaxStretches, Step
 
 # One projection can undo another, so they take turns. After `PLAIN_PASSES`, the change is halved.
 MAX_PASSES, PLAIN_PASSES = 8, 2
