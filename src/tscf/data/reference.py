@@ -234,7 +234,7 @@ def _read_each(X: Any, channels_last: bool) -> Reference:
         by_time = has_time_rows(first, table)
         by_time = channels_last if by_time is None else by_time
         times, channels = table.axes if by_time else table.axes[::-1]
-        times = times if is_text(times) and times.nlevels == 1 else np.arange(len(times))
+        times = times if times.nlevels == 1 and is_text(times) else np.arange(len(times))
         axes = Axes(table.shape, by_time, tuple(channels), times)
     if is_xarray(X):
         container = "xarray"

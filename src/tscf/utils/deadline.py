@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-# Turning a solution into a real win may take this long, even once time is up.
+# Turning a solution into a feasible one may take this long, even once time is up.
 REPAIR_SECONDS = 0.1
 
 
