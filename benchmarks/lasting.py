@@ -2,7 +2,6 @@
 
 import ast
 import itertools
-import json
 import time
 import warnings
 from functools import partial
@@ -205,25 +204,49 @@ def cells(options):
     show(f"By model: {', '.join(COSTS)} are geometric means", rows)
 
 
+# How FastPACE's authors' code (MarioRefoyo/FastPACE at 14329c6) did on five test series a set:
+# the forest's nodes; the rows and their targets; the geometric means of L2, share of points,
+# stretches and time in single-row predicts; and the share still valid under three other seeds.
+# A ratio to such a mean equals the geometric mean of the ratios series by series.
+FASTPACE = {
+    "ECG200": (1688, [36, 20, 5, 93, 16], [0, 1, 0, 0, 0], [4.705, 0.3507, 2.352, 60.04], 0.466),
+    "GunPoint": (
+        894,
+        [71, 108, 54, 118, 130],
+        [0, 1, 1, 1, 0],
+        [0.8565, 0.1518, 1.149, 63.28],
+        0.4,
+    ),
+    "BasicMotions": (
+        1256,
+        [11, 27, 4, 24, 2],
+        [3, 2, 3, 2, 3],
+        [2.466, 0.07028, 1.516, 94.12],
+        0.466,
+    ),
+    "NATOPS": (
+        4084,
+        [138, 39, 142, 173, 75],
+        [2, 4, 5, 2, 5],
+        [8.33, 0.03707, 4.891, 200.8],
+        0.266,
+    ),
+}
+
+
 def fastpace(options):
-    """Rebuild the cells on which FastPACE's authors' code was run, and compare series by series."""
-    if options.fastpace is None:
-        print("\nfastpace: left out, since --fastpace is not given")
-        return
+    """Rebuild the cells on which FastPACE's authors' code was run, and compare."""
     tables = {}
-    for name, theirs in json.loads(options.fastpace.read_text()).items():
-        if name == "method":
-            continue
-        series = standardised(name, options.data_dir)[2][theirs["rows"]]
-        asked = cell(name, "forest", options)._replace(series=series, targets=theirs["targets"])
-        if sum(tree.tree_.node_count for tree in asked.models[0].estimators_) != theirs["nodes"]:
+    for name, (nodes, rows, targets, costs, seeds) in FASTPACE.items():
+        series = standardised(name, options.data_dir)[2][rows]
+        asked = cell(name, "forest", options)._replace(series=series, targets=targets)
+        if sum(tree.tree_.node_count for tree in asked.models[0].estimators_) != nodes:
             raise SystemExit(f"The forest for {name} is not the one that FastPACE explained.")
-        costs = np.transpose([theirs[key] for key in ("l2", "points", "stretches", "predicts")])
         # Five series a cell are few, so each is explained with several seeds.
         runs = [ours(asked, options, random_state=seed) for seed in range(N_RUNS)]
         tables[name] = table = pd.concat(runs, ignore_index=True)
-        table[COSTS] /= np.tile(costs, (N_RUNS, 1))
-        table["their seeds"] = np.tile(theirs["retrained"], N_RUNS)
+        table[COSTS] /= costs
+        table["their seeds"] = seeds
     tables["all"] = pd.concat(tables)
     shares = ["valid", "seeds", "their seeds", "noise"]
     rows = [
@@ -350,7 +373,6 @@ def explainer_arguments(description, sections):
 if __name__ == "__main__":
     sections = {section.__name__: section for section in (cells, fastpace, burst, peers)}
     parser = explainer_arguments(__doc__, list(sections))
-    parser.add_argument("--fastpace", type=Path, help="FastPACE's results for each series, as JSON")
     known = ["NativeGuide", "TSEvo", "FastPACE port", "Multi-SpaCE port"]
     parser.add_argument("--peers", nargs="+", default=known, choices=known)
     chosen = parser.parse_args()
