@@ -7,9 +7,10 @@ import pytest
 from made_up import Blend, assert_flips, bumps, every_explainer, forest
 from scipy.special import logit
 from sklearn.ensemble import AdaBoostRegressor, RandomForestClassifier, RandomForestRegressor
-from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.linear_model import LogisticRegression, Ridge, RidgeClassifier
 from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
 from sklearn.neural_network import MLPClassifier
+from xgboost import XGBClassifier
 
 from tscf import (
     Constraints,
@@ -20,6 +21,7 @@ from tscf import (
     SearchResult,
     Splice,
 )
+from tscf.models.predictor import Predictor
 
 X, y = bumps(noise=0.6)
 FOREST, LINEAR = forest(X, y), LogisticRegression().fit(X, y)
@@ -58,6 +60,28 @@ def test_margin_and_is_valid_agree_on_what_is_firm_enough():
 
     for model in (MLP, LINEAR, LINEAR.predict):
         assert Spy(model, X, robustness=0.4).explain(X[0]).valid
+
+
+@pytest.mark.parametrize(
+    "model", [LogisticRegression(), RidgeClassifier(), XGBClassifier(n_estimators=5, n_jobs=1)]
+)
+@pytest.mark.parametrize("n_classes", [2, 3])
+def test_a_subclass_gets_the_models_own_margins_from_the_copy(model, n_classes, monkeypatch):
+    X, y = bumps(n_classes=n_classes)
+    name = "predict_proba" if hasattr(model.fit(X, y), "predict_proba") else "decision_function"
+    own = getattr(model, name)(X).reshape(60, -1)
+    own = np.c_[0 * own, own] if own.shape[1] == 1 else own
+
+    class Spy(Blend):
+        def search(self, query):
+            with monkeypatch.context() as patch:
+                patch.setattr(Predictor, "output", None)  # The model itself must not be called.
+                margins = query.margin(X)
+            expected = own[:, 1] - np.delete(own, 1, axis=1).max(axis=1)
+            np.testing.assert_allclose(margins, expected, atol=1e-5)
+            return super().search(query)
+
+    assert Spy(model, X).explain(X[0], class_of_interest=1).valid
 
 
 def test_from_labels_alone_the_change_could_be_scaled_back():

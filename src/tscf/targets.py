@@ -172,8 +172,9 @@ class ClassTarget(ModelTarget):
         if required or source is None or not source.decides:
             return super().margin(batch, required if self.is_graded else 0.0)
         # With nothing to convert, the user gets the scores that they know.
-        is_own = self.model.readable is not None and self.model.readable.is_probability
-        scores = self.model.scores(batch) if is_own else self.model.own_scores(batch)
+        model = self.model
+        is_copied = model.copy_error < ROUNDING
+        scores = model.copied(model.scores(batch)) if is_copied else model.own_scores(batch)
         return scores[:, self.number] - scores[:, self._others].max(axis=1)
 
     def confidence_of(self, scores: Floats) -> Floats:

@@ -20,6 +20,8 @@ from tscf.result import Donor, Status
 # From labels alone, the robustness reached is the highest of these, or the one required, to hold.
 LEVELS = (0.25, 1.0)
 N_NOISY_COPIES = 20
+# A copy that is this near the model's own scores gives the confidence too, which saves a call.
+EXACT = 1e-10
 
 
 class _Verdict(NamedTuple):
@@ -91,7 +93,7 @@ def _own_scores(
 ) -> Floats | None:
     """Return the model's scores for each original and attempt, unless its copy has them too."""
     views = [query.goal.parts[0].model for query in queries]
-    is_copied = all(view.readable is not None and view.readable.is_probability for view in views)
+    is_copied = all(view.copy_error < EXACT for view in views)
     if is_copied or not views[0].is_graded:
         return None
     if model.kind != "labels" and not model.is_multi_label:
@@ -106,13 +108,12 @@ def _own_scores(
 def _firmness(query: Query, found: SearchResult, scores: Floats | None) -> tuple[float, Any]:
     """Return an attempt's robustness, and the confidence before and after, in the fewest rows."""
     (part, *others), attempt = query.goal.parts, _attempt(query, found)
-    is_enough = part.is_graded and not others
+    searched = scores if part.model.readable is None else None  # The units of robustness.
     if scores is None and part.is_graded:
-        scores = part.model.scores(np.array([query.x, attempt]))
-    elif part.model.readable is not None:  # Robustness is in the units of the copy.
-        is_enough = False
-    if scores is not None and is_enough:
-        robustness = part.margin_of(scores[1:])[0] / part.unit
+        searched = part.model.scores(np.array([query.x, attempt]))
+        scores = part.model.copied(searched)
+    if searched is not None and not others:
+        robustness = part.margin_of(searched[1:])[0] / part.unit
     else:
         robustness = query.measure(
             attempt, tuple(sorted({*LEVELS, found.robustness or query.required}))

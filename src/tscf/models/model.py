@@ -42,6 +42,8 @@ class Model(Predictor):
         Whether those are probabilities that flatten toward 0 and 1, so that log-odds tell more.
     reference_scores : ndarray of shape (m, K)
         `scores` for each of `rows`.
+    copy_error : float
+        How far `copied` was from the model's own scores on the probes.
     pace : float
         The seconds that one series took while the model was read.
     follows_predict : bool
@@ -177,6 +179,14 @@ class Model(Predictor):
             return output.astype(float)
         return (self.class_numbers(output)[:, None] == np.arange(len(self.classes))).astype(float)
 
+    def copied(self, scores: Floats) -> Floats:
+        """Turn the compiled copy's scores into the model's own, to within `copy_error`."""
+        from scipy.special import softmax
+
+        assert self.readable is not None and self.source is not None
+        is_raw = self.source.is_probability and not self.readable.is_probability
+        return softmax(scores, axis=1) if is_raw else scores
+
     def probabilities(self, batch: Batch, temperature: float | None = None) -> Floats:
         """Return the model's own probabilities, or else a softmax of its scores."""
         if self.readable is not None and self.readable.is_probability:
@@ -239,6 +249,11 @@ class Model(Predictor):
             self.reference_scores = self.own_scores(reference.rows(self.rows))
         else:
             self.reference_scores = self.scores_of(self.reference_output)
+        self.copy_error = np.inf
+        if self.readable is not None and source is not None and self._probe_scores is not None:
+            errors = self.copied(self.readable.scores(self.probes)) - self._probe_scores
+            errors -= errors[:, :1] * (not source.is_probability)  # Only differences count there.
+            self.copy_error = float(np.abs(errors).max())
         has_own_shares = self.readable is None and source is not None and source.is_probability
         self.saturates = has_own_shares and not self._gives_votes()
 
