@@ -1,6 +1,6 @@
 """Each kind of constraint on one series is one class, with `allows` and `project`.
 
-To add one, subclass `Constraint`, give `Constraints` a field, and list it in `resolve` there.
+To add one, subclass `Constraint`, give `Constraints` a field, and yield it in `_further_rules`.
 """
 
 from abc import ABC, abstractmethod

@@ -9,7 +9,7 @@ from sklearn.neighbors import LocalOutlierFactor
 
 from tscf.data.arrays import Floats
 from tscf.data.changes import stretches
-from tscf.data.gaps import fill_gaps, resample
+from tscf.data.gaps import fill_gaps, to_length
 from tscf.data.labels import matching_labels
 from tscf.data.names import is_default
 from tscf.data.reference import Reference, read_reference
@@ -197,7 +197,7 @@ def _nearness(results: list[Result], reference: Reference) -> Floats:
         if not len(peers):
             continue
         answers = [results[row].curves[1] for row in rows]
-        found = np.array([_stretched(answer[None], length)[0] for answer in answers])
+        found = np.array([to_length(answer[None], length)[0] for answer in answers])
         found = ((fill_gaps(found, reference.range[0]) - centre) / unit).reshape(len(rows), -1)
         nearest = np.zeros((len(rows), 1), dtype=int)
         if len(peers) > 1:
@@ -208,15 +208,9 @@ def _nearness(results: list[Result], reference: Reference) -> Floats:
         for row, answer, place in zip(rows if y is not None else (), answers, nearest):
             # That neighbour was found with gaps filled and lengths equal; otherwise all compete.
             is_whole = answer.shape[1] == length and not np.isnan(answer).any()
-            near = peers[place] if is_whole else _stretched(peers, answer.shape[1])
+            near = peers[place] if is_whole else to_length(peers, answer.shape[1])
             scores[row, 0] = np.sqrt(np.nansum((near - answer) ** 2, axis=(1, 2)).min())
     return scores
-
-
-def _stretched(series: Floats, length: int) -> Floats:
-    if series.shape[2] == length:
-        return series
-    return resample(series, np.full(len(series), series.shape[2]), length)
 
 
 def _meets_target(y: Any, result: Result) -> Any:

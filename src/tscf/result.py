@@ -50,7 +50,10 @@ class DataForm(NamedTuple):
 
 
 class Deferred:
-    """A figure that needs the model, so it is worked out only if it is read. A pickle keeps it."""
+    """A figure that needs the model, so it is worked out only if it is read.
+
+    A pickle keeps the figure if it has been read, and never the model.
+    """
 
     def __init__(self, value: float = np.nan, work: Callable[[], float] | None = None) -> None:
         self._value, self._work = value, work

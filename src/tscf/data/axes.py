@@ -33,6 +33,11 @@ class Axes:
         """``(C, T)``."""
         return len(self.channels), len(self.times)
 
+    @property
+    def array_shape(self) -> tuple[int, int]:
+        """``(T, C)`` if channels come last, and otherwise ``(C, T)``."""
+        return self.grid[::-1] if self.channels_last else self.grid
+
     def to_grid(self, values: NDArray[Any]) -> NDArray[Any]:
         """Return one series in the user's shape as ``(C, T)``."""
         return self.to_grids(values[None])[0]
@@ -112,9 +117,8 @@ class Axes:
             return np.broadcast_to(spread, self.grid)
         if _broadcasts(values.shape, self.shape):
             return self.to_grid(np.broadcast_to(values, self.shape))
-        natural = self.grid[::-1] if self.channels_last else self.grid
-        if _broadcasts(values.shape, (1, *natural)):
-            spread = np.broadcast_to(values, (1, *natural))[0]
+        if _broadcasts(values.shape, (1, *self.array_shape)):
+            spread = np.broadcast_to(values, (1, *self.array_shape))[0]
             return spread.T if self.channels_last else spread
         raise ValueError(
             f"{name} has shape {values.shape}. It must broadcast to x's shape, {self.shape}, or "

@@ -1,8 +1,10 @@
 """Gaps, padding and unequal lengths: the places at which a series has no value."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from tscf.data.arrays import Bools, Floats
+from tscf.data.arrays import Bools, Floats, Ints
 from tscf.data.axes import Axes
 
 
@@ -49,3 +51,19 @@ def resample(series: Floats, lengths: np.ndarray, length: int) -> Floats:
     """Stretch the first `lengths` steps of each ``(C, T)`` series to `length`, by nearest step."""
     steps = np.rint(np.linspace(0, 1, length) * (lengths[:, None] - 1)).astype(int)
     return np.take_along_axis(series, steps[:, None], axis=2)
+
+
+def to_length(series: Floats, length: int) -> Floats:
+    """Resample ``(n, C, T)`` series to `length` steps, unless they have that many."""
+    if series.shape[2] == length:
+        return series
+    return resample(series, np.full(len(series), series.shape[2]), length)
+
+
+def stack_padded(series: Sequence[Floats]) -> tuple[Floats, Ints]:
+    """Return ``(C, T)`` series as one batch, with NaN past each one's end, and their lengths."""
+    lengths = np.array([values.shape[1] for values in series])
+    batch = np.full((len(series), len(series[0]), lengths.max()), np.nan)
+    for row, values in zip(batch, series):
+        row[:, : values.shape[1]] = values
+    return batch, lengths

@@ -20,7 +20,7 @@ from tscf.data.containers import (
     native_frame,
     split_rows,
 )
-from tscf.data.gaps import fill_gaps, find_padding, missing_points, resample
+from tscf.data.gaps import fill_gaps, find_padding, missing_points, resample, stack_padded
 from tscf.data.names import is_default, is_text
 from tscf.data.series import SeriesReader, has_time_rows, refuse_long_columns, table_values
 
@@ -246,10 +246,7 @@ def _read_each(X: Any, channels_last: bool) -> Reference:
         reader.read(row, f"data[{number}]", name, keep=not number)
         for number, (name, row) in enumerate(rows)
     ]
-    lengths = np.array([series.values.shape[1] for series in read])
-    given = np.full((len(read), axes.grid[0], lengths.max()), np.nan)
-    for values, series in zip(given, read):
-        values[:, : series.values.shape[1]] = series.values
+    given, lengths = stack_padded([series.values for series in read])
     is_ragged, longest = bool(np.ptp(lengths)), read[lengths.argmax()].axes
     names, times = [series.name for series in read], [series.axes.times for series in read]
     if is_ragged or not all(np.array_equal(own, times[0]) for own in times):

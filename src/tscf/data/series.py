@@ -184,17 +184,16 @@ class SeriesReader:
             return axes
         if self.any_length and shape and np.prod(shape) >= len(axes.channels):
             axes = replace(axes, times=np.arange(np.prod(shape) // len(axes.channels)))
-        natural = axes.grid[::-1] if axes.channels_last else axes.grid
         if shape and _squeezed(shape) == _squeezed(axes.shape) and not self.any_length:
             return replace(axes, shape=shape)
-        if shape and _squeezed(shape) == _squeezed(natural):
+        if shape and _squeezed(shape) == _squeezed(axes.array_shape):
             return replace(axes, shape=shape, positions=None)
         raise self._shape_error(shape, name)
 
     def _shape_error(self, shape: tuple[int, ...], name: str) -> ValueError:
         axes = self.axes
         found = _squeezed(shape)
-        expected = _squeezed(axes.grid[::-1] if axes.channels_last else axes.grid)
+        expected = _squeezed(axes.array_shape)
         if found == expected[::-1]:
             hint = (
                 "It looks transposed: transpose it, or lay out the data that way too and set "

@@ -8,6 +8,7 @@ import numpy as np
 
 from tscf.data.arrays import Floats
 from tscf.data.axes import Series
+from tscf.data.gaps import stack_padded
 from tscf.data.labels import matching_labels
 from tscf.data.reference import Reference
 from tscf.data.series import SeriesReader
@@ -68,10 +69,7 @@ def _stand_in(results: list[Result]) -> Reference:
         rows += [
             (grid, result.axes) for grid in (x, result.axes.to_grid(result.counterfactual), *far)
         ]
-    lengths = np.array([grid.shape[1] for grid, _ in rows])
-    given = np.full((len(rows), len(first.missing), lengths.max()), np.nan)
-    for place, (grid, _) in zip(given, rows):
-        place[:, : grid.shape[1]] = grid
+    given, lengths = stack_padded([grid for grid, _ in rows])
     # y only names the classes, or gives the number of values.
     y = np.zeros((1, np.size(first.label))) if first.is_range else np.array(first.classes)
     reference = Reference(given, form.reader, form.container, form.template, y)

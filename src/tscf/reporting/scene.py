@@ -6,7 +6,7 @@ import numpy as np
 
 from tscf.data.arrays import Bools, Floats
 from tscf.data.changes import channels_by_change
-from tscf.data.gaps import resample
+from tscf.data.gaps import to_length
 from tscf.reporting import names, words
 from tscf.result import Result
 
@@ -137,10 +137,7 @@ def _donors(result: Result, channel: int) -> list[tuple[str, Floats]]:
             weight = result.weights[rank, channel]
             name += f", weight {weight:.2g}" * (len(result.missing) == 1)
         if weight != 0:
-            lengths = np.array([donor.values.shape[1]])
-            found.append(
-                (f"toward {name}", resample(donor.values[None, [channel]], lengths, length)[0, 0])
-            )
+            found.append((f"toward {name}", to_length(donor.values[None, [channel]], length)[0, 0]))
     return found
 
 

@@ -1,1 +1,1 @@
-"""Compilation, parallel work, deadlines and option checks."""
+"""Compilation, parallel work, deadlines, progress bars and option checks."""

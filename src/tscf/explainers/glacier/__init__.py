@@ -1,1 +1,1 @@
-"""Guided gradient search, for any classifier."""
+"""Guided gradient search, for any model."""

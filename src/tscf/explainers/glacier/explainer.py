@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from tscf.base import CommonOptions
 from tscf.data.arrays import Floats
-from tscf.data.gaps import resample
+from tscf.data.gaps import to_length
 from tscf.explainers.anytime import AnytimeExplainer, stretch_for_float32
 from tscf.explainers.glacier import weights
 from tscf.explainers.glacier.probe_basis import ProbeBasis, probe_width
@@ -236,10 +236,7 @@ class Glacier(AnytimeExplainer):
 
     def _on_steps(self, values: Floats, query: Query) -> Floats:
         """Return rows of values for the reference series' steps, resampled to those of x."""
-        values = values.reshape(-1, *self._fixed_weights.shape)
-        if values.shape[1:] == query.x.shape:
-            return values
-        return resample(values, np.full(len(values), values.shape[2]), query.x.shape[1])
+        return to_length(values.reshape(-1, *self._fixed_weights.shape), query.x.shape[1])
 
     @cached_property
     def _basis(self) -> ProbeBasis:

@@ -23,7 +23,7 @@ CACHE_FRIENDLY = 16
 def segment_edges(series: Floats, n_segments: int, window: int) -> Ints:
     """Return ``0``, at most `n_segments` changepoints, and the length, in order."""
     length, half = len(series), max(window // 2, 1)
-    equal = np.unique(np.linspace(0, length, n_segments + 2).round().astype(np.int64))
+    equal = equal_edges(length, n_segments + 1)
     if window < MIN_WINDOW or length < 2 * window or np.ptp(series) == 0:
         return equal
     candidates = np.flatnonzero(np.diff(nearest_windows(series, window)) != 1) + 1
@@ -40,6 +40,11 @@ def segment_edges(series: Floats, n_segments: int, window: int) -> Ints:
         if len(chosen) == n_segments:
             break
     return np.array([0, *sorted(chosen), length]) if chosen else equal
+
+
+def equal_edges(length: int, count: int) -> Ints:
+    """Return the edges of at most `count` segments of about equal length."""
+    return np.unique(np.linspace(0, length, count + 1).round().astype(np.int64))
 
 
 def nearest_windows(series: Floats, window: int) -> Ints:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 import numpy as np
 
 from tscf.data.arrays import Floats, Ints
-from tscf.explainers.glacier.segments import number_segments
+from tscf.explainers.glacier.segments import equal_edges, number_segments
 from tscf.models.batching import chunks
 
 # The paper's settings: the share of segments that is freed, and the global intervals a channel.
@@ -56,8 +56,7 @@ def global_importance(
 ) -> tuple[Ints, Floats]:
     """Return each point's interval, and how far shuffling it moves the model's `outputs`."""
     n_channels, length = reference.shape[1:]
-    edges = np.unique(np.linspace(0, length, N_INTERVALS + 1).round().astype(np.int64))
-    interval_of = number_segments([edges] * n_channels)
+    interval_of = number_segments([equal_edges(length, N_INTERVALS)] * n_channels)
     count = interval_of.max() + 1
     # The cost is bounded in values as well as in rows, for many long channels.
     n_rows = min(MAX_PERMUTED_ROWS, 10_000 * MAX_PERMUTED_ROWS // reference[0].size)

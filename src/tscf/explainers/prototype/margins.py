@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tscf.data.arrays import Bools, Floats
-from tscf.models.trees.forest import Forest
+from tscf.data.arrays import Bools, Floats, as_float32
+from tscf.models.trees.nodes import Forest, join_forests
 from tscf.models.trees.reading import ScoreModel, before_float32
 
 RELAXED, CAUTIOUS = 1, -1
@@ -102,7 +102,7 @@ class Requirement:
             errors = model.point_error + model.float32_error + self._casting_error
             if (margins >= model.rounding + errors @ np.abs(series)).all():
                 return True
-        rounded, views = series.astype(np.float32).astype(float), [self]
+        rounded, views = as_float32(series), [self]
         if model.float32_error.any() or (model.float32_threshold != model.forest.threshold).any():
             forest = model.forest._replace(threshold=model.float32_threshold)
             narrow = replace(
@@ -143,12 +143,8 @@ def join(parts: list[Margins]) -> Margins:
     from scipy.linalg import block_diag
 
     forests, slopes, shortfalls = zip(*parts)
-    starts = np.cumsum([0] + [len(forest.feature) for forest in forests])
-    forest = Forest(
-        np.concatenate([forest.roots + start for forest, start in zip(forests, starts)]),
-        np.concatenate([forest.feature for forest in forests]),
-        np.concatenate([forest.threshold for forest in forests]),
-        np.concatenate([forest.children + start for forest, start in zip(forests, starts)]),
+    forest = join_forests(
+        forests,
         block_diag(*(forest.value for forest in forests)),
         np.concatenate([forest.bias for forest in forests]),
     )

@@ -87,7 +87,7 @@ class Editor:
         worth = describe(present, self.material)
         worth[:, STUMPS] = worth[:, TERMS] @ fit.weights
         totals = np.append(worth[:, SIZES].sum(axis=0), progress)
-        new, parents = self._random_pieces(count + 1), np.full(count, -1)
+        new = self._random_pieces(count + 1)
         is_variant = (kind >= FRESH) & (len(present) > 0)
         is_full = totals[POINTS] + self.shortest > self.most[0] or totals[COUNT] >= self.most[1]
         parents = np.where(is_variant | is_full, parent * len(present), -1).astype(int)

@@ -41,11 +41,11 @@ def stump_table(
             np.bincount(bins.ravel(), minlength=x.size * N_BINS).reshape(-1, N_BINS) / len(group)
         )
     below_wanted, below_others = (share.cumsum(axis=1) - share / 2 for share in shares)
-    lead, below = below_others - below_wanted, (below_wanted + below_others) / 2
+    excess, below = below_others - below_wanted, (below_wanted + below_others) / 2
     # The square of a threshold's Gini gain, since a tree takes the best of several.
-    gain = lead * lead / (below * (1 - below) + 0.01)
+    gain = excess * excess / (below * (1 - below) + 0.01)
     table = np.zeros((x.size, N_BINS + 1))
-    np.cumsum(np.copysign(gain * gain, lead) * (shares[0] + shares[1]), axis=1, out=table[:, 1:])
+    np.cumsum(np.copysign(gain * gain, excess) * (shares[0] + shares[1]), axis=1, out=table[:, 1:])
     table = table.reshape(*x.shape, -1)
     channels, steps = np.indices(x.shape)
     table -= stump_evidence(table, channels, steps, x - centre, width)[..., None]

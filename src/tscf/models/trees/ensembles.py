@@ -11,7 +11,7 @@ from tscf.data.arrays import Floats
 from tscf.models.trees.preprocessing import Preprocessing
 from tscf.models.trees.readers.parsed import unsupported
 from tscf.models.trees.score_model import ScoreModel, combine
-from tscf.models.trees.thresholds import logistic_curve
+from tscf.models.trees.thresholds import logistic_curve, probe_margins
 
 # Each node holds a value for every output. More would take over half a gigabyte.
 MAX_VALUES = 2**26
@@ -109,7 +109,7 @@ def _sum(ensemble: Any, members: Sequence[Member], matrices: Sequence[Floats]) -
 
 
 def _margins(member: Member) -> Floats:
-    return np.diff(member.model.scores(member.steps.probes))[:, 0]
+    return probe_margins(member.model, member.steps)
 
 
 def _flattening(ensemble: Any, precision: float, log_odds: float) -> float:

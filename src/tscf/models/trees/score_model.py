@@ -8,7 +8,7 @@ import numpy as np
 
 from tscf.data.arrays import Bools, Floats
 from tscf.models.batching import chunks
-from tscf.models.trees.nodes import LEAF, Forest
+from tscf.models.trees.nodes import LEAF, Forest, join_forests
 from tscf.models.trees.readers.parsed import UnsupportedModelError
 
 # The relative error of a long sum in float64.
@@ -204,14 +204,8 @@ def combine(models: Sequence[ScoreModel], matrices: Sequence[Floats]) -> ScoreMo
     value = np.empty((starts[-1], matrices[0].shape[1]))
     for forest, matrix, start, stop in zip(forests, matrices, starts, starts[1:]):
         np.matmul(forest.value, matrix, out=value[start:stop])
-    forest = Forest(
-        np.concatenate([forest.roots + start for forest, start in zip(forests, starts)]),
-        np.concatenate([forest.feature for forest in forests]),
-        np.concatenate([forest.threshold for forest in forests]),
-        np.concatenate([forest.children + start for forest, start in zip(forests, starts)]),
-        value,
-        np.sum([forest.bias @ matrix for forest, matrix in zip(forests, matrices)], axis=0),
-    )
+    bias = np.sum([forest.bias @ matrix for forest, matrix in zip(forests, matrices)], axis=0)
+    forest = join_forests(forests, value, bias)
 
     def weighted(arrays: list[Any]) -> Floats:
         return np.sum([matrix.T @ array for matrix, array in zip(matrices, arrays)], axis=0)

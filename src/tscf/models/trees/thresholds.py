@@ -28,7 +28,7 @@ def move_boundary(
     model: ScoreModel, parts: Unwrapped, predictor: Predictor, steps: Preprocessing
 ) -> ScoreModel:
     """Return two classes' scores with a margin of zero where the wrappers change the label."""
-    margins = np.diff(model.scores(steps.probes))[:, 0]
+    margins = probe_margins(model, steps)
     reach, error = REACH * (np.abs(margins).max() + 1), 0.0
     wrapper = parts.thresholded or parts.calibrated
     if model.coefficients is not None:
@@ -68,9 +68,14 @@ def move_boundary(
     )
 
 
+def probe_margins(model: ScoreModel, steps: Preprocessing) -> Floats:
+    """Return a two-class model's margin on each probe."""
+    return np.diff(model.scores(steps.probes))[:, 0]
+
+
 def logistic_curve(estimator: Any, model: ScoreModel, steps: Preprocessing) -> tuple[float, float]:
     """Return how steeply a logistic probability rises with the margin, and its rounding."""
-    margins = np.diff(model.scores(steps.probes))[:, 0]
+    margins = probe_margins(model, steps)
     shares = steps.call(estimator.predict_proba, steps.probes)[:, -1]
     row = np.abs(np.log(np.abs(margins))).argmin()
     measured = np.log(shares[row] / (1 - shares[row])) / margins[row]

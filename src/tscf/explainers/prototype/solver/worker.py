@@ -16,8 +16,8 @@ from pyomo.contrib.solver.common.factory import SolverFactory
 from tscf.explainers.prototype.solver.formulation import build_model
 from tscf.explainers.prototype.solver.jobs import PYOMO_NAMES, Answer, Job
 
-# Handing a model to a solver takes about this multiple of the time spent building it.
-HANDOVER_FACTOR = 3.0
+# Passing a model to a solver takes about this multiple of the time spent building it.
+TRANSFER_FACTOR = 3.0
 # Solvers refuse a time limit that is infinite.
 MAX_SECONDS = 1e9
 # Bounds are lowered by this much of the scaled objective, for a solver's own tolerances.
@@ -35,7 +35,7 @@ def solve(job: Job) -> Answer:
     started = time.time()
     name = _default_solver() if job.solver == "auto" else job.solver
     model = build_model(job.problem, job.limit)
-    seconds = min(job.end_time - time.time(), MAX_SECONDS) - HANDOVER_FACTOR * (
+    seconds = min(job.end_time - time.time(), MAX_SECONDS) - TRANSFER_FACTOR * (
         time.time() - started
     )
     if seconds <= 0:
