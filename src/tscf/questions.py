@@ -21,7 +21,7 @@ from tscf.models.model import Model
 from tscf.models.predictor import only_one_class
 from tscf.query import Query
 from tscf.result import DataForm
-from tscf.targets import ClassTarget, JointTarget, RangeTarget
+from tscf.targets import ClassTarget, RangeTarget, all_of
 from tscf.utils.deadline import Budget
 
 # A channel that mostly lies this many spreads outside the data's range is in other units.
@@ -156,7 +156,7 @@ class Setting:
             shared[key] = parts, rows, read_only(self.reference.observed[rows])
         parts, rows, donors = shared[key]
         parts = [part.on(view) for part, view in zip(parts, views)]
-        goal, own = parts[0] if len(parts) == 1 else JointTarget(parts), parts[0].shown(output)[0]
+        goal, own = all_of(parts), parts[0].shown(output)[0]
         if y_pred is not None and not _same(y_pred, own):
             raise ValueError(f"y_pred is {y_pred!r}, but the model predicts {own!r} for x.")
         return Query(

@@ -16,6 +16,11 @@ from tscf.data.series import SeriesReader
 Status = Literal["optimal", "found", "infeasible", "not_found"]
 
 
+def reaches(robustness: float, required: float) -> bool:
+    """Tell whether a robustness is as high as required, rounding aside."""
+    return not robustness < required * (1 - 1e-6)
+
+
 class Piece(NamedTuple):
     """Steps `start` to `stop` of a channel follow a row of the data, from `source_start` in it."""
 
@@ -167,7 +172,7 @@ class Result:
     @property
     def is_firm(self) -> bool:
         """Whether the robustness that was asked for is reached."""
-        return not self.robustness < self.required_robustness * (1 - 1e-6)
+        return reaches(self.robustness, self.required_robustness)
 
     @property
     def curves(self) -> Floats:

@@ -103,9 +103,7 @@ class ModelTarget(Target):
     def robustness(self, batch: Floats) -> Floats:
         scores = self.model.scores(batch)
         margins = self.margin_of(scores)
-        values = margins / self.unit
-        if not np.isfinite(values).all():
-            values = np.nan_to_num(values, nan=-1e3, posinf=1e3, neginf=-1e3)
+        values = self._scaled(margins)
         if self.model.readable is not None:
             # At a tie the model itself decides, and a tie is too close to build on.
             return np.where(
@@ -134,6 +132,13 @@ class ModelTarget(Target):
 
         found = self.model.gradient(series, robustness) if self.is_graded else None
         return found and (0.0 if 0 < found[0] < ROUNDING else found[0], found[1])
+
+    def _scaled(self, margins: Floats) -> Floats:
+        """Return margins as robustness, finite even where the model's output is not."""
+        values = margins / self.unit
+        if np.isfinite(values).all():
+            return values
+        return np.nan_to_num(values, nan=-1e3, posinf=1e3, neginf=-1e3)
 
     @staticmethod
     def _signed(values: Floats, met: Bools) -> Floats:
@@ -225,7 +230,7 @@ class RangeTarget(ModelTarget):
     def robustness(self, batch: Floats) -> Floats:
         readable = self.model.readable
         margins = self.margin_of(self.model.scores(batch))
-        values = np.nan_to_num(margins / self.unit, nan=-1e3, posinf=1e3, neginf=-1e3)
+        values = self._scaled(margins)
         # A model that moves in steps can sit on an end, which is included.
         on_end = np.abs(margins) <= (readable.error(batch) / self.spread.min() if readable else 0.0)
         values[(values > 0) & (values < ROUNDING) & (readable is None)] = 0.0
@@ -259,6 +264,11 @@ class JointTarget(Target):
     def gradient(self, series: Floats) -> tuple[float, Floats] | None:
         found = [part.gradient(series) for part in self.parts]
         return min(filter(None, found), key=lambda pair: pair[0]) if all(found) else None
+
+
+def all_of(parts: Sequence[ModelTarget]) -> Target:
+    """Return the target that is met where each of these is."""
+    return parts[0] if len(parts) == 1 else JointTarget(parts)
 
 
 def _ends(output_range: Any, width: int) -> tuple[Floats, Floats]:

@@ -15,7 +15,7 @@ from tscf.explanation import Explanation, NoCounterfactualWarning
 from tscf.models.model import Model
 from tscf.query import Query, SearchResult
 from tscf.questions import Request, Setting
-from tscf.result import Donor, Status
+from tscf.result import Donor, Status, reaches
 
 # From labels alone, the robustness reached is the highest of these, or the one required, to hold.
 LEVELS = (0.25, 1.0)
@@ -24,7 +24,7 @@ N_NOISY_COPIES = 20
 EXACT = 1e-10
 
 
-class _Verdict(NamedTuple):
+class _Checked(NamedTuple):
     """What the models say about one attempt. Pairs are for the original and the attempt."""
 
     labels: list[Any]
@@ -74,13 +74,13 @@ def verify(
         robustness, confidence = _firmness(
             query, found[row], None if scores is None else scores[row]
         )
-        verdict = _Verdict(
+        checked = _Checked(
             parts[0].shown(output_pairs[row]),
             met,
             max(robustness, 0.0) if met[:, 0].all() else min(robustness, 0.0),
             (found[row].confidence or confidence) if parts[0].is_graded else confidence,
         )
-        results.append(_result(setting, method, query, found[row], attempt, verdict))
+        results.append(_result(setting, method, query, found[row], attempt, checked))
     return results, before
 
 
@@ -164,9 +164,9 @@ def _result(
     query: Query,
     found: SearchResult,
     attempt: Floats,
-    verdict: _Verdict,
+    checked: _Checked,
 ) -> Explanation:
-    labels, met, robustness, confidence = verdict
+    labels, met, robustness, confidence = checked
     series, part, changed = query.series, query.goal.parts[0], bool((attempt != query.x).any())
     broken = query.constraints.broken_by(attempt)
     valid = bool(met[:, 0].all()) and not broken
@@ -174,9 +174,7 @@ def _result(
     status: Status
     if valid:
         is_proved = found.status == "optimal" and _bound_holds(found)
-        is_firm = robustness >= query.required * (1 - 1e-6) or not (
-            changed and query.goal.is_graded
-        )
+        is_firm = reaches(robustness, query.required) or not (changed and query.goal.is_graded)
         status = "optimal" if is_proved and is_firm else "found"
     else:
         status = "infeasible" if found.status == "infeasible" else "not_found"

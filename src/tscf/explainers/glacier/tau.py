@@ -8,7 +8,7 @@ from scipy.special import logit
 from tscf.data.arrays import Floats
 from tscf.models.model import Model
 from tscf.query import Query
-from tscf.targets import ROUNDING, ClassTarget, JointTarget, ModelTarget
+from tscf.targets import ROUNDING, ClassTarget, ModelTarget, all_of
 
 
 class ProbabilityTarget(ClassTarget):
@@ -50,7 +50,7 @@ def with_tau(
         return ProbabilityTarget(view, part.label, tau, temperature)
 
     parts = list(map(aim, query.goal.parts, models))
-    return replace(query, goal=parts[0] if len(parts) == 1 else JointTarget(parts))
+    return replace(query, goal=all_of(parts))
 
 
 def probability(query: Query, batch: Floats, temperature: float | None) -> Floats:
