@@ -182,8 +182,9 @@ def test_of_several_outputs_the_one_that_fits_y_is_taken(cnn, pack):
 
 
 def test_a_softmax_in_bfloat16_is_read_as_probabilities(cnn):
-    narrow = Then(copy.deepcopy(cnn), lambda out: (out / 4).softmax(1)).bfloat16()
-    result = Glacier(narrow, X).explain(X[0])
+    # Three shares in bfloat16 miss a sum of one by more than two do.
+    narrow = Then(copy.deepcopy(cnn), lambda out: nn.functional.pad(out / 4, (0, 1)).softmax(1))
+    result = Glacier(narrow.bfloat16(), X).explain(X[0], class_of_interest=1)
     own = narrow(torch.tensor(result.counterfactual[None]).bfloat16())[0, 1].item()
     assert result.valid and result.confidence == pytest.approx(own, abs=0.01)
 
