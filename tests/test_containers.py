@@ -251,6 +251,13 @@ def test_a_long_table_reaches_a_model_of_named_flat_columns_by_name():
     assert_expected(Blend(model, long_table()).explain_batch(long_table()[:8])[0])
 
 
+@pytest.mark.parametrize("lags", [range(8), range(7, -1, -1)], ids=["rising", "falling"])
+def test_a_long_table_reaches_a_model_of_lags_with_its_last_step_as_lag_0(lags):
+    columns = {f"{name}_lag{k}": X[:, c, 7 - k] for c, name in enumerate(SENSORS) for k in lags}
+    model = LogisticRegression().fit(pd.DataFrame(columns), y)
+    assert_expected(Blend(model, long_table()).explain(frames()[0]))
+
+
 def test_unsorted_whole_number_times_are_refused_in_x_too():
     table = pd.concat([pd.DataFrame(x.T, columns=SENSORS) for x in X], keys=range(40))
     with pytest.raises(ValueError, match="unsorted"):

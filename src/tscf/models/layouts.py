@@ -108,7 +108,9 @@ def _flat(flat: Layout, own: Layout, names: Any) -> Layout:
         names = [name if name in own.columns else spelling.get(name, name) for name in names]
         order = match(own.columns, names, what)
     elif is_text(own.axes.channels) and (spelled := grid_of_columns(pd.Index(names), False)):
-        channels, _, positions = spelled
+        channels, steps, positions = spelled
+        if steps.name == "lag" and steps.is_monotonic_increasing:  # Lag 0 is the last step.
+            positions = positions[:, ::-1]
         if positions.shape == own.axes.grid and set(channels) == set(own.axes.channels):
             positions = positions[[channels.index(channel) for channel in own.axes.channels]]
             return Layout(replace(flat.axes, positions=positions), "wide", names)
