@@ -133,8 +133,7 @@ class Constraints:
     def resolve(self, x: Floats, series: Series, missing: Bools, reference: Reference) -> Limits:
         """Return the limits round `x`, whose `missing` points hold no value and never change."""
         axes = series.axes
-        if series.source is not None and series.source.cells is not None:
-            self._check_positions(series)
+        self._check_positions(series)
         derived = {axes.channel_number(c, "derive"): f for c, f in (self.derive or {}).items()}
         may_move = self._editable(axes, reference.reader.any_length) & ~missing
         box = self._box(x, axes, may_move, missing, reference)
@@ -172,11 +171,12 @@ class Constraints:
 
     def _check_positions(self, series: Series) -> None:
         """Refuse a plain array where it could follow the order of x or that of the data."""
-        for name in self.given if any(series.reordered) else ():
+        reordered = series.reordered
+        for name in self.given if any(reordered) else ():
             if isinstance(given := getattr(self, name), np.ndarray):
                 values = series.axes.broadcast(given, name, by_channel=name in ("step", "max_rate"))
                 varies = (values != values[:1]).any(), (values != values[:, :1]).any()
-                if np.logical_and(series.reordered, varies).any():
+                if np.logical_and(reordered, varies).any():
                     raise ValueError(
                         f"{name} has no labels, and x is in another order than the data. Give it "
                         "as a dict or a labelled object, or put x in the data's order."

@@ -228,10 +228,10 @@ class Setting:
         except Exception as error:  # Each library refuses NaN in its own way.
             cause = error
         values = series.axes.from_grid(series.values)
-        if batch:
-            values = np.concatenate([np.zeros((gapped[0], values.size)), values.reshape(1, -1)])
-            values = values.reshape(-1, *np.squeeze(series.axes.from_grid(series.values)).shape)
-        raise not_finite(values, np.isnan(values), "X" if batch else "x") from cause
+        if not batch:
+            raise not_finite(values, np.isnan(values), "x") from cause
+        values = np.squeeze(values)
+        raise not_finite(values, np.isnan(values), "X", gapped[0]) from cause
 
     def _warn_if_far(self, read: list[Series]) -> None:
         (low, high), reach = self.reference.range, FAR_SPREADS * self.reference.scale

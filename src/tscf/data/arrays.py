@@ -39,12 +39,13 @@ def to_floats(values: Any, name: str, *, gaps: bool = False) -> Floats:
     return array
 
 
-def not_finite(array: Floats, bad: Bools, name: str) -> ValueError:
-    """Return the error that locates the first `bad` value."""
+def not_finite(array: Floats, bad: Bools, name: str, row: int | None = None) -> ValueError:
+    """Return the error that locates the first `bad` value, in a `row` of a batch if given."""
     position = tuple(np.argwhere(bad)[0].tolist())
     found = "NaN" if np.isnan(array[position]) else array[position]
+    place = list(position) if row is None else [row, *position]
     return ValueError(
-        f"{name} holds {found} at position {list(position)}. Every value must be finite and "
+        f"{name} holds {found} at position {place}. Every value must be finite and "
         f"below {MAX_MAGNITUDE:g}; fill or drop it first."
     )
 

@@ -78,11 +78,9 @@ def _candidates(model: Any, reference: Reference) -> list[Layout]:
     if library(model) in ("aeon", "sktime"):
         # Both read an array as (n, C, T), and aeon reads its frames that way too.
         panel = replace(axes, shape=axes.grid, channels_last=False, positions=None)
-        if container == "array" and len(axes.shape) == 2:
-            return [own]
-        if library(model) == "sktime" and own.has_times and container != "xarray":
-            return [own]
-        if container == "list" and len(axes.shape) == 2:
+        is_panel = container in ("array", "list") and len(axes.shape) == 2
+        is_sktime_table = library(model) == "sktime" and own.has_times and container != "xarray"
+        if is_panel or is_sktime_table:
             return [own]
         return [Layout(panel, arrays[0].container), *arrays[1:] * (container == "wide")]
     n_features = getattr(model, "n_features_in_", None)
