@@ -14,6 +14,7 @@ import pandas as pd
 from common import arguments, flat, load, show
 
 import tscf
+from tscf.metrics import evaluate
 
 TUNING_SETS = ("ECG200", "GunPoint", "Lightning2", "BasicMotions", "NATOPS")
 HELD_OUT_SETS = ("ArrowHead", "RacketSports")
@@ -153,22 +154,28 @@ def measure(cell, answer):
     model, *others = cell.models
     runs = [cpu_time(partial(answer, x, target)) for x, target in zip(cell.series, cell.targets)]
     found = np.array([np.reshape(result, cell.X.shape[1:]) for result, _ in runs], dtype=float)
-    changed, seconds = found != cell.series, np.array([seconds for _, seconds in runs])
-    table = pd.DataFrame(
+    seconds = np.array([seconds for _, seconds in runs])
+    # Peers know nothing of the default bounds, so the model alone judges.
+    free = tscf.Constraints(lower=-np.inf, upper=np.inf, step=0)
+    judge = tscf.Splice(model, (cell.X, cell.y), robustness=0, constraints=free)
+    scores = evaluate(
+        judge.check(x, series, class_of_interest=target)
+        for x, series, target in zip(cell.series, found, cell.targets)
+    )
+    return pd.DataFrame(
         {
-            "valid": predict(model, found) == cell.targets,
+            "valid": scores.valid,
+            # evaluate leaves these two out for a failed answer, and here every answer counts.
             "seeds": np.mean([predict(other, found) == cell.targets for other in others], axis=0),
             "noise": under_noise(model, found, cell.targets),
-            "L2": np.linalg.norm(flat(found - cell.series), axis=1),
-            "points": changed.mean(axis=(1, 2)),
-            "stretches": np.diff(changed, prepend=False, append=False).sum(axis=(1, 2)) / 2,
-            "channels": changed.any(axis=2).sum(axis=1),
+            "L2": scores.l2,
+            "points": scores.points_changed,
+            "stretches": scores.stretches,
+            "channels": scores.channels_changed * cell.X.shape[1],
             "ms": 1e3 * seconds,
             "units": seconds / unit(model, found[0]),
         }
     ).astype(float)
-    table.loc[table.valid == 0, ["L2", "points", "stretches", "channels"]] = np.nan
-    return table
 
 
 def build(options, model, data, **settings):
