@@ -5,6 +5,7 @@ import itertools
 import time
 import warnings
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,6 +23,11 @@ MODELS = ("forest", "XGBoost", "MiniRocket", "MLP", "CNN")
 N_SEEDS, N_RUNS = 4, 5
 NOISE, N_NOISE_DRAWS = 0.02, 20
 COSTS = ["L2", "points", "stretches", "units"]
+PORTS = {
+    "FastPACE port": ("cf_fastpace.fastpace", "fastpace_cf"),
+    "Multi-SpaCE port": ("cf_multispace.multispace", "multispace_cf"),
+    "Sub-SpaCE port": ("cf_subspace.subspace", "subspace_cf"),
+}
 
 
 class Cell(NamedTuple):
@@ -270,18 +276,27 @@ class Probabilities:
         self.predict = lambda X: self.predict_proba(X).argmax(axis=1)
 
 
+def as_module(model):
+    """Return any of the models as the ports want it: a torch module that gives probabilities."""
+    import torch
+
+    if isinstance(model, torch.nn.Module):
+        return torch.nn.Sequential(model, torch.nn.Softmax(dim=1))
+    module = torch.nn.Linear(1, 1)  # They ask its parameters for a device.
+    module.forward = lambda X: torch.tensor(probabilities(model, X.numpy().astype(float))).float()
+    return module
+
+
 def run_peer(peer, cell):
     model, pairs = cell.models[0], list(zip(cell.X, cell.y))
-    if peer == "FastPACE port":
-        from cfts.cf_fastpace import fastpace_cf, train_plausibility_autoencoder
-
-        encoder, error = train_plausibility_autoencoder(cell.X.astype(np.float32), "cpu")
-        call = partial(fastpace_cf, autoencoder=encoder, ae_max_error=error, seed=0)
-        return measure(cell, lambda x, target: call(x, model, target, pairs)[0])
-    if peer == "Multi-SpaCE port":
-        from cfts.cf_multispace.multispace import multispace_cf
-
-        return measure(cell, lambda x, target: multispace_cf(x, model, target, pairs)[0])
+    np.random.seed(0)  # noqa: NPY002 (some peers draw from the global generator)
+    if peer in PORTS:
+        module, function = PORTS[peer]
+        call = getattr(port := import_module(f"cfts.{module}"), function)
+        if peer == "FastPACE port":
+            encoder, error = port.train_plausibility_autoencoder(cell.X.astype(np.float32), "cpu")
+            call = partial(call, autoencoder=encoder, ae_max_error=error, seed=0)
+        return measure(cell, lambda x, target: call(x, as_module(model), target, pairs)[0])
     from tscf_eval import counterfactuals
 
     explainer = getattr(counterfactuals, peer)(
@@ -298,8 +313,8 @@ def peers(options):
         asked = {name: cell(name, kind, options) for name in options.sets}
         mine = pd.concat([ours(one, options) for one in asked.values()])
         rows.append({"model": kind, "method": options.explainer, **mine.iloc[:, :3].mean()})
-        # The ports take torch modules only.
-        for peer in [peer for peer in options.peers if kind == "CNN" or "port" not in peer]:
+        # Sub-SpaCE needs a gradient.
+        for peer in [peer for peer in options.peers if kind == "CNN" or "Sub" not in peer]:
             key = f"{kind}-{peer}-{options.series}-{options.seed}"
             theirs = pd.concat(
                 cached(options, f"{name}-{key}", partial(run_peer, peer, one))
@@ -380,7 +395,7 @@ def explainer_arguments(description, sections):
 if __name__ == "__main__":
     sections = {section.__name__: section for section in (cells, fastpace, burst, peers)}
     parser = explainer_arguments(__doc__, list(sections))
-    known = ["NativeGuide", "TSEvo", "FastPACE port", "Multi-SpaCE port"]
+    known = ["NativeGuide", "COMTE", "TSEvo", *PORTS]
     parser.add_argument("--peers", nargs="+", default=known, choices=known)
     chosen = parser.parse_args()
     warnings.simplefilter("ignore")
