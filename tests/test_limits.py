@@ -20,7 +20,9 @@ EXPLAINER = Blend(MODEL, X, channel_names=obeys.CHANNELS)
 
 def limits_for(x, rules, explainer=EXPLAINER):
     series = explainer._setting.read(x)[0]
-    return explainer._query(explainer._setting.request(series, None, None, rules)).constraints
+    return explainer._setting.query(
+        explainer._setting.request(series, None, None, rules)
+    ).constraints
 
 
 @given(st.integers(0, 2**32), st.sets(st.sampled_from(obeys.KINDS), max_size=5))

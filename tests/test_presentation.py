@@ -13,8 +13,8 @@ from sklearn.linear_model import LinearRegression
 from sklearn.neighbors import KNeighborsClassifier
 
 from tscf import Constraints, Glacier, NoCounterfactualWarning, PrototypeMIQP, SearchResult, Splice
+from tscf.contract.result import Piece
 from tscf.plotting import plot_change_map
-from tscf.result import Piece
 
 X, y = bumps(channels=8, length=20)
 MODEL = forest(X, y)

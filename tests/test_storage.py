@@ -24,8 +24,8 @@ from made_up import Blend, bumps, every_explainer, flat, forest, pumps
 from sklearn.linear_model import LinearRegression
 
 import tscf
+from tscf.contract.result import Deferred
 from tscf.metrics import evaluate
-from tscf.result import Deferred
 
 X, y = bumps(channels=2)
 NAMED = np.array(["ok", "worn"])[y]

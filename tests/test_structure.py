@@ -14,19 +14,9 @@ LAYERS = [
     ["utils"],
     ["data"],
     ["models"],
-    [
-        "constraint_kinds",
-        "constraint_set",
-        "constraints",
-        "targets",
-        "result",
-        "query",
-        "questions",
-        "settings",
-    ],
+    ["base", "query", "explanation", "constraints", "targets", "contract"],
     ["dtw", "reporting", "plotting"],
-    ["explanation", "verification", "alternatives", "base"],
-    ["explainers", "metrics", "storage", "testing"],
+    ["explainers", "metrics", "testing"],
 ]
 EXPLAINERS = ["tscf.explainers.glacier", "tscf.explainers.prototype", "tscf.explainers.splice"]
 
@@ -50,7 +40,7 @@ def imports_by_module():
 
 def test_imports_have_no_circle_and_follow_the_layers():
     graph = imports_by_module()
-    assert "tscf.plotting" in graph["tscf.explanation"]  # That import is local.
+    assert "tscf.plotting" in graph["tscf.reporting.views"]  # That import is local.
     assert list(graphlib.TopologicalSorter(graph).static_order())
     layer = {name: number for number, names in enumerate(LAYERS) for name in names}
     for module, imported in graph.items():

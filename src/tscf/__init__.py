@@ -8,13 +8,14 @@ from tscf.constraints import Constraints
 from tscf.explanation import Explanation, NoCounterfactualWarning
 from tscf.models.trees.readers.parsed import UnsupportedModelError
 from tscf.query import Query, SearchResult
+from tscf.reporting import views as _views
 
 if TYPE_CHECKING:
     from tscf.explainers.glacier.explainer import Glacier
     from tscf.explainers.prototype.explainer import PrototypeMIQP
     from tscf.explainers.splice.explainer import Splice
     from tscf.reporting.page import report
-    from tscf.storage import load, save
+    from tscf.reporting.storage import load, save
 
 __all__ = [
     "Constraints",
@@ -33,13 +34,15 @@ __all__ = [
 ]
 __version__ = "0.2.0"
 
+Explanation._views = _views
+
 _LAZY = {
     "Glacier": "tscf.explainers.glacier.explainer",
     "PrototypeMIQP": "tscf.explainers.prototype.explainer",
     "Splice": "tscf.explainers.splice.explainer",
-    "load": "tscf.storage",
+    "load": "tscf.reporting.storage",
     "report": "tscf.reporting.page",
-    "save": "tscf.storage",
+    "save": "tscf.reporting.storage",
 }
 
 

@@ -1,21 +1,20 @@
 """The contract that every explainer keeps."""
 
-import logging
 import time
-import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, ClassVar, TypedDict
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tscf import verification
-from tscf.alternatives import find_alternatives
 from tscf.constraints import Constraints
-from tscf.data.arrays import Floats, to_floats
+from tscf.contract import verification
+from tscf.contract.questions import Request, Setting
+from tscf.contract.result import DataForm
+from tscf.contract.runner import Runner, checked_search
+from tscf.contract.settings import FixedSettings
 from tscf.data.axes import Series
 from tscf.data.reference import read_reference
 from tscf.explanation import Explanation
@@ -25,15 +24,10 @@ from tscf.models.model import Model
 from tscf.models.networks import reduce_torchscript
 from tscf.models.outputs import OUTPUTS
 from tscf.query import Query, SearchResult
-from tscf.questions import Request, Setting, no_prototypes
-from tscf.result import DataForm, Deferred
-from tscf.settings import FixedSettings
 from tscf.utils.deadline import Allowance
 from tscf.utils.options import check_choice, check_count, check_limit, check_number
 from tscf.utils.parallel import map_chunks
 from tscf.utils.progress import progress as show_progress
-
-log = logging.getLogger(__name__)
 
 
 class CommonOptions(TypedDict, total=False):
@@ -194,7 +188,7 @@ class Counterfactual(FixedSettings, ABC):
         series = self._setting.read(x)[0]
         request = self._request(series, class_of_interest, output_range, constraints, y_pred)
         with show_progress("Searching"):
-            result = self._finished(request, self._explain_all([request])[0])
+            result = self._finished(request, self._runner.answer([request])[0])
         verification.warn_if_failed(result)
         return result
 
@@ -217,19 +211,10 @@ class Counterfactual(FixedSettings, ABC):
         check_count("k", k)
         series = self._setting.read(x)[0]
         request = self._request(series, class_of_interest, output_range, constraints, y_pred)
-
-        def answer(narrowed: Query) -> Explanation:
-            started, narrowed.budget.n_rows = time.perf_counter(), 0
-            result = self._verify([narrowed.whole or narrowed], [self._run_search(narrowed)])[0][0]
-            return self._finished(request, replace(result, seconds=time.perf_counter() - started))
-
         with show_progress("Searching"):
-            first, found = find_alternatives(query := self._query(request), k, answer)
-            attempt = np.where(query.gaps, query.x, query.axes.to_grid(first.counterfactual))
-            if not first.valid and _misled(query, attempt):
-                first, found = find_alternatives(self._query(request, trusted=False), k, answer)
+            first, found = self._runner.answer_k(request, k)
         verification.warn_if_failed(first)
-        return found
+        return [self._finished(request, result) for result in found]
 
     def explain_batch(
         self,
@@ -276,7 +261,7 @@ class Counterfactual(FixedSettings, ABC):
         results: list[Explanation] = []
         with show_progress("Explaining", len(requests), progress) as count:
             for part in map_chunks(
-                self._explain_apart, requests, max_chunk, n_jobs, reduce_torchscript
+                self._runner.answer_apart, requests, max_chunk, n_jobs, reduce_torchscript
             ):
                 results += part
                 count(len(part))
@@ -305,9 +290,9 @@ class Counterfactual(FixedSettings, ABC):
             class_of_interest = after if after != before and after in self.classes else None
         rules = self.constraints if constraints is None else _as_constraints(constraints)
         request = setting.request(series, class_of_interest, output_range, rules)
-        query = self._query(request)
+        query = setting.query(request)
         found = SearchResult(np.where(np.isnan(answer.values), query.x, answer.values))
-        result = verification.verify(setting, "check", [query], [found], False)[0][0]
+        result = verification.verify(setting, "check", [query], [found])[0][0]
         return self._finished(request, replace(result, seconds=time.perf_counter() - started))
 
     def _meta_without_search(self, query: Query) -> dict[str, Any]:
@@ -329,93 +314,18 @@ class Counterfactual(FixedSettings, ABC):
         rules = self._checked(constraints, self.constraints)
         return self._setting.request(series, label, output_range, rules, y_pred)
 
-    def _query(self, request: Request, trusted: bool = True) -> Query:
-        output = self._setting.model.output([request.series])
-        return self._setting.queries([request], output, trusted)[0]
-
-    def _verify(
-        self, queries: Sequence[Query], found: Sequence[SearchResult], recheck: bool = False
-    ) -> tuple[list[Explanation], Any]:
-        return verification.verify(self._setting, type(self).__name__, queries, found, recheck)
-
-    def _explain_all(self, requests: Sequence[Request], trusted: bool = True) -> list[Explanation]:
-        """Answer the requests, sharing the model calls before and after the searches.
-
-        A compiled copy of the model stands in for it until the final check. Where that check
-        disagrees, the search runs again on the model alone.
-        """
-        started, model = time.perf_counter(), self._setting.model
-        originals = [request.series for request in requests]
-        expected = model.expected_output(originals) if trusted else None
-        outputs = model.output(originals) if expected is None else expected
-        queries = self._setting.queries(requests, outputs, trusted)
-        found, seconds = [], []
-        for query in queries:
-            began = time.perf_counter()
-            found.append(self._run_search(query))
-            seconds.append(time.perf_counter() - began)
-        results, real = self._verify(queries, found, expected is not None)
-        shared = (time.perf_counter() - started - sum(seconds)) / len(requests)
-        for row, (query, result) in enumerate(zip(queries, results)):
-            is_same = expected is None or query.goal.parts[0].is_same(query.output, real[[row]])
-            if trusted and not (
-                is_same and (result.valid or not _misled(query, found[row].counterfactual))
-            ):
-                log.info("The model's scores and its predict disagree; searching by predict.")
-                result = self._explain_all([requests[row]], trusted=False)[0]
-            results[row] = replace(result, seconds=result.seconds + seconds[row] + shared)
-        return results
-
-    def _explain_apart(self, requests: Sequence[Request]) -> list[Explanation]:
-        """Answer the requests so that an exception costs only the row that caused it."""
-        try:
-            return self._explain_all(requests)
-        except Exception as error:
-            if len(requests) == 1:
-                log.debug("A row failed.", exc_info=True)
-                return [verification.failed(self._setting, type(self).__name__, requests[0], error)]
-        return [self._explain_apart([request])[0] for request in requests]
-
-    def _run_search(self, query: Query) -> SearchResult:
-        first, *others = query.goal.parts
-        if first.accepts(query.output)[0] and all(part.is_met(query.x[None])[0] for part in others):
-            return SearchResult(None, "optimal", self._meta_without_search(query))
-        if not (query.constraints.lower < query.constraints.upper).any():
-            reason = "The constraints let no point change. Loosen them."
-            return SearchResult(None, "infeasible", self._meta_without_search(query), reason)
-        seconds, rows = self._allowance
-        query.budget.restart(
-            Allowance(seconds * query.time_share, rows), verification.closing_rows(self._setting)
-        )
-        return self._search(query)
+    @property
+    def _runner(self) -> Runner:
+        name = type(self).__name__
+        return Runner(self._setting, name, self._allowance, self._search, self._meta_without_search)
 
     def _search(self, query: Query) -> SearchResult:
-        """Call `search`, and check the form of what it returns."""
-        try:
-            found = self.search(query)
-        except (ValueError, IndexError) as error:
-            # The plainest searches take the nearest prototype without asking if there is one.
-            if len(query.prototypes) or _came_from_model(error):
-                raise
-            return SearchResult(None, reason=f"{no_prototypes(query)} search raised: {error}")
-        record = found if isinstance(found, SearchResult) else SearchResult(found)  # type: ignore[arg-type]
-        if record.counterfactual is None:
-            return record
-        name = f"What {type(self).__name__}.search returned"
-        series = to_floats(record.counterfactual, name)
-        if np.squeeze(series).shape != np.squeeze(query.x).shape:
-            raise ValueError(f"{name} has shape {series.shape}; query.x has {query.x.shape}.")
-        series = query.constraints.rounded(series.reshape(query.x.shape))
-        return replace(record, counterfactual=series)
+        """Return the answer to one query, which may take more than one call of `search`."""
+        return checked_search(self.search, query, type(self).__name__)
 
     def _finished(self, request: Request, result: Explanation) -> Explanation:
         """Return a result as the user gets it. This runs in the caller's own process."""
-        if not result.valid:
-            return result
-        answer = result.axes.to_grid(result.counterfactual).copy()
-        asked = request._replace(label=None if result.is_range else result.target, y_pred=None)
-        work = partial(verification.noise_survival, self._setting, asked, answer)
-        return replace(result, noise_survival=Deferred(work=work))
+        return verification.with_noise_survival(self._setting, request, result)
 
 
 def _as_constraints(constraints: Any) -> Constraints:
@@ -436,16 +346,3 @@ def _for_each_row(given: Any, batch: list[Series], name: str) -> list[Any]:
             f"{name} must be one value, or one for each of the {len(batch)} rows; got {len(given)}."
         )
     return list(given)
-
-
-def _misled(query: Query, attempt: Floats | None) -> bool:
-    """Tell whether the scores call an attempt valid, though the model has rejected it."""
-    parts = query.goal.parts
-    if attempt is None or not any(part.model.readable or part.model.source for part in parts):
-        return False
-    return bool(query.constraints.allows(attempt) and query.goal.robustness(attempt[None])[0] > 0)
-
-
-def _came_from_model(error: Exception) -> bool:
-    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-    return any(frame.f_globals.get("__name__", "").startswith("tscf.models") for frame in frames)

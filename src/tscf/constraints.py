@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tscf import constraint_kinds as kinds
-from tscf.constraint_set import Limits
+from tscf.contract import constraint_kinds as kinds
+from tscf.contract.constraint_set import Limits
 from tscf.data.arrays import Bools, Floats, read_only
 from tscf.data.axes import Axes, Series
 from tscf.data.containers import as_pandas

@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 import numpy as np
 
-from tscf.reporting import plain, words
-from tscf.result import Result
+from tscf.contract.result import Result
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -15,6 +14,22 @@ if TYPE_CHECKING:
 
 class NoCounterfactualWarning(UserWarning):
     """A search ended without a valid counterfactual."""
+
+
+class Views(Protocol):
+    """The ways to show a result. They lie above the contract, so the package supplies them."""
+
+    def describe(self, result: Result) -> str:
+        """Return it in words."""
+
+    def to_dict(self, result: Result) -> dict[str, Any]:
+        """Return it in JSON's types."""
+
+    def to_html(self, result: Result) -> str:
+        """Return it for a notebook."""
+
+    def plot(self, result: Result, ax: Any, max_channels: int) -> Any:
+        """Draw it."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -48,6 +63,8 @@ class Explanation(Result):
         How many series were scored for it.
     """
 
+    _views: ClassVar[Views]
+
     def to_input(self) -> Any:
         """Return the counterfactual in the container that x came in, ready for the model."""
         if self.source is None:
@@ -59,7 +76,7 @@ class Explanation(Result):
 
         Arrays become lists, NaN None, infinities "Infinity" or "-Infinity", and times ISO text.
         """
-        return plain.to_dict(self)
+        return self._views.to_dict(self)
 
     def to_frame(self) -> "pd.DataFrame":
         """Return a table of channel, time, original, counterfactual and change, a row a point."""
@@ -80,15 +97,13 @@ class Explanation(Result):
 
     def plot(self, ax: Any = None, *, max_channels: int = 6) -> Any:
         """Draw the series and the counterfactual; see `tscf.plotting.plot_explanation`."""
-        from tscf.plotting import plot_explanation
-
-        return plot_explanation(self, ax, max_channels=max_channels)
+        return self._views.plot(self, ax, max_channels)
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.counterfactual, self.label, self.meta))
 
     def __str__(self) -> str:
-        return words.describe(self)
+        return self._views.describe(self)
 
     def __repr__(self) -> str:
         return (
@@ -97,6 +112,4 @@ class Explanation(Result):
         )
 
     def _repr_html_(self) -> str:
-        from tscf.reporting.page import notebook_view
-
-        return notebook_view(self)
+        return self._views.to_html(self)

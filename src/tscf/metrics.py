@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from sklearn.neighbors import LocalOutlierFactor
 
+from tscf.contract.result import Result, as_results
 from tscf.data.arrays import Floats
 from tscf.data.changes import stretches
 from tscf.data.gaps import fill_gaps, to_length
@@ -17,7 +18,6 @@ from tscf.dtw import dtw_distance
 from tscf.reporting import names, needs
 from tscf.reporting.agreement import agreement
 from tscf.reporting.shapes import shape_scores
-from tscf.result import Result, as_results
 
 __all__ = ["evaluate", "rank_changes"]
 

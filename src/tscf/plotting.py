@@ -10,10 +10,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from tscf.contract.result import Result, as_results
 from tscf.data.changes import stretches
 from tscf.data.names import is_default
 from tscf.reporting import names, needs, scene, words
-from tscf.result import Result, as_results
 from tscf.utils.options import check_count
 
 __all__ = ["plot_change_map", "plot_explanation"]

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tscf.constraint_set import Limits
+from tscf.contract.constraint_set import Limits
+from tscf.contract.result import Piece, Status
 from tscf.data.arrays import Bools, Floats, Ints, read_only
 from tscf.data.axes import Axes, Series
-from tscf.result import Piece, Status
 from tscf.targets import BARELY, Target
 from tscf.utils.deadline import Budget
 

@@ -7,11 +7,11 @@ from typing import Any, Unpack
 import numpy as np
 
 from tscf.base import CommonOptions, Counterfactual
+from tscf.contract.verification import closing_rows
 from tscf.data.arrays import Floats, as_float32
 from tscf.query import Query, SearchResult
 from tscf.utils.deadline import Allowance
 from tscf.utils.options import check_count, check_number
-from tscf.verification import closing_rows
 
 # Fewer rows than this would all go on checking the answer.
 MIN_MODEL_ROWS, MIN_SEARCH_ROWS = 20, 6

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tscf.contract.result import Result
 from tscf.data.arrays import Bools, Floats
 from tscf.data.changes import stretches
 from tscf.reporting import names
-from tscf.result import Result
 
 # A point counts as changed from this share of its answer's largest change, both in spreads. Less
 # would count every point of an answer that moves the whole series; more would drop second pieces.

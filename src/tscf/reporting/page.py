@@ -11,9 +11,9 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from tscf import plotting
+from tscf.contract.result import Result, as_results
 from tscf.reporting import names, needs, svg, words
 from tscf.reporting.files import FilePath, write_whole
-from tscf.result import Result, as_results
 from tscf.utils.options import check_count
 
 MAX_NEEDS = 5

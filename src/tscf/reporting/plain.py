@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from tscf.contract.result import Result
 from tscf.reporting import words
-from tscf.result import Result
 
 # The version of these keys, and of saved files. It rises when an older reader would go wrong.
 FORMAT_VERSION = 1

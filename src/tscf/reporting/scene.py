@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tscf.contract.result import Result
 from tscf.data.arrays import Bools, Floats
 from tscf.data.changes import channels_by_change
 from tscf.data.gaps import to_length
 from tscf.reporting import names, words
-from tscf.result import Result
 
 # Okabe and Ito's colours, which readers with colour blindness can tell apart.
 ORIGINAL, COUNTERFACTUAL, GREY, ALLOWED = "#222222", "#D55E00", "#8A8A8A", "#009E73"

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from tscf.contract.result import Result
 from tscf.data.arrays import Floats
 from tscf.data.changes import stretches
 from tscf.reporting import names, scene
-from tscf.result import Result
 
 MAX_PANELS = 3
 # In the SVG's own units, which are about a pixel: the area of the curves and the room around it.

@@ -17,10 +17,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from tscf.contract.result import DataForm, Donor, Piece
 from tscf.data.axes import Axes
 from tscf.data.containers import Source, is_xarray, native_frame
 from tscf.data.series import SeriesReader
-from tscf.result import DataForm, Donor, Piece
 
 # Values that many results may have in common, and that nothing writes into.
 SHARED = frozenset({"axes", "donor", "form", "source", "index", "range_index", "zone"})

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from tscf.contract.result import Piece, Result
 from tscf.data.arrays import Floats
 from tscf.data.changes import channels_by_change, stretches
 from tscf.reporting import names
-from tscf.result import Piece, Result
 
 MAX_CHANNELS = 6
 MAX_STRETCHES = 4

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tscf.base import CommonOptions
+from tscf.contract.questions import Request, no_prototypes
 from tscf.data.arrays import Floats
 from tscf.data.gaps import to_length
 from tscf.explainers.anytime import AnytimeExplainer, stretch_for_float32
@@ -20,7 +21,6 @@ from tscf.explainers.glacier.tau import probability, with_tau
 from tscf.explanation import Explanation
 from tscf.models.batching import call_in_chunks
 from tscf.query import Query, SearchResult
-from tscf.questions import Request, no_prototypes
 from tscf.utils.options import check_choice, check_count, check_limit, check_number
 
 WEIGHT_TYPES = ("uniform", "local", "global", "unconstrained")

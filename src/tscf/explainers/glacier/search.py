@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tscf.constraint_set import Limits
+from tscf.contract.constraint_set import Limits
 from tscf.data.arrays import Floats
 from tscf.explainers.glacier import restarts
 from tscf.explainers.glacier.descent import descend

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from tscf.constraint_kinds import Box, Derived
-from tscf.constraint_set import Limits
+from tscf.contract.constraint_kinds import Box, Derived
+from tscf.contract.constraint_set import Limits
 from tscf.data.arrays import Floats
 from tscf.data.reference import Reference
 from tscf.explainers.glacier.proximal import sparse_direction

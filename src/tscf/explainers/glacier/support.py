@@ -7,7 +7,7 @@ by the importance in them, for the ``k`` that holds most.
 
 import numpy as np
 
-from tscf.constraint_set import Limits
+from tscf.contract.constraint_set import Limits
 from tscf.data.arrays import Bools, Floats
 
 # The most windows tried. More suit scattered causes, and take longer.

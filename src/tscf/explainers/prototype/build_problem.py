@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tscf.constraint_kinds import NoPadding
+from tscf.contract.constraint_kinds import NoPadding
 from tscf.data.arrays import Bools, Floats, Ints
 from tscf.explainers.prototype.boxes import restrict
 from tscf.explainers.prototype.grid import Grid

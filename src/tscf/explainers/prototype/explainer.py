@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from tscf.base import CommonOptions, Counterfactual
 from tscf.constraints import Constraints
+from tscf.contract.questions import no_prototypes
 from tscf.data.arrays import Floats
 from tscf.data.axes import Axes
 from tscf.dtw import check_table_size
@@ -27,7 +28,6 @@ from tscf.explainers.prototype.strategy import Strategy
 from tscf.explainers.prototype.verification import Verifier
 from tscf.explainers.prototype.warm_up import warm_up
 from tscf.query import Query, SearchResult
-from tscf.questions import no_prototypes
 from tscf.utils.deadline import Allowance, Deadline
 from tscf.utils.options import check_choice, check_count, check_limit, check_number
 from tscf.utils.progress import progress
@@ -223,7 +223,7 @@ class PrototypeMIQP(Counterfactual):
         """
         from tscf.explainers.prototype.solver.formulation import build_model
 
-        query = self._query(
+        query = self._setting.query(
             self._request(self._setting.read(x)[0], class_of_interest, output_range, constraints)
         )
         verifier = Verifier(query, self.margin)

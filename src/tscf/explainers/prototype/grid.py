@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tscf.constraint_kinds import Step
+from tscf.contract.constraint_kinds import Step
 from tscf.data.arrays import Floats, Ints
 from tscf.explainers.prototype.margins import Margins
 from tscf.models.trees.forest import LEAF, Forest

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tscf.constraint_kinds import KeepTotal
+from tscf.contract.constraint_kinds import KeepTotal
 from tscf.data.arrays import Bools, Floats
 from tscf.explainers.splice.pieces import PIECE, SIZES, Material, Records, blend, log_cost
 from tscf.models.batching import chunks

@@ -6,7 +6,9 @@ import numpy as np
 from scipy.ndimage import label
 
 from tscf.base import CommonOptions
-from tscf.constraint_kinds import KeepTotal
+from tscf.contract.constraint_kinds import KeepTotal
+from tscf.contract.questions import no_prototypes
+from tscf.contract.result import Piece
 from tscf.data.arrays import Bools, Floats, Ints
 from tscf.explainers.anytime import AnytimeExplainer, stretch_for_float32
 from tscf.explainers.splice.candidates import Scorer
@@ -14,8 +16,6 @@ from tscf.explainers.splice.pieces import PEAK, Material, Records, describe, gat
 from tscf.explainers.splice.search import Search
 from tscf.explainers.splice.surrogate import distances
 from tscf.query import Query, SearchResult
-from tscf.questions import no_prototypes
-from tscf.result import Piece
 from tscf.targets import BARELY
 
 # More donors offer better fits, but each is tried less often.

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tscf.constraint_kinds import Derived, Linked
+from tscf.contract.constraint_kinds import Derived, Linked
 from tscf.data.arrays import Bools, Floats, Ints
 from tscf.explainers.splice.oddness import prices
 from tscf.explainers.splice.surrogate import stump_evidence, stump_table, two_groups

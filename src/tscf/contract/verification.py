@@ -3,19 +3,21 @@
 import warnings
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tscf.contract.questions import Request, Setting
+from tscf.contract.result import Deferred, Donor, Status, reaches
 from tscf.data.arrays import Floats, as_float32
 from tscf.data.axes import Series
 from tscf.data.containers import id_name, is_long
 from tscf.explanation import Explanation, NoCounterfactualWarning
 from tscf.models.model import Model
 from tscf.query import Query, SearchResult
-from tscf.questions import Request, Setting
-from tscf.result import Donor, Status, reaches
 
 # From labels alone, the robustness reached is the highest of these, or the one required, to hold.
 LEVELS = (0.25, 1.0)
@@ -43,7 +45,7 @@ def verify(
     method: str,
     queries: Sequence[Query],
     found: Sequence[SearchResult],
-    recheck: bool,
+    recheck: bool = False,
 ) -> tuple[list[Explanation], NDArray[Any]]:
     """Have each model predict all the attempts in one call, and the originals if `recheck`.
 
@@ -151,8 +153,17 @@ def failed(setting: Setting, method: str, request: Request, error: Exception) ->
     )
 
 
-def noise_survival(setting: Setting, request: Request, answer: Floats) -> float:
-    """Return the share of noisy copies of an answer that still meet its target."""
+def with_noise_survival(setting: Setting, request: Request, result: Explanation) -> Explanation:
+    """Return a result that can work out, if asked, the share of its noisy copies that are valid."""
+    if not result.valid:
+        return result
+    answer = result.axes.to_grid(result.counterfactual).copy()
+    asked = request._replace(label=None if result.is_range else result.target, y_pred=None)
+    work = partial(_noise_survival, setting, asked, answer)
+    return replace(result, noise_survival=Deferred(work=work))
+
+
+def _noise_survival(setting: Setting, request: Request, answer: Floats) -> float:
     query = setting.queries([request], setting.model.reference_output[:1])[0]
     answer = np.where(query.missing, query.x, answer)
     return float(query.goal.is_met(answer + query.noise(N_NOISY_COPIES)).mean())

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tscf.constraint_kinds import (
+from tscf.contract.constraint_kinds import (
     Box,
     Constraint,
     Derived,

@@ -10,11 +10,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from tscf.contract.result import Deferred, Result, as_results
 from tscf.explanation import Explanation
 from tscf.reporting.encoding import Decoder, Encoder
 from tscf.reporting.files import FilePath, write_whole
 from tscf.reporting.plain import FORMAT_VERSION
-from tscf.result import Deferred, Result, as_results
 
 FORMAT = "tscf results"
 FIELDS = [field.name for field in dataclasses.fields(Result) if field.name != "noise_survival"]

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tscf.constraints import Constraints
+from tscf.contract.result import DataForm
 from tscf.data.arrays import Bools, Floats, not_finite, read_only
 from tscf.data.axes import Series
 from tscf.data.containers import as_pandas
@@ -20,7 +21,6 @@ from tscf.data.series import SeriesReader
 from tscf.models.model import Model
 from tscf.models.predictor import only_one_class
 from tscf.query import Query
-from tscf.result import DataForm
 from tscf.targets import ClassTarget, RangeTarget, all_of
 from tscf.utils.deadline import Budget
 
@@ -94,6 +94,10 @@ class Setting:
                 "class_of_interest, or pass a function that returns a score, with output='values'."
             )
         return Request(series, label, output_range, rules, y_pred)
+
+    def query(self, request: Request, trusted: bool = True) -> Query:
+        """Put one series to the model, and return its query."""
+        return self.queries([request], self.model.output([request.series]), trusted)[0]
 
     def queries(
         self, requests: Sequence[Request], outputs: NDArray[Any], trusted: bool = True
