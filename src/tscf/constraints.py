@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -119,7 +120,7 @@ class Constraints:
         shown = (f"{k}={v.item() if getattr(v, 'shape', 1) == () else v!r}" for k, v in values)
         return f"Constraints({', '.join(shown)})"
 
-    @property
+    @cached_property
     def given(self) -> list[str]:
         """The names of the fields that are set."""
         values = ((field.name, getattr(self, field.name)) for field in fields(self))
@@ -137,7 +138,7 @@ class Constraints:
         derived = {axes.channel_number(c, "derive"): f for c, f in (self.derive or {}).items()}
         may_move = self._editable(axes, reference.reader.any_length) & ~missing
         box = self._box(x, axes, may_move, missing, reference)
-        is_searched = ~np.isin(np.arange(len(x)), list(derived))[:, None]
+        is_searched = np.array([[channel not in derived] for channel in range(len(x))])
         editable = may_move & is_searched
         is_whole = reference.is_whole & is_searched[:, 0]
         if is_whole.any():

@@ -4,7 +4,6 @@ A target's *margin* is positive where the wish is met. Its *robustness* is the m
 the median margin of the reference series that meet it, so that 1 is as clear as a typical one.
 """
 
-import copy
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +14,7 @@ from numpy.typing import NDArray
 from tscf.data.arrays import Bools, Floats
 from tscf.data.labels import matching_labels
 from tscf.models.model import Model
+from tscf.utils.records import amended
 
 # A robustness below this may be lost in float32, or in a batch of another size, so it counts as 0.
 ROUNDING = 1e-4
@@ -88,8 +88,8 @@ class ModelTarget(Target):
 
     def on(self, view: Model) -> "ModelTarget":
         """Return this wish for another view of the same model."""
-        target = copy.copy(self)
-        target.model, target.parts = view, (target,)
+        target = amended(self, model=view)
+        target.parts = (target,)
         return target
 
     def shown(self, output: NDArray[Any]) -> list[Any]:

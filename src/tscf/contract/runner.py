@@ -8,7 +8,7 @@ import logging
 import time
 import traceback
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from tscf.data.arrays import Floats, to_floats
 from tscf.explanation import Explanation
 from tscf.query import Query, SearchResult
 from tscf.utils.deadline import Allowance
+from tscf.utils.records import amended
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +61,7 @@ class Runner:
             ):
                 log.info("The model's scores and its predict disagree; searching by predict.")
                 result = self.answer([requests[row]], trusted=False)[0]
-            results[row] = replace(result, seconds=result.seconds + seconds[row] + shared)
+            results[row] = amended(result, seconds=result.seconds + seconds[row] + shared)
         return results
 
     def answer_apart(self, requests: Sequence[Request]) -> list[Explanation]:
@@ -86,7 +87,7 @@ class Runner:
         started, query.budget.n_rows = time.perf_counter(), 0
         found = self._run(query)
         results = verification.verify(self.setting, self.method, [query.whole or query], [found])[0]
-        return replace(results[0], seconds=time.perf_counter() - started)
+        return amended(results[0], seconds=time.perf_counter() - started)
 
     def _run(self, query: Query) -> SearchResult:
         first, *others = query.goal.parts
@@ -118,7 +119,7 @@ def checked_search(search: Callable[[Query], Any], query: Query, method: str) ->
     series = to_floats(record.counterfactual, name)
     if np.squeeze(series).shape != np.squeeze(query.x).shape:
         raise ValueError(f"{name} has shape {series.shape}; query.x has {query.x.shape}.")
-    return replace(record, counterfactual=query.constraints.rounded(series.reshape(query.x.shape)))
+    return amended(record, counterfactual=query.constraints.rounded(series.reshape(query.x.shape)))
 
 
 def _misled(query: Query, attempt: Floats | None) -> bool:

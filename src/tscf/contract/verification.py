@@ -3,7 +3,6 @@
 import warnings
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,6 +17,7 @@ from tscf.data.containers import id_name, is_long
 from tscf.explanation import Explanation, NoCounterfactualWarning
 from tscf.models.model import Model
 from tscf.query import Query, SearchResult
+from tscf.utils.records import amended
 
 # From labels alone, the robustness reached is the highest of these, or the one required, to hold.
 LEVELS = (0.25, 1.0)
@@ -160,7 +160,7 @@ def with_noise_survival(setting: Setting, request: Request, result: Explanation)
     answer = result.axes.to_grid(result.counterfactual).copy()
     asked = request._replace(label=None if result.is_range else result.target, y_pred=None)
     work = partial(_noise_survival, setting, asked, answer)
-    return replace(result, noise_survival=Deferred(work=work))
+    return amended(result, noise_survival=Deferred(work=work))
 
 
 def _noise_survival(setting: Setting, request: Request, answer: Floats) -> float:

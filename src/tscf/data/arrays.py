@@ -11,6 +11,7 @@ Bools = NDArray[np.bool_]
 
 # Squared distances between larger values overflow.
 MAX_MAGNITUDE = 1e100
+FLOAT32_MAX = float(np.finfo(np.float32).max)
 # A value this many central ranges from the rest is a fill value, and no part of a channel's spread.
 OUTLIER_RANGES = 1e3
 
@@ -59,8 +60,9 @@ def read_only(array: NDArray[Any]) -> NDArray[Any]:
 
 def as_float32(values: Floats) -> Floats:
     """Return the values as they come back from being stored in float32."""
-    largest = np.finfo(np.float32).max
-    return np.clip(values, -largest, largest).astype(np.float32).astype(float)
+    return (
+        np.minimum(np.maximum(values, -FLOAT32_MAX), FLOAT32_MAX).astype(np.float32).astype(float)
+    )
 
 
 def channel_spread(series: Floats) -> Floats:

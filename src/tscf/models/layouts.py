@@ -20,8 +20,8 @@ def find_layout(
     reference: Reference,
     name: str = "model",
     sample: Batch | None = None,
-) -> Layout:
-    """Return the first of the model's plausible layouts in which `call` takes reference series."""
+) -> tuple[Layout, Any]:
+    """Return the first plausible layout in which `call` takes reference series, and its output."""
     errors = []
     if sample is None:
         sample = reference.rows(sample_rows(reference))
@@ -32,7 +32,7 @@ def find_layout(
                 output = call(typed.for_model(sample))
                 if typed.has_times and np.shape(output)[:1] != (len(sample),):
                     raise ValueError(f"it gave {len(output)} outputs for {len(sample)} series")
-                return typed
+                return typed, output
             except Exception as error:  # The first, in the likeliest layout, is raised below.
                 errors.append(error)
     if reference.lengths is not None:

@@ -237,7 +237,7 @@ class Model(Predictor):
         elif self.kind != "values":
             output = self.reference_output
             source = describe_scores(self.call, output, self.kind == "probabilities")
-            on_probes = self.output(self.probes) if self.probe_output is None else self.probe_output
+            on_probes = self.probe_output
             if not np.isin(np.concatenate([output, on_probes]), (0, 1)).all():
                 self.source, self._probe_scores = source, source.columns(on_probes)
 

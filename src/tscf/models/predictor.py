@@ -1,7 +1,7 @@
 """The user's own model as a function of ``(n, C, T)`` batches. It has the last word."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -59,8 +59,9 @@ class Predictor:
         self.batch_size = self._fixed_size or batch_size
         self._key: Any = None
         sample = reference.rows(sample_rows(reference)[: self.batch_size])
-        self.layout = find_layout(model, self.call, reference, sample=self._filled_up(sample))
-        returned = self.call(self.layout.for_model(self._filled_up(sample)))
+        self.layout, returned = find_layout(
+            model, self.call, reference, sample=self._filled_up(sample)
+        )
         if parts := several_outputs(returned, self._fixed_size or len(sample)):
             self._key = choose_output(parts, reference.y)
         self._names = list(getattr(self.pick(returned), "columns", ()))
@@ -89,6 +90,11 @@ class Predictor:
     def reference_classes(self) -> Ints:
         """The class number predicted for each of `rows`."""
         return self.class_numbers(self.reference_output)
+
+    @cached_property
+    def probe_output(self) -> NDArray[Any]:
+        """What the model returns for `probes`."""
+        return self.output(self.probes)
 
     def predict(self, batch: Batch) -> Ints:
         """Return the class number that the model predicts; -1 for a label not seen before."""
@@ -156,9 +162,8 @@ class Predictor:
         if output.dtype.kind == "f" and np.isnan(output).any():
             refuse_gaps(reference)
             raise ValueError("model returned NaN for a reference series.")
-        self.probe_output = None if is_declared else self.output(self.probes)
         while True:
-            on_mixes = output if self.probe_output is None else self.probe_output
+            on_mixes = output if is_declared else self.probe_output
             self.kind, self.classes, self.may_be_values = read_meaning(
                 self.model, asked, output, on_mixes, reference.y
             )

@@ -80,7 +80,7 @@ def describe_scores(call: Callable[[Any], Any], output: Any, is_probability: boo
 
 def find_source(predictor: Predictor) -> tuple[ScoreSource, Floats] | None:
     """Return an estimator's first graded score that follows `predict`, and it on the probes."""
-    model, predicted = predictor.model, None
+    model = predictor.model
     for name, call in _candidates(predictor):
         try:
             with warnings.catch_warnings(action="ignore"):
@@ -96,7 +96,7 @@ def find_source(predictor: Predictor) -> tuple[ScoreSource, Floats] | None:
         scores = source.columns(output)
         if scores.shape[1] != len(predictor.classes):
             continue
-        predicted = predictor.predict(predictor.probes) if predicted is None else predicted
+        predicted = predictor.class_numbers(predictor.probe_output)
         agrees = scores[np.arange(len(scores)), predicted] == scores.max(axis=1)
         has_threshold = hasattr(model, "best_threshold_") or hasattr(model, "threshold")
         if agrees.all() and not has_threshold:

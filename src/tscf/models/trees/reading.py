@@ -64,7 +64,7 @@ class _Reader:
         if model.gap_rule is None and np.isnan(self._reference).any():
             raise UnsupportedModelError(model.gap_refusal)
         model = self._check(model, self._reference, predictor.reference_output)
-        return self._check(model, predictor.probes, predictor.output(predictor.probes))
+        return self._check(model, predictor.probes, predictor.probe_output)
 
     def _read_parts(self, parts: Unwrapped) -> Member:
         estimator = parts.estimator

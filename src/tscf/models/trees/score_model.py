@@ -75,7 +75,8 @@ class ScoreModel:
         from tscf.models.trees.forest import forest_scores  # Linear models do without Numba.
 
         # Any other kind of array would be compiled for anew.
-        flat = np.require(batch.reshape(len(batch), len(self.point_error)), float, ("C", "W"))
+        flat = np.ascontiguousarray(batch.reshape(len(batch), len(self.point_error)), float)
+        flat = flat if flat.flags.writeable else flat.copy()
         scores = forest_scores(forest, flat)
         if self.gap_rule is not None and np.isnan(scores).any():
             # Each node tests one of two copies, in which a gap is the least or the greatest value.
