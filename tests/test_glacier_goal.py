@@ -36,7 +36,8 @@ def test_the_climb_gets_higher_than_any_restart(monkeypatch, penalty):
         limits = Constraints(window=(18, 36))
         options = {"robustness": 5, "stretch_penalty": penalty, "constraints": limits}
         explainer = Glacier(lambda batch: model.predict_proba(batch), X, **options)
-        return sum(result.robustness for result in explainer.explain_batch(X[:4:2]))
+        with pytest.warns(NoCounterfactualWarning):  # One of these has no answer.
+            return sum(result.robustness for result in explainer.explain_batch(X[:12:2]))
 
     model = forest(X, y, 50, depth=None)
     with_it = reached()

@@ -117,14 +117,6 @@ def test_step_weights_steer_the_default_too():
         assert size[:, free].sum() > 0.9 * size.sum()
 
 
-def test_an_answer_just_past_a_step_is_lengthened_until_noise_cannot_undo_it():
-    def votes(batch):
-        return np.where(batch[:, 0, 30] > 1.0, 0.9, 0.1)
-
-    result = Glacier(votes, X).explain(X[votes(X) < 0.5][0])
-    assert 1.0 + 1.5 * 0.02 * X[:, 0].std() < result.counterfactual[0, 30] < 1.5
-
-
 @pytest.mark.parametrize(
     ("owner", "name", "off", "kind", "figure"),
     [

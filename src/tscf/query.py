@@ -127,14 +127,38 @@ class Query:
             reached = np.minimum(reached, values)
         return reached
 
+    @property
+    def measure_rows(self) -> int:
+        """How many rows `measure` puts to the models for each series, at most."""
+        return sum(
+            1 + (part.model.follows_predict if part.is_graded else 3 * bool(self.required))
+            for part in self.goal.parts
+        )
+
     def gradient(self, series: Floats) -> tuple[float, Floats] | None:
         """Return `measure` at one series and its exact ``(C, T)`` gradient, if there is one."""
         return self.goal.gradient(series)
 
-    def noise(self, count: int) -> Floats:
+    def noise(self, count: int, seed: int = 0) -> Floats:
         """Return the same `count` draws of noise at each call, with none where `x` has no value."""
-        draws = np.random.default_rng(0).standard_normal((count, *self.x.shape), np.float32)
+        draws = np.random.default_rng(seed).standard_normal((count, *self.x.shape), np.float32)
         return draws * (NOISE * self.scale * ~self.missing)
+
+    def as_readings(self, noisy: Floats) -> Floats:
+        """Return noisy series as a model is sure to take them.
+
+        It may refuse a fraction where the data has whole numbers, or a negative count or length.
+        """
+        noisy = np.maximum(noisy, self._floor)
+        rounding = self.constraints.rounding
+        return noisy if rounding is None else rounding.nearest(noisy)
+
+    @cached_property
+    def _floor(self) -> Floats:
+        """For each channel that is never negative, the least value that it may have."""
+        least = np.minimum(self.constraints.lower, self.prototypes.min(axis=0, initial=np.inf))
+        least = np.where(self.missing, np.inf, least).min(axis=1, keepdims=True)
+        return np.where((least >= 0) & ~self.missing, least, -np.inf)
 
     @cached_property
     def _jitters(self) -> Floats:
@@ -144,9 +168,7 @@ class Query:
         if not len(series):
             return np.zeros(0, dtype=bool)
         trials = (self.x + (series - self.x) / (1 + level))[:, None] + self._jitters
-        if self.constraints.rounding is not None:  # The model may take nothing but whole numbers.
-            trials = self.constraints.rounding.nearest(trials)
-        met = part.is_met(trials.reshape(-1, *self.x.shape))
+        met = part.is_met(self.as_readings(trials.reshape(-1, *self.x.shape)))
         return np.asarray(met.reshape(len(series), -1).all(axis=1))
 
     def _as_batch(self, batch: ArrayLike) -> Floats:

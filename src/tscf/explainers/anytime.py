@@ -2,21 +2,21 @@
 
 import math
 from dataclasses import replace
-from typing import Any, Unpack
+from typing import Any, ClassVar, Unpack
 
 import numpy as np
 
 from tscf.base import CommonOptions, Counterfactual
 from tscf.contract.verification import closing_rows
 from tscf.data.arrays import Floats, as_float32
+from tscf.explainers.levels import attempt, consistent
+from tscf.explainers.noise import outlast_noise
 from tscf.query import Query, SearchResult
 from tscf.utils.deadline import Allowance
 from tscf.utils.options import check_count, check_number
 
 # Fewer rows than this would all go on checking the answer.
 MIN_MODEL_ROWS, MIN_SEARCH_ROWS = 20, 6
-# From labels alone, a robustness that is out of reach gives way to these. Each costs a search.
-LOWER_LEVELS = (1.0, 0.75, 0.5, 0.25, 0.1)
 # Factors by which a change is stretched, in turn, until rounding cannot undo it.
 STRETCHES = 1 + 4.0 ** np.arange(-7, 1)
 
@@ -28,6 +28,9 @@ class AnytimeExplainer(Counterfactual):
     """
 
     _samples_data = True
+    # The default robustness, and whether a search starts from the prototypes as they are.
+    _default: ClassVar[float]
+    _tries_prototypes = True
 
     def __init__(
         self,
@@ -55,26 +58,23 @@ class AnytimeExplainer(Counterfactual):
             )
 
     def _search(self, query: Query) -> SearchResult:
-        found = super()._search(query)
-        if query.required and not query.goal.is_graded:
-            found = self._firmest_from_labels(query, found)
+        search = super()._search
+        if not query.required:
+            found = search(query)
+        else:
+            # An alternative answers a narrower question, which no other request shares.
+            found, reached = (
+                attempt(search, query)
+                if query.whole and query.goal.is_graded
+                else consistent(
+                    search, query, self._default, self._setting.seed, self._tries_prototypes
+                )
+            )
+            # From labels alone, the measure has noise in it already.
+            if reached >= query.required and query.goal.is_graded:
+                found = outlast_noise(search, query, found)
         if query.budget.remaining <= query.budget.pace and not query.whole:
             found = replace(found, notes=(*found.notes, "The search stopped at its time_limit."))
-        return found
-
-    def _firmest_from_labels(self, query: Query, found: SearchResult) -> SearchResult:
-        """Ask for less until that is met. Labels do not show how near a miss came."""
-        asked, latest = query, found
-        for level in [level for level in LOWER_LEVELS if level < query.required] + [0.0]:
-            if latest.counterfactual is None or query.budget.affordable < 2 * MIN_SEARCH_ROWS:
-                break
-            reached = asked.measure(latest.counterfactual)[0]
-            if reached >= asked.required:
-                return replace(latest, robustness=asked.required)
-            if reached <= 0 or not level:
-                break
-            asked = replace(query, required=level, rng=np.random.default_rng(self._setting.seed))
-            latest = super()._search(asked)
         return found
 
 

@@ -66,6 +66,15 @@ class Budget(Deadline):
         return self.n_rows >= self._max_rows or self.remaining <= 0
 
     @contextmanager
+    def keeping_back(self, n_rows: int) -> Iterator[None]:
+        """Count some rows for a while, so that they are still there afterwards."""
+        self.n_rows += n_rows
+        try:
+            yield
+        finally:
+            self.n_rows -= n_rows
+
+    @contextmanager
     def spending(self, n_rows: int) -> Iterator[None]:
         """Count one model call."""
         started = time.perf_counter()

@@ -1,6 +1,5 @@
 """The `Glacier` explainer."""
 
-from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, Unpack
 
@@ -22,6 +21,7 @@ from tscf.explanation import Explanation
 from tscf.models.batching import call_in_chunks
 from tscf.query import Query, SearchResult
 from tscf.utils.options import check_choice, check_count, check_limit, check_number
+from tscf.utils.records import amended
 
 WEIGHT_TYPES = ("uniform", "local", "global", "unconstrained")
 # With the default pred_margin_weight, a point of weight one must have a typical gradient to move.
@@ -101,12 +101,14 @@ class Glacier(AnytimeExplainer):
     (True, [3])
     """
 
+    _default = 0.5
+
     def __init__(
         self,
         model: Any,
         data: Any,
         *,
-        robustness: float = 0.5,
+        robustness: float = _default,
         tau: float | None = None,
         stretch_penalty: float = 0.07,
         time_limit: float | None = 30.0,
@@ -148,7 +150,7 @@ class Glacier(AnytimeExplainer):
         self.free_segments = check_choice(
             "free_segments", free_segments, ("most_important", "least_important")
         )
-        self.autoencoder = autoencoder
+        self.autoencoder, self._tries_prototypes = autoencoder, autoencoder is None
         super().__init__(
             model,
             data,
@@ -169,35 +171,36 @@ class Glacier(AnytimeExplainer):
 
     def search(self, query: Query) -> SearchResult:
         """Reach the goal, or come as near as may be, and then lower the cost."""
-        rows_before, prototypes = query.budget.n_rows, self._nearest_prototypes(query)
+        prototypes = self._nearest_prototypes(query)
         step_weights = self._step_weights(query, prototypes)
         aim, space = self._aim(query, self.tau), self._space(query, step_weights)
         search = Search(aim, space, self._options, prototypes, partial(self._directions, aim))
-        # The two probabilities at a given temperature are counted ahead, so that they fit.
-        ahead = 2 * (self.temperature is not None)
-        query.budget.n_rows += ahead
-        search.reach_goal()
-        notes = () if search.objective.is_met else self._lower_goal(query, search)
-        series = search.best_series()
-        if search.objective.is_met:
-            # A probability rises by at most a quarter of its log-odds.
-            search.improve(4 * np.sqrt(self.tolerance) / aim.goal.parts[0].unit)
-            series = stretch_for_float32(search.objective.query, search.best_series())[0]
+        # A given temperature takes two more rows, for the confidence.
+        with query.budget.keeping_back(2 * (self.temperature is not None)):
+            search.reach_goal()
+            notes = () if search.objective.is_met else self._lower_goal(query, search)
+            series = search.best_series()
+            if search.objective.is_met:
+                # A probability rises by at most a quarter of its log-odds.
+                search.improve(4 * np.sqrt(self.tolerance) / aim.goal.parts[0].unit)
+                series = stretch_for_float32(search.objective.query, search.best_series())[0]
         if self.tau and self.tau > 0.5 and not query.goal.is_graded:
             notes = (
                 f"The model gives labels only, so a probability of {self.tau:g} is not shown.",
             )
         confidence = None
-        if ahead:
-            query.budget.n_rows -= ahead
+        if self.temperature is not None:
             before, after = probability(query, np.array([query.x, series]), self.temperature)
             confidence = before, after
         meta = self._meta(query, step_weights, search.n_iterations)
-        meta["n_model_rows"] = query.budget.n_rows - rows_before
         reason = self._reason(query)
         return SearchResult(
             series, "found", meta, reason, confidence, step_weights=step_weights, notes=notes
         )
+
+    def _search(self, query: Query) -> SearchResult:
+        before, found = query.budget.n_rows, super()._search(query)
+        return amended(found, meta=found.meta | {"n_model_rows": query.budget.n_rows - before})
 
     def _reason(self, query: Query) -> str:
         """Return what to say if the answer turns out not to be valid."""
@@ -316,7 +319,7 @@ class Glacier(AnytimeExplainer):
         """Add the keys that rest on the model's own check of the answer."""
         if "step_weights" in result.meta:
             if self.tau is None:
-                shortfall = result.required_robustness * (1 - 1e-6) - result.robustness
+                shortfall = (result.required_robustness - result.robustness) * (not result.is_firm)
             else:  # Labels alone show only that the probability is past one half.
                 shortfall = self.tau - np.nan_to_num(result.confidence, nan=0.5 * result.valid)
             share, miss = self.pred_margin_weight, shortfall if self.tau else max(shortfall, 0.0)
@@ -328,5 +331,5 @@ class Glacier(AnytimeExplainer):
                 "validity": result.valid,
                 "model_cf_prediction": result.label,
             }
-            result = replace(result, meta=result.meta | meta)
+            result = amended(result, meta=result.meta | meta)
         return super()._finished(request, result)

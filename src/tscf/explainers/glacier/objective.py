@@ -51,12 +51,7 @@ class Objective:
         self.best, self.cost = Point(np.zeros(len(space.lower)), query.x, -np.inf), np.inf
         self._at_x: float | None = None
         self._reserved = 0
-        # From labels alone, a robustness takes three more rows to show.
-        parts = query.goal.parts
-        self._rows_each = sum(
-            1 + (3 * bool(query.required) if not part.is_graded else part.model.follows_predict)
-            for part in parts
-        )
+        self._rows_each = query.measure_rows
 
     @property
     def is_met(self) -> bool:

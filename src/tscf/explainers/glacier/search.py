@@ -17,9 +17,9 @@ from tscf.contract.constraint_set import Limits
 from tscf.data.arrays import Floats
 from tscf.explainers.glacier import restarts
 from tscf.explainers.glacier.descent import descend
-from tscf.explainers.glacier.finish import outlast_noise, prune
 from tscf.explainers.glacier.gradients import Gradients
 from tscf.explainers.glacier.objective import Objective
+from tscf.explainers.glacier.prune import prune
 from tscf.explainers.glacier.refine import pull_back, refine
 from tscf.explainers.glacier.spaces import PointSpace, Space, SpanSpace
 from tscf.explainers.glacier.splits import cross_splits, has_trees, split_importance
@@ -111,7 +111,7 @@ class Search:
 
     def improve(self, overshoot: float) -> None:
         """Lower the cost of a feasible incumbent. A smooth measure ends within `overshoot`."""
-        objective, query = self.objective, self.objective.query
+        objective = self.objective
         with objective.stage(LAST_ROWS):
             if self._space.stretch_penalty:
                 self._reshape(MAX_ROUNDS)
@@ -121,10 +121,6 @@ class Search:
             pull_back(objective, overshoot)
             while self._space.stretch_penalty and prune(objective):
                 pull_back(objective, overshoot)
-            # From labels alone, the measure has noise in it already.
-            while query.required and query.goal.is_graded and outlast_noise(objective):
-                if not (self._space.stretch_penalty and prune(objective)):
-                    break
 
     def best_series(self) -> Floats:
         """Return the incumbent or, if the budget ended before any was valid, a prototype."""

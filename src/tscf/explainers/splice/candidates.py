@@ -40,11 +40,7 @@ class Scorer:
         self._totals = query.constraints.find(KeepTotal) if offsets else None
         self.query, self.material, self.goal = query, material, max(query.required, BARELY)
         self.best, self.series = Candidate(np.zeros(0, PIECE), -np.inf, np.inf), query.x
-        # From labels alone, a series is also tried three times scaled back.
-        self._rows_each = sum(
-            (1 + part.model.follows_predict) * (1 if part.is_graded or not query.required else 4)
-            for part in query.goal.parts
-        )
+        self._rows_each = query.measure_rows
 
     @property
     def affordable(self) -> int:

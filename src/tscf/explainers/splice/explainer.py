@@ -50,13 +50,14 @@ class Splice(AnytimeExplainer):
     """
 
     refuses: ClassVar[tuple[str, ...]] = ()
+    _default = 0.6
 
     def __init__(
         self,
         model: Any,
         data: Any,
         *,
-        robustness: float = 0.6,
+        robustness: float = _default,
         time_limit: float | None = 30.0,
         max_model_rows: int | None = None,
         **options: Unpack[CommonOptions],

@@ -1,0 +1,95 @@
+"""Make a heuristic search consistent: asking for more robustness never gives less.
+
+A request r is *granted* ``min(r, robustness reached)``. A heuristic may meet one request by luck
+and then miss a higher one by far. So what can be granted is decided only at fixed levels:
+
+    reach(L) = the firmest of search(L) and the searches at the lower levels that could beat it
+    granted(r) = min(r, reach(L)),  for the least level L >= r
+
+Each search is seeded alike, so it is the same whichever request it serves, and `granted` never
+falls as r rises. That takes one search for a request that is a level and is met, or that an allowed
+prototype meets. It holds unless the time or the rows run out.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from tscf.query import Query, SearchResult
+from tscf.targets import BARELY
+
+# Labels do not show how near a miss came, so they need finer levels. Each may cost a search.
+LABEL_LEVELS = (0.1, 0.25, 0.5, 0.75)
+# With fewer rows than this left, another search would be cut short.
+MIN_ROWS = 40
+# A budget of fewer rows goes on the request itself, and not on a higher level.
+AMPLE_ROWS = 3000
+
+
+class Attempt(NamedTuple):
+    """A search's answer, and the robustness that it reached."""
+
+    found: SearchResult
+    reached: float
+
+
+Search = Callable[[Query], SearchResult]
+
+
+def attempt(search: Search, query: Query) -> Attempt:
+    """Search, and measure the answer."""
+    with query.budget.keeping_back(query.measure_rows):
+        found = search(query)
+    if found.counterfactual is None:
+        return Attempt(found, -np.inf)
+    reached = float(query.measure(found.counterfactual)[0])
+    return Attempt(replace(found, robustness=reached if reached > BARELY else None), reached)
+
+
+def consistent(
+    search: Search, query: Query, default: float, seed: int, tries_prototypes: bool
+) -> Attempt:
+    """Return the answer to a query that agrees with those to all other levels of robustness.
+
+    `default` is a level too, so that it takes one search. `tries_prototypes` says that the search
+    never does worse than the firmest prototype, where that is allowed.
+    """
+    asked, levels = query.required, _levels(query, default)
+    if query.budget.affordable < AMPLE_ROWS or (tries_prototypes and _prototype_meets(query)):
+        levels[0] = asked
+
+    def at(level: float) -> Attempt:
+        return attempt(search, replace(query, required=level, rng=np.random.default_rng(seed)))
+
+    best = at(levels[0])
+    for level in levels[1:]:
+        if best.reached >= max(level, BARELY) or query.budget.affordable < MIN_ROWS:
+            break
+        best = max(best, at(level), key=lambda found: found.reached)
+    if levels[0] > asked and best.reached >= asked and query.budget.affordable >= MIN_ROWS:
+        closer = at(asked)
+        return closer if closer.reached >= asked else best
+    return best
+
+
+def _levels(query: Query, default: float) -> list[float]:
+    """Return the least level that is as high as the request, and then all below it."""
+    powers = 2.0 ** np.arange(math.ceil(math.log2(max(query.required, 1.0))) + 1)
+    finer = () if query.goal.is_graded else LABEL_LEVELS
+    levels = np.unique([0.0, default, *finer, *powers])
+    return levels[np.searchsorted(levels, query.required) :: -1].tolist()
+
+
+def _prototype_meets(query: Query) -> bool:
+    """Tell whether the firmest prototype, just as it is, is an answer."""
+    if not (len(query.prototypes) and query.goal.is_graded):
+        return False
+    firmest = query.prototype_robustness.argmax()
+    return bool(
+        query.prototype_robustness[firmest] >= query.required
+        and np.array_equal(query.donors[firmest], query.prototypes[firmest])
+        and query.constraints.allows(query.prototypes[firmest])
+    )

@@ -1,0 +1,160 @@
+"""What Splice and Glacier share: more robustness never gives less, and noise undoes no answer."""
+
+import zlib
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from made_up import bumps, flat, forest
+from sklearn.linear_model import LogisticRegression
+
+from tscf import Constraints, Glacier, Splice
+from tscf.explainers.anytime import AnytimeExplainer
+
+pytestmark = pytest.mark.filterwarnings("ignore::tscf.NoCounterfactualWarning")
+both = pytest.mark.parametrize("Explainer", [Splice, Glacier])
+X, y = bumps(60, length=30, noise=0.8)
+
+
+class Erratic(AnytimeExplainer):
+    """Reaches a robustness that depends on luck alone: the score is the first point."""
+
+    _default, _tries_prototypes = 0.6, False
+
+    def __init__(self, robustness, luck, **limits):
+        self.luck, self.asked = luck, []
+        limits = {"time_limit": None, "max_model_rows": None} | limits
+        free = Constraints(lower=-np.inf, upper=np.inf)
+        data = np.array([[-1.0, 0.0], [1.0, 0.0]])
+        super().__init__(
+            lambda B: B[:, 0],
+            data,
+            robustness=robustness,
+            output="logits",
+            constraints=free,
+            **limits,
+        )
+
+    def search(self, query):
+        self.asked.append(query.required)
+        rng = np.random.default_rng([self.luck, zlib.crc32(repr(query.required).encode())])
+        return [rng.choice([-0.5, 0.2, 0.45, 0.7, 1.5, 3.0]), 0.0]
+
+
+def granted(results, asked):
+    return [min(max(r, 1e-9), x.robustness) if x.valid else 0.0 for x, r in zip(results, asked)]
+
+
+@settings(max_examples=60)
+@given(st.integers(0, 10**6), st.lists(st.integers(0, 70), min_size=2, max_size=8))
+def test_no_luck_of_a_search_grants_a_higher_request_less(luck, twentieths):
+    asked = [count / 20 for count in sorted(twentieths)]
+    got = granted([Erratic(r, luck).explain([-1.0, 0.0]) for r in asked], asked)
+    assert got == sorted(got)
+
+
+def test_a_request_that_is_met_at_a_level_takes_one_search():
+    for asked in (0.0, 0.6, 1.0):
+        runs = [Erratic(asked, luck) for luck in range(12)]
+        for run in runs:
+            run.explain([-1.0, 0.0])
+        firsts = [run for run in runs if len(run.asked) == 1]
+        assert {run.asked[0] for run in runs} == {asked} and len(firsts) >= 3
+
+
+def test_a_small_budget_goes_on_the_request_itself():
+    ample, small = Erratic(0.3, 0), Erratic(0.3, 0, max_model_rows=200)
+    for run in (ample, small):
+        run.explain([-1.0, 0.0])
+    assert (ample.asked[0], small.asked[0]) == (0.6, 0.3)
+
+
+@both
+def test_a_request_that_a_prototype_meets_takes_one_search(Explainer, monkeypatch):
+    asked, search = [], Explainer.search
+    monkeypatch.setattr(
+        Explainer, "search", lambda self, query: asked.append(query.required) or search(self, query)
+    )
+    assert Explainer(LogisticRegression().fit(X, y), X, robustness=0.8).explain(X[0]).valid
+    assert asked == [0.8]
+
+
+@both
+@pytest.mark.parametrize("from_labels", [False, True])
+def test_under_a_tight_limit_more_robustness_never_gives_less(Explainer, from_labels):
+    model, limits = forest(X, y, 30, None), Constraints(window=(16, 26))
+    asked = [0, 0.3, 0.6, 0.8, 1.5] if from_labels else [0, 0.1, 0.3, 0.4, 0.55, 0.6, 0.8, 1, 3]
+    results = [
+        Explainer(
+            (lambda B: model.predict(flat(B))) if from_labels else model, X, robustness=r
+        ).explain_batch(X[: 1 if from_labels else 6], constraints=limits)
+        for r in asked
+    ]
+    for row in zip(*results):
+        got = granted(row, asked)
+        assert (np.diff(got) > -1e-9).all() and got[-1] < asked[-1]
+    assert any(result.valid for result in results[-1])
+
+
+def survival(decide, series, data):
+    noise = np.random.default_rng(5).normal(0, 0.02 * data.std(), (200, len(series)))
+    return np.mean(decide(series + noise))
+
+
+def smooth_bumps():
+    heights = np.append(np.linspace(0, 0.4, 15), np.linspace(1, 3, 15))
+    return heights[:, None] * np.exp(-(((np.arange(60) - 30) / 6) ** 2))
+
+
+def dislikes_roughness(weight):
+    def logit(batch):
+        return batch[:, 25:35].mean(axis=1) - 0.6 - weight * np.abs(np.diff(batch[:, :12])).mean(1)
+
+    return logit
+
+
+@both
+def test_a_model_that_reads_roughness_gets_a_change_that_outweighs_noise(Explainer):
+    data = smooth_bumps() - 0.1
+    logit = dislikes_roughness(70)
+    result = Explainer(logit, data, output="logits").explain(data[3])
+    assert survival(lambda batch: logit(batch) > 0, result.counterfactual, data) > 0.9
+    assert result.robustness > 0.8 and "so that noise does not undo it" in str(result)
+
+
+@both
+def test_where_no_answer_outlasts_noise_the_plain_one_comes_back_and_says_so(Explainer):
+    data = smooth_bumps() - 0.1
+    result = Explainer(dislikes_roughness(700), data, output="logits").explain(data[3])
+    assert result.valid and 0.5 <= result.robustness < 0.7
+    assert "Noise of 2% of the spread undoes it" in str(result)
+
+
+@both
+def test_an_answer_stands_clear_of_a_step(Explainer):
+    def votes(batch):
+        return np.where(batch[:, 30] > 0.7, 0.9, 0.1)
+
+    data = smooth_bumps()
+    result = Explainer(votes, data).explain(data[3])
+    assert survival(lambda batch: votes(batch) > 0.5, result.counterfactual, data) > 0.97
+    assert result.counterfactual[30] < 1.0
+
+
+@both
+@pytest.mark.parametrize("is_whole", [False, True])
+def test_noise_gives_a_model_no_value_of_a_kind_that_the_data_lacks(Explainer, is_whole):
+    data = np.round(20 * smooth_bumps()) if is_whole else smooth_bumps()
+    model, seen = forest(data, np.arange(30) >= 15), []
+
+    def shares(batch):
+        seen.append(batch)
+        return model.predict_proba(batch)
+
+    explainer = Explainer(shares, data)
+    seen.clear()
+    assert explainer.explain(data[3]).valid
+    noisy = [batch for batch in seen if (batch[:, 0] != data[3, 0]).any() or len(batch) == 16]
+    assert noisy and np.concatenate(seen).min() >= 0
+    assert not is_whole or (noisy[-1] % 1 == 0).all()
