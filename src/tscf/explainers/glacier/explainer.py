@@ -20,6 +20,7 @@ from tscf.explainers.glacier.tau import probability, with_tau
 from tscf.explanation import Explanation
 from tscf.models.batching import call_in_chunks
 from tscf.query import Query, SearchResult
+from tscf.targets import ClassTarget
 from tscf.utils.options import check_choice, check_count, check_limit, check_number
 from tscf.utils.records import amended
 
@@ -234,7 +235,11 @@ class Glacier(AnytimeExplainer):
         return ()
 
     def _directions(self, query: Query) -> Floats:
-        directions = self._basis.directions(query.goal.reference)
+        part, *others = query.goal.parts
+        measures = query.goal.reference
+        if isinstance(part, ClassTarget) and part.is_graded and not others:
+            measures = part.reference_against(query.output)
+        directions = self._basis.directions(measures)
         return self._on_steps(directions, query).reshape(len(directions), -1)
 
     def _on_steps(self, values: Floats, query: Query) -> Floats:

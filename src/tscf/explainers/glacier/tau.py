@@ -14,10 +14,9 @@ from tscf.targets import ROUNDING, ClassTarget, ModelTarget, all_of
 class ProbabilityTarget(ClassTarget):
     """A class whose margin also has to clear `tau`. It is in log-odds, or else in votes."""
 
-    def __init__(self, model: Model, label: object, tau: float, temperature: float | None) -> None:
+    def __init__(self, plain: ClassTarget, tau: float, temperature: float | None) -> None:
+        vars(self).update(vars(plain), unit=1.0, parts=(self,))
         self._tau, self._temperature = tau, temperature
-        super().__init__(model, label)
-        self.unit = 1.0
 
     def margin_of(self, scores: Floats) -> Floats:
         margin, source = super().margin_of(scores), self.model.source
@@ -46,8 +45,8 @@ def with_tau(
         if view.readable is not None and not view.readable.is_probability:
             if len(view.classes) == 2 and tau <= 0.5 and not view.source.boundary:
                 return part  # The label implies it.
-            view = model.uncompiled.at(query.series, query.budget)
-        return ProbabilityTarget(view, part.label, tau, temperature)
+            part = ClassTarget(model.uncompiled.at(query.series, query.budget), part.label)
+        return ProbabilityTarget(part, tau, temperature)
 
     parts = list(map(aim, query.goal.parts, models))
     return replace(query, goal=all_of(parts))
