@@ -1,5 +1,6 @@
 """What an explainer for any model spends, and what it gives under a limit or from labels alone."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -21,6 +22,8 @@ from lasting import (
     standardised,
     unit,
 )
+
+from tscf import Constraints
 
 FIRST_RESULT = """
 import time, numpy as np, tscf
@@ -89,20 +92,24 @@ def labels(options):
 
 
 def ladder(options):
-    table, asked = [], (0, 0.25, 0.5, 0.75, 1, 2)
-    for kind in options.models:
-        reached = np.hstack(
-            [
-                [[r.robustness for r in explained(one, options, robustness=at)] for at in asked]
-                for one in cells(options, kind)
-            ]
+    """Ask for ever more, freely and within the middle third. A failure reaches 0."""
+    table, asked = [], np.array([0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1, 1.5, 3])
+    for kind, is_limited in itertools.product(options.models, (False, True)):
+        reached = []
+        for one in cells(options, kind):
+            third = one.X.shape[2] // 3
+            limits = Constraints(window=(third, 2 * third)) if is_limited else None
+            runs = [explained(one, options, robustness=at, constraints=limits) for at in asked]
+            reached += zip(*([r.robustness * r.valid for r in run] for run in runs))
+        falls, short = (
+            np.maximum.accumulate(values, axis=1) - values
+            for values in (np.array(reached), np.minimum(reached, asked))
         )
-        falls = -np.diff(reached, axis=0)
         table.append(
-            {"model": kind, **dict(zip(asked, np.median(reached, axis=1)))}
-            | {"steps that fall": (falls > 1e-9).mean(), "largest fall": max(falls.max(), 0)}
+            {"model": kind, "window": is_limited, "granted less": (short > 1e-6).mean()}
+            | {"reached less": (falls > 1e-6).mean(), "by at most": falls.max()}
         )
-    show("The median robustness reached, for each that is asked", table)
+    show("Requests that got less than some lower one; granted is at most what was asked", table)
 
 
 def units(options):

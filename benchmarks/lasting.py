@@ -18,7 +18,8 @@ import tscf
 from tscf.metrics import evaluate
 
 TUNING_SETS = ("ECG200", "GunPoint", "Lightning2", "BasicMotions", "NATOPS")
-HELD_OUT_SETS = ("ArrowHead", "RacketSports")
+TUNING_SETS += ("ArrowHead", "RacketSports")
+HELD_OUT_SETS = ("TwoLeadECG", "OSULeaf")
 MODELS = ("forest", "XGBoost", "MiniRocket", "MLP", "CNN")
 N_SEEDS, N_RUNS = 4, 5
 NOISE, N_NOISE_DRAWS = 0.02, 20
