@@ -44,7 +44,7 @@ def smooth_models():
     }
 
 
-def stepped_models():
+def piecewise_models():
     from aeon.classification.convolution_based import MiniRocketClassifier
     from aeon.classification.interval_based import TimeSeriesForestClassifier
 
@@ -124,13 +124,13 @@ def smooth(options):
     print(f"Geometric mean: {np.exp(np.log(speedups).mean()):.1f} times faster")
 
 
-def stepped(options):
+def piecewise(options):
     from tscf_eval.counterfactuals import Glacier as Peer
     from tscf_eval.counterfactuals import NativeGuide
 
     rows = []
     for name in options.sets:
-        for kind, unfitted in stepped_models().items():
+        for kind, unfitted in piecewise_models().items():
             model, data, series = cell(name, unfitted, options)
             ours = run(Glacier(model, data, **PAPER), model, series)
             guide = run(NativeGuide(model, data), model, series)
@@ -313,12 +313,14 @@ def limits(options):
 
 
 if __name__ == "__main__":
-    parts = smooth, stepped, autograd, local, channels, limits
+    parts = smooth, piecewise, autograd, local, channels, limits
     sections = {section.__name__: section for section in parts}
     parser = arguments(__doc__, list(sections))
     parser.add_argument("--sets", nargs="+", default=DATA_SETS)
     parser.add_argument("--series", type=int, default=10)
-    parser.add_argument("--peer-series", type=int, default=3, help="on stepped models it is slow")
+    parser.add_argument(
+        "--peer-series", type=int, default=3, help="on piecewise constant models it is slow"
+    )
     parser.add_argument("--seed", type=int, default=0)
     chosen = parser.parse_args()
     warnings.simplefilter("ignore")

@@ -20,7 +20,7 @@ def leaf_paths(tree, node=0, path=()):
     yield from leaf_paths(tree, tree.children_right[node], (*path, (*split, False)))
 
 
-def printed_model(forest, x, prototypes, target, max_prototypes, lambda_0, lambda_2, lead=1e-4):
+def printed_model(forest, x, prototypes, target, max_prototypes, lambda_0, lambda_2, margin=1e-4):
     """`x` is (C, T), `prototypes` (B, C, T), and `target` a column of `predict_proba`."""
     n_channels, length = x.shape
     series = np.concatenate([x[None], prototypes])
@@ -52,7 +52,7 @@ def printed_model(forest, x, prototypes, target, max_prototypes, lambda_0, lambd
 
     for k in range(len(forest.classes_)):  # (14); `predict` gives a tie to the first class
         if k != target:
-            m.rows.add(score(target) >= score(k) + lead * (k < target))
+            m.rows.add(score(target) >= score(k) + margin * (k < target))
     for p in points:  # (15)
         j, time = divmod(p, length)
         m.rows.add(m.x[p] == sum(series[b, j, time] * m.alpha[b, j] for b in everyone))

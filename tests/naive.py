@@ -19,7 +19,7 @@ def class_scores(model, rows):
     return scores if scores.ndim == 2 else np.column_stack([np.zeros(len(rows)), scores])
 
 
-def lead(model, rows, target):
+def margin(model, rows, target):
     scores, column = class_scores(model, rows), list(model.classes_).index(target)
     return scores[:, column] - np.delete(scores, column, axis=1).max(axis=1)
 

@@ -245,6 +245,12 @@ def test_query_margin_is_the_lead_in_the_models_scores():
     assert returning(answer).explain(X[0]).valid
 
 
+def test_a_search_result_takes_one_note_as_a_sentence_and_refuses_an_unknown_status():
+    assert SearchResult(None, notes="One sentence.").notes == ("One sentence.",)
+    with pytest.raises(ValueError, match=r"status.*success"):
+        SearchResult(None, "success")
+
+
 def test_the_plainest_subclass_works_and_survives_having_no_prototypes():
     assert_flips(MODEL, NearestUnlike(MODEL, X).explain(X[0]))
     with pytest.warns(NoCounterfactualWarning, match="No reference series is predicted"):

@@ -247,11 +247,11 @@ def brute_force(case, target, rng):
     mixes = mixes[obeys(case, mixes)]
     mixes = mixes[accepted(case, rounded(case, mixes), target)]
     for model in case.models if options["robustness"] and len(mixes) else ():
-        firm = naive.lead(model, flat(case.X), target)[model.predict(flat(case.X)) == target]
+        firm = naive.margin(model, flat(case.X), target)[model.predict(flat(case.X)) == target]
         needed = options["robustness"] * (np.median(firm) or firm.max()) if len(firm) else np.inf
         if len(mixes):
             mixes = mixes[
-                naive.lead(model, flat(rounded(case, mixes)), target) > 1.001 * needed + 1e-4
+                naive.margin(model, flat(rounded(case, mixes)), target) > 1.001 * needed + 1e-4
             ]
     change = np.nan_to_num(mixes - x)
     costs = options["lambda_0"] * change.any(axis=2).sum(axis=1)

@@ -218,7 +218,7 @@ def test_cost_options():
 def test_margin_is_in_probability_for_a_forest(italy):
     model, X = italy
     result = PrototypeMIQP(model, X, margin=0.4).explain(X[100])
-    assert 0.4 <= naive.lead(model, result.counterfactual[None], result.target)[0] < 0.5
+    assert 0.4 <= naive.margin(model, result.counterfactual[None], result.target)[0] < 0.5
     with pytest.warns(NoCounterfactualWarning, match="lower margin"):
         assert PrototypeMIQP(model, X, margin=1.1).explain(X[100]).status == "infeasible"
 
@@ -267,7 +267,7 @@ def test_ties_follow_predict(n_classes, depth, solver):
         mixes = naive.rays(result.original, X[model.predict(X) == result.target])
         brute = naive.cheapest_accepted(model, result.original, mixes, result.target)
         assert result.status == "optimal" and result.meta["lower_bound"] <= brute
-        n_ties += naive.lead(model, result.counterfactual[None], result.target)[0] == 0
+        n_ties += naive.margin(model, result.counterfactual[None], result.target)[0] == 0
     assert n_ties
 
 

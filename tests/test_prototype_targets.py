@@ -91,10 +91,10 @@ def test_robustness_is_a_margin_and_more_never_costs_less(italy):
     model, X = italy
     results = [PrototypeMIQP(model, X, robustness=r).explain(X[100]) for r in (0, 0.5, 1)]
     target = results[0].target
-    median = np.median(naive.lead(model, X[model.predict(X) == target], target))
+    median = np.median(naive.margin(model, X[model.predict(X) == target], target))
     for result, asked in zip(results, (0, 0.5, 1)):
         assert result.status == "optimal"
-        assert naive.lead(model, result.counterfactual[None], target) >= asked * median - 1e-12
+        assert naive.margin(model, result.counterfactual[None], target) >= asked * median - 1e-12
     assert results[0].objective < results[1].objective < results[2].objective
     same = PrototypeMIQP(model, X, margin=0.5 * median - 1e-7).explain(X[100])
     assert same.objective == pytest.approx(results[1].objective, rel=1e-3)

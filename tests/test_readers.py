@@ -139,7 +139,9 @@ def test_variants_and_wrappers_flip_at_the_very_edge(model):
         assert_flips(model, result)
         assert result.status == "optimal"
         short = result.original + 0.995 * result.change
-        assert model.predict(short) != result.target or naive.lead(model, short, result.target) == 0
+        assert (
+            model.predict(short) != result.target or naive.margin(model, short, result.target) == 0
+        )
 
 
 def test_a_flattening_step_is_looked_through():

@@ -18,7 +18,7 @@ LAYERS = [
     ["dtw", "reporting", "plotting"],
     ["explainers", "metrics", "testing"],
 ]
-EXPLAINERS = ["tscf.explainers.glacier", "tscf.explainers.prototype", "tscf.explainers.splice"]
+EXPLAINERS = [f"tscf.explainers.{p.parent.name}" for p in SOURCE.glob("explainers/*/explainer.py")]
 
 
 def imports_by_module():
@@ -49,6 +49,7 @@ def test_imports_have_no_circle_and_follow_the_layers():
 
 
 def test_nothing_imports_an_explainer_but_itself():
+    assert len(EXPLAINERS) >= 3
     for module, imported in imports_by_module().items():
         for explainer in EXPLAINERS:
             if not module.startswith(explainer):

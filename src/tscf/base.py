@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from tscf.constraints import Constraints
 from tscf.contract import verification
+from tscf.contract.failures import warn_if_failed, warn_of_failures
 from tscf.contract.questions import Request, Setting
 from tscf.contract.result import DataForm
 from tscf.contract.runner import Runner, checked_search
@@ -189,7 +190,7 @@ class Counterfactual(FixedSettings, ABC):
         request = self._request(series, class_of_interest, output_range, constraints, y_pred)
         with show_progress("Searching"):
             result = self._finished(request, self._runner.answer([request])[0])
-        verification.warn_if_failed(result)
+        warn_if_failed(result)
         return result
 
     def explain_k(
@@ -213,7 +214,7 @@ class Counterfactual(FixedSettings, ABC):
         request = self._request(series, class_of_interest, output_range, constraints, y_pred)
         with show_progress("Searching"):
             first, found = self._runner.answer_k(request, k)
-        verification.warn_if_failed(first)
+        warn_if_failed(first)
         return [self._finished(request, result) for result in found]
 
     def explain_batch(
@@ -265,7 +266,7 @@ class Counterfactual(FixedSettings, ABC):
             ):
                 results += part
                 count(len(part))
-        verification.warn_of_failures(results)
+        warn_of_failures(results)
         return list(map(self._finished, requests, results))
 
     def check(

@@ -21,6 +21,7 @@ from tscf.reporting.shapes import shape_scores
 
 __all__ = ["evaluate", "rank_changes"]
 
+# Both are part of the columns' documented meaning.
 N_SEGMENTS = 10
 N_NEIGHBOURS = 20
 # DTW is left out beyond this many cells times channels, about ten seconds for one series.

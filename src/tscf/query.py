@@ -1,9 +1,9 @@
 """What `Counterfactual.search` receives and what it may return."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,6 +14,7 @@ from tscf.data.arrays import Bools, Floats, Ints, read_only
 from tscf.data.axes import Axes, Series
 from tscf.targets import BARELY, Target
 from tscf.utils.deadline import Budget
+from tscf.utils.options import check_choice
 
 # The noise that an answer should survive, as a share of each channel's spread.
 NOISE = 0.02
@@ -204,7 +205,7 @@ class SearchResult:
         The stretches that follow real series.
     step_weights : ndarray of shape (C, T), optional
         What a change costs at each point. The cheap stretches are marked in the picture.
-    notes : sequence of str
+    notes : str, or a sequence of them
         Sentences to add to the words.
     robustness : float, optional
         From labels alone, the level that was settled for, so that the final check tries it.
@@ -222,10 +223,13 @@ class SearchResult:
     weights: Floats | None = None
     pieces: tuple[Piece, ...] = ()
     step_weights: Floats | None = None
-    notes: tuple[str, ...] = ()
+    notes: Sequence[str] = ()
     robustness: float | None = None
 
     def __post_init__(self) -> None:
+        check_choice("status", self.status, get_args(Status))
+        if isinstance(self.notes, str):
+            object.__setattr__(self, "notes", (self.notes,))
         for name in ("prototypes", "objective", "lower_bound"):
             if getattr(self, name) is None and name in self.meta:
                 object.__setattr__(self, name, self.meta[name])

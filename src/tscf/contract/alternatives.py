@@ -10,9 +10,12 @@ from tscf.explanation import Explanation
 from tscf.query import Query
 
 # Two changes are really different when they are this far apart, relative to the larger one.
+# More gives fewer answers, which differ more.
 MIN_DIFFERENCE = 0.25
+# More searches find more alternatives, and leave each less of the time limit.
 ATTEMPTS_PER_ANSWER = 4
-# A stretch is frozen where it changed by at least this share of the largest change.
+# A stretch is frozen where it changed by at least this share of the largest change. Less makes
+# the next answer differ more, and leaves it less room.
 CORE_SHARE = 0.7
 
 

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 import numpy as np
 
 from tscf.data.arrays import Bools, Floats, Ints
+from tscf.data.changes import stretch_starts
 
 # Sums and differences are exact to this share of the values in them.
 TOLERANCE = 1e-11
@@ -221,17 +222,11 @@ class MaxStretches(_Count):
     name = "max_stretches"
 
     def number(self, changed: Bools) -> Ints:
-        starts = self._starts(changed).reshape(len(changed), -1)
+        starts = stretch_starts(changed).reshape(len(changed), -1)
         return np.maximum(starts.cumsum(axis=1) - 1, 0).reshape(changed.shape)
 
     def count(self, changed: Bools) -> Ints:
-        return self._starts(changed).sum(axis=(1, 2))
-
-    @staticmethod
-    def _starts(changed: Bools) -> Bools:
-        starts = changed.copy()
-        starts[:, :, 1:] &= ~changed[:, :, :-1]
-        return starts
+        return stretch_starts(changed).sum(axis=(1, 2))
 
 
 @dataclass(frozen=True, eq=False)

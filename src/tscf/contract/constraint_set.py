@@ -17,6 +17,7 @@ from tscf.contract.constraint_kinds import (
 from tscf.data.arrays import Bools, Floats
 
 # One projection can undo another, so they take turns. After `PLAIN_PASSES`, the change is halved.
+# More plain passes keep more of a change, and take longer.
 MAX_PASSES, PLAIN_PASSES = 8, 2
 
 

@@ -1,7 +1,5 @@
 """Turn what a search returned into an `Explanation`, going by the models' own word alone."""
 
-import warnings
-from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,13 +12,14 @@ from tscf.contract.result import Deferred, Donor, Status, reaches
 from tscf.data.arrays import Floats, as_float32
 from tscf.data.axes import Series
 from tscf.data.containers import id_name, is_long
-from tscf.explanation import Explanation, NoCounterfactualWarning
+from tscf.explanation import Explanation
 from tscf.models.model import Model
 from tscf.query import Query, SearchResult
 from tscf.utils.records import amended
 
 # From labels alone, the robustness reached is the highest of these, or the one required, to hold.
 LEVELS = (0.25, 1.0)
+# More copies measure `noise_survival` more finely, and cost a row each.
 N_NOISY_COPIES = 20
 # A copy that is this near the model's own scores gives the confidence too, which saves a call.
 EXACT = 1e-10
@@ -37,6 +36,7 @@ class _Checked(NamedTuple):
 
 def closing_rows(setting: Setting) -> int:
     """Return the most rows that `verify` scores for one answer."""
+    # The answer, its float32 copy and x, then the scores of two; and three rows a level for labels.
     return sum(5 + 3 * (1 + len(LEVELS)) * (not model.is_graded) for model in setting.models)
 
 
@@ -269,24 +269,3 @@ def _reason(found: SearchResult, broken: list[str], met: NDArray[np.bool_]) -> s
             f"Model {int(met.argmin()) - 1} of also_valid_for does not predict the target for it."
         )
     return "The model does not predict the target for the answer."
-
-
-def warn_if_failed(result: Explanation) -> None:
-    """Warn the caller of `explain` that there is no counterfactual, and why."""
-    if not result.valid:
-        where = "the range" if result.is_range else "class"
-        message = f"No counterfactual in {where} {result.target!r}. {result.reason}"
-        warnings.warn(message, NoCounterfactualWarning, stacklevel=3)
-
-
-def warn_of_failures(results: list[Explanation]) -> None:
-    """Give the caller of `explain_batch` one warning for all rows that failed."""
-    rows = [row for row, result in enumerate(results) if not result.valid]
-    if rows:
-        reasons = Counter(results[row].reason for row in rows).most_common(3)
-        message = (
-            f"{len(rows)} of {len(results)} series have no counterfactual (rows "
-            f"{', '.join(map(str, rows[:10]))}{', ...' if len(rows) > 10 else ''}). "
-            + " ".join(f"{count} of them: {reason}" for reason, count in reasons)
-        )
-        warnings.warn(message, NoCounterfactualWarning, stacklevel=3)

@@ -27,7 +27,7 @@ N_COPIES, NOISE_FACTOR = 16, 1.25
 SHRINK = 3.0
 # The firmest prototypes are measured under noise, to choose donors. More choose nearer ones.
 N_MEASURED = 32
-N_VARIANTS = 4
+N_VARIANTS = 4  # The series itself, and its three perturbations.
 ENLARGED = "The change is larger than its robustness needs, so that noise does not undo it."
 FRAGILE = f"Noise of {NOISE:.0%} of the spread undoes it, and no answer was found that holds."
 

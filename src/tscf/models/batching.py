@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+# Larger batches save little more of a call's overhead, and a model's own memory grows with them.
 MAX_CALL_BYTES = 32 * 2**20
 # Models such as ROCKET expand even a short series into thousands of features.
 MAX_CALL_ROWS = 2048

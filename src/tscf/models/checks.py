@@ -16,6 +16,7 @@ from tscf.models.outputs import are_classes
 
 # Scores may differ between batches by this share of their range, and by more in half precision.
 BATCH_TOLERANCE, HALF_TOLERANCE = 3e-3, 0.03
+# More series show a fainter dependence on the batch, and slow the constructor.
 N_CHECKED = 8
 # Another reading is taken for the true one if it gets this much more of y right, on so many series.
 ACCURACY_GAIN = 0.25

@@ -19,6 +19,7 @@ from tscf.data.arrays import Floats
 SHAPE_STEPS = 3
 # More real shapes for each channel know rarer ones, and take longer to search.
 MAX_SHAPES = 6000
+# More neighbours give a steadier score, and blur rare but real shapes.
 N_NEIGHBOURS = 20
 # Shapes closer than this share of a typical difference count as one, or flat data has no density.
 GRAIN = 0.05

@@ -15,6 +15,7 @@ Result = TypeVar("Result")
 
 # Long enough to share model calls between rows, short enough to keep the bar moving.
 SECONDS_PER_CHUNK = 0.5
+# More chunks even out the workers' loads, and send the explainer more often.
 CHUNKS_PER_WORKER = 16
 
 

@@ -20,6 +20,8 @@ from tscf.explainers.glacier.gradients import Gradients
 from tscf.explainers.glacier.objective import Objective
 from tscf.explainers.glacier.proximal import soft_threshold
 
+# Adam's usual decay rates. Gradients are scaled to a mean of 1, and a smaller EPSILON would give
+# points with next to none a full step.
 BETA_1, BETA_2, EPSILON = 0.9, 0.999, 1e-3
 # The first step's greatest length, in learning rates; the limit then grows fourfold a step. More
 # saves gradients on a straight model, and overshoots on a curved one.

@@ -12,10 +12,11 @@ from tscf.data.arrays import Floats
 from tscf.data.gaps import to_length
 from tscf.explainers.anytime import AnytimeExplainer, stretch_for_float32
 from tscf.explainers.glacier import weights
+from tscf.explainers.glacier.autoencoder import Autoencoder
 from tscf.explainers.glacier.probe_basis import ProbeBasis, probe_width
 from tscf.explainers.glacier.search import SMALL_BUDGET, Options, Search
 from tscf.explainers.glacier.segments import number_segments, segment_edges
-from tscf.explainers.glacier.spaces import Autoencoder, LatentSpace, PointSpace, Space, shared_units
+from tscf.explainers.glacier.spaces import LatentSpace, PointSpace, Space, shared_units
 from tscf.explainers.glacier.tau import probability, with_tau
 from tscf.explanation import Explanation
 from tscf.models.batching import call_in_chunks

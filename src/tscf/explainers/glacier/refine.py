@@ -17,9 +17,9 @@ from tscf.explainers.glacier.objective import Objective
 # counts here are also rows spent against distance.
 MAX_ROUNDS, MIN_PROGRESS = 4, 0.03
 N_PIECES, N_DEPTHS, MAX_LINE_SEARCHES = 24, 8, 8
-# The line search ends within this share of the change from the boundary.
+# The line search ends within this share of the change from the boundary. Less costs rows.
 RESOLUTION = 0.02
-# Multiples of the linear model's length.
+# Multiples of the linear model's length. Closer ones overshoot less, and miss the goal more often.
 NEAR_ONE = np.array([0.96, 1.003, 1.035, 1.15])
 # How far to turn toward a new direction, and at which shares of the present cost to try that.
 SMOOTH_TURNS = (0.5, 0.25), (0.75, 0.88, 0.96)

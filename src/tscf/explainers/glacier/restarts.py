@@ -1,7 +1,9 @@
 """Find a feasible position where the descent does not, or else the firmest one.
 
 A prototype is feasible unless the constraints rule it out, or more is asked than it has. Then the
-search restarts from ever less likely places, and last climbs by random moves.
+search restarts from ever less likely places, and last climbs by random moves:
+
+    maximise  measure(x + change)  within the constraints,  until it reaches what is required
 """
 
 from collections.abc import Iterator
@@ -16,6 +18,7 @@ from tscf.models.batching import chunks, rows_per_call
 # How far along a line to look. More shares cost rows, and start closer. At exactly one half, a
 # nearest-neighbour model ties.
 SHARES, COARSE_SHARES = (1.0, 0.51, 0.75, 0.25, 0.62, 0.37, 0.87, 0.12, 0.05), (1.0, 0.7)
+# The prototypes whose lines are tried. More start closer, and cost rows.
 N_LINES = 6
 # Each section finds the boundary eight times more closely, so that weaker points show.
 N_SECTIONS = 5
@@ -23,6 +26,7 @@ N_SECTIONS = 5
 MAX_CORNERS, CORNER_SHARES = 8, 3.0 ** -np.arange(N_SECTIONS)[:, None]
 # Random positions a batch, and batches in a climb. More find rarer answers, and fail more slowly.
 N_GUESSES, N_MOVES, N_COMBINED, MAX_CLIMBS, CLIMBING_PATIENCE = 256, 96, 16, 60, 4
+# A smooth measure must rise by this share in a batch. Less climbs higher, for longer.
 MIN_PROGRESS = 0.05
 
 

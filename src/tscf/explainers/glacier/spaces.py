@@ -9,19 +9,15 @@ positions are ranked by the cost of their change ``d``, of ``N`` points in serie
 
 from abc import ABC, abstractmethod
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from tscf.contract.constraint_kinds import Box, Derived
 from tscf.contract.constraint_set import Limits
 from tscf.data.arrays import Floats
-from tscf.data.reference import Reference
+from tscf.data.changes import stretch_starts
+from tscf.explainers.glacier.autoencoder import Autoencoder
 from tscf.explainers.glacier.proximal import sparse_direction
-from tscf.models.batching import call_in_chunks
-from tscf.models.declared import is_torch_module
-from tscf.models.layouts import find_layout
-from tscf.models.networks import TorchNetwork
 from tscf.query import Query
 
 # The weight of roughness in the cost, relative to the L1 term's. More is smoother and longer.
@@ -100,8 +96,7 @@ class Space(ABC):
     def stretch_factor(self, changes: Floats) -> Floats:
         """Return the factor by which the stretches of ``(n, C, T)`` changes raise their cost."""
         moved = changes != 0
-        n_points = moved.sum(axis=(1, 2))
-        n_stretches = n_points - (moved[:, :, 1:] & moved[:, :, :-1]).sum(axis=(1, 2))
+        n_points, n_stretches = moved.sum(axis=(1, 2)), stretch_starts(moved).sum(axis=(1, 2))
         count = n_stretches + POINTS_PRICE * n_points / moved.shape[2]
         return np.exp(np.minimum(count * np.log1p(self.stretch_penalty), 200))
 
@@ -200,38 +195,6 @@ class SpanSpace(_Subspace):
 
     def _changes(self, positions: Floats) -> Floats:
         return (positions @ self._axes).reshape(len(positions), *self._x.shape)
-
-
-class Autoencoder:
-    """A user's autoencoder, as functions between ``(n, C, T)`` batches and flat codes."""
-
-    def __init__(self, model: Any, reference: Reference, sample: Floats) -> None:
-        pairs = [("transform", "inverse_transform"), ("encode", "decode")]
-        names = next((pair for pair in pairs if all(hasattr(model, name) for name in pair)), None)
-        if names is None:
-            raise TypeError(
-                "autoencoder must have transform and inverse_transform, or encode and decode; "
-                f"got {type(model).__name__}."
-            )
-        self._encode, self._decode = (
-            TorchNetwork(model, name) if is_torch_module(model) else getattr(model, name)
-            for name in names
-        )
-        self._layout = find_layout(model, self._encode, reference, "autoencoder")[0]
-        self._code_shape = np.shape(self._encode(self._layout.for_model(sample[:1])))[1:]
-        spread = self.encode(sample).std(axis=0)
-        self.spread = np.where(spread > 1e-6 * spread.max(), spread, spread.max() or 1.0)
-
-    def encode(self, batch: Floats) -> Floats:
-        """Return one flat code for each series."""
-        codes = call_in_chunks(
-            lambda part: np.asarray(self._encode(self._layout.for_model(part))), batch
-        )
-        return codes.reshape(len(batch), -1).astype(float)
-
-    def decode(self, codes: Floats) -> Floats:
-        """Return the ``(n, C, T)`` series for flat codes."""
-        return self._layout.from_model(self._decode(codes.reshape(len(codes), *self._code_shape)))
 
 
 class LatentSpace(_Subspace):

@@ -18,6 +18,7 @@ import numpy as np
 from scipy.ndimage import maximum_filter1d, uniform_filter1d
 
 from tscf.data.arrays import Bools, Floats, Ints
+from tscf.data.changes import stretch_starts
 from tscf.explainers.glacier.objective import Objective
 from tscf.explainers.glacier.spaces import POINTS_PRICE
 from tscf.explainers.glacier.splits import has_trees, split_gains
@@ -83,7 +84,7 @@ def importance(objective: Objective, n_pieces: int) -> Floats:
 
 def cut(marked: Bools, count: int, min_length: float) -> Pieces:
     """Cut the marked points into about `count` pieces: parts of a run, or several whole runs."""
-    starts = (np.diff(marked, prepend=False) & marked)[marked]
+    starts = stretch_starts(marked)[marked]
     run_of = np.cumsum(starts) - 1
     lengths = np.bincount(run_of)
     n_parts = np.maximum(lengths // max(len(run_of) / count, min_length, 1), 1).astype(int)

@@ -1,4 +1,10 @@
-"""Choose and chain the searches for a problem. Each starts from the best mix so far."""
+"""Choose and chain the searches for a problem. Each starts from the best mix so far.
+
+One prototype is solved exactly: along its ray for one channel, and by branch and bound for several.
+For more, a linear model's relaxation or the likeliest assignments give a start, the exact searches
+over pairs or sets of channels try for a proof, and annealing lowers the cost where none came. A
+bound comes last, and each step runs only while ``cost - bound > gap * cost``.
+"""
 
 import numpy as np
 

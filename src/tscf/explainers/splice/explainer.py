@@ -3,7 +3,6 @@
 from typing import Any, ClassVar, Unpack
 
 import numpy as np
-from scipy.ndimage import label
 
 from tscf.base import CommonOptions
 from tscf.contract.constraint_kinds import KeepTotal
@@ -13,6 +12,7 @@ from tscf.data.arrays import Bools, Floats, Ints
 from tscf.explainers.anytime import AnytimeExplainer, stretch_for_float32
 from tscf.explainers.splice.candidates import Scorer
 from tscf.explainers.splice.pieces import PEAK, Material, Records, describe, gather
+from tscf.explainers.splice.runs import undo_spare_runs
 from tscf.explainers.splice.search import Search
 from tscf.explainers.splice.surrogate import distances
 from tscf.query import Query, SearchResult
@@ -20,9 +20,6 @@ from tscf.targets import BARELY
 
 # More donors offer better fits, but each is tried less often.
 N_DONORS = 16
-# Undoing runs one at a time takes their number squared in rows, so more than this are left.
-MAX_RUNS = 24
-ALONG_TIME = [[0, 0, 0], [1, 1, 1], [0, 0, 0]]
 
 
 class Splice(AnytimeExplainer):
@@ -94,7 +91,7 @@ class Splice(AnytimeExplainer):
                 notes = ["No answer with tapered edges was found, so these stretches have none."]
         series, factor = found.series, 1.0
         if found.is_valid:
-            series, factor = stretch_for_float32(query, _undo_spare_runs(found))
+            series, factor = stretch_for_float32(query, undo_spare_runs(found))
         pieces = _report(found.best.pieces, series != query.x, factor, found.material)
         return SearchResult(
             series,
@@ -136,27 +133,6 @@ def _search(query: Query, chosen: Ints, is_tapered: bool = True, offsets: bool =
 
 def _firmness(found: Scorer) -> float:
     return found.best.robustness
-
-
-def _undo_spare_runs(found: Scorer) -> Floats:
-    """Undo needless runs of change, where rounding or a bound has broken the pieces up."""
-    query, series = found.query, found.series
-    is_split = False
-    while True:
-        moved = (series != query.x) & query.constraints.editable
-        runs = label(moved | query.gaps, ALONG_TIME)[0]
-        numbers = np.unique(runs[moved])
-        is_split = is_split or len(numbers) > len(found.best.pieces)
-        if not (is_split and 1 < len(numbers) <= min(found.affordable, MAX_RUNS)):
-            return series
-        trials = query.constraints.project(
-            np.where(runs == numbers[:, None, None], query.x, series)
-        )
-        robustness = query.measure(trials)
-        robustness[(trials != query.x).sum(axis=(1, 2)) >= (series != query.x).sum()] = -np.inf
-        if robustness.max() < found.goal:
-            return series
-        series = trials[robustness.argmax()]
 
 
 def _why_not(query: Query) -> str:

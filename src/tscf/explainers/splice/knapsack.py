@@ -1,5 +1,7 @@
 """Combine edits: if their gains add up, which reach each level of progress at least cost?
 
+    minimise  log_cost(sums over S)  subject to  sum of gains over S >= level,  no two in S clash
+
 That is a knapsack problem with conflicts. Dynamic programming keeps one set of edits for each level
 and offers it each edit in turn. The cost is no sum and edits clash, so this is a heuristic.
 """
@@ -12,7 +14,8 @@ from tscf.data.arrays import Bools, Floats
 from tscf.explainers.splice.pieces import merit
 from tscf.utils.jit import kernel, subroutine
 
-# The levels of progress. Those nearest 1 are FINEST apart, and the rest ever wider.
+# The levels of progress. Those nearest 1 are FINEST apart, and the rest ever wider. More
+# levels offer more combinations near the goal, and take longer to fill.
 N_LEVELS, FINEST = 48, 0.03
 
 

@@ -37,13 +37,16 @@ from tscf.query import Query
 N_ROUNDS, N_EDITS, N_COMBINATIONS = 6, 48, 12
 # More pieces than this are taken out in groups, so that many channels need few rows.
 N_DROPS = 12
-# A round that lowers the log cost by this much is not counted, up to MAX_ROUNDS in all.
+# A round that lowers the log cost by this much is not counted, up to MAX_ROUNDS in all. A lower
+# step spends more rows on an answer that is still far from its best.
 BIG_STEP, MAX_ROUNDS = 0.3, 30
 # Reaching for the goal ends after this many rounds that close less than this share of the way.
+# More patience gets firmer under tight limits, and takes longer to give up.
 N_STALLS, STALL = 3, 0.02
 # The most robustness sought beyond the best so far, so that a far goal does not blur small gains.
 STRIDE = 0.25
 # Prices of log progress in log cost: for the first pieces, for later edits, and while reaching.
+# Higher prices favour edits that gain robustness over those that save cost.
 FIRST_PRICES, PRICES, REACHING_PRICES = (1.5, 3.0), (2.0, 6.0), (4.0, 40.0)
 # The price of falling short. Lower ones cross to better answers, but may not get back to the goal.
 SHORTFALL = 14.0

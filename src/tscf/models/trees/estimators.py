@@ -70,17 +70,19 @@ def _pull_back(
         value, float32_error = np.zeros((0, len(coefficients))), FLOAT32_ERROR * is_narrow * largest
 
     children = np.column_stack([left, right]).astype(np.int64) + np.repeat(roots, sizes)[:, None]
-    point, (cut, float32_threshold) = np.full(len(left), LEAF), np.zeros((2, len(left)))
+    features, (thresholds, float32_threshold) = np.full(len(left), LEAF), np.zeros((2, len(left)))
     splits, gap_rule = np.flatnonzero(left >= 0), np.zeros(len(left), bool)
     if len(splits):
-        tested, cuts = feature[splits].astype(np.int64), threshold[splits].astype(float)
-        cuts = before_float32(cuts) if parsed.casts_to_float32 else cuts
-        point[splits], cut[splits], swapped = preprocessing.pull_back_splits(tested, cuts, float)
-        float32_threshold[splits] = preprocessing.pull_back_splits(tested, cuts, np.float32)[1]
+        tested, values = feature[splits].astype(np.int64), threshold[splits].astype(float)
+        values = before_float32(values) if parsed.casts_to_float32 else values
+        features[splits], thresholds[splits], swapped = preprocessing.pull_back_splits(
+            tested, values, float
+        )
+        float32_threshold[splits] = preprocessing.pull_back_splits(tested, values, np.float32)[1]
         children[splits[swapped]] = children[splits[swapped], ::-1]
         if fills is not None:
             filled = fills[tested]
-            goes_right = np.where(np.isnan(filled), gap_goes_left[splits] == 0, filled > cuts)
+            goes_right = np.where(np.isnan(filled), gap_goes_left[splits] == 0, filled > values)
             gap_rule[splits] = goes_right != swapped
 
     exact: Any = np.full(len(value), parsed.is_probability)
@@ -88,7 +90,7 @@ def _pull_back(
         shares = value * (EXACT_SHARES * len(trees))
         exact = (np.abs(shares - shares.round()) < 1e-9).all(axis=1)
     return ScoreModel(
-        forest=Forest(roots, point, cut, children, value, np.zeros(value.shape[1])),
+        forest=Forest(roots, features, thresholds, children, value, np.zeros(value.shape[1])),
         coefficients=coefficients,
         float32_threshold=float32_threshold,
         rounding=0.0,

@@ -38,8 +38,8 @@ def whole_sectors(first: Ints, second: Ints, gram: Floats, budget: float) -> Flo
 
 def screened_points(problem: Problem) -> Ints:
     """Return the points that a tree tests, or that a prototype takes out of bounds."""
-    ends = problem.prototypes
-    matters = (ends.min(axis=0) < problem.lower) | (ends.max(axis=0) > problem.upper)
+    prototypes = problem.prototypes
+    matters = (prototypes.min(axis=0) < problem.lower) | (prototypes.max(axis=0) > problem.upper)
     matters[problem.forest.feature[problem.forest.feature != LEAF]] = True
     return np.flatnonzero(matters)
 
@@ -141,7 +141,7 @@ def screen(problem: Problem, points: Ints, sectors: Floats, budget: float, halve
 
     The cut goes across the longest side of any channel's sector.
     """
-    x, ends, n_channels = problem.x, problem.prototypes, problem.n_channels
+    x, prototypes, n_channels = problem.x, problem.prototypes, problem.n_channels
     length = len(x) // n_channels
     lower, upper = np.empty((len(x), LANES)), np.empty((len(x), LANES))
     kept, lanes = np.empty((2 * len(sectors), n_channels, 9)), np.empty((LANES, n_channels, 9))
@@ -165,7 +165,10 @@ def screen(problem: Problem, points: Ints, sectors: Floats, budget: float, halve
             one, other = int(sector[FIRST]), int(sector[SECOND])
             while rank < len(points) and points[rank] < (channel + 1) * length:
                 point, rank = points[rank], rank + 1
-                first, second = ends[one, point] - x[point], ends[other, point] - x[point]
+                first, second = (
+                    prototypes[one, point] - x[point],
+                    prototypes[other, point] - x[point],
+                )
                 least = most = corners[0, 0] * first + corners[0, 1] * second
                 for corner in range(1, 4):
                     step = corners[corner, 0] * first + corners[corner, 1] * second

@@ -1,9 +1,12 @@
 """Many prototypes on one channel, by annealing over the thresholds that hold the mix.
 
-An optimal mix is the shortest one that passes a few thresholds: its *active set*. A move drops
-some of them, then adds those that remove most shortfall for their likely cost, refitting the mix
-each time, until it is feasible again. That makes trades between points which no small step in the
-weights can. Changes are in units where cost is squared length.
+An optimal mix is the shortest one that passes a few thresholds: its *active set* A.
+
+    minimise  |change|**2  subject to  x[p] + change[p] lies past threshold[p],  for p in A
+
+A move drops some of A, then adds those that remove most shortfall for their likely cost,
+refitting the mix each time, until it is feasible again. That makes trades between points which no
+small step in the weights can. Changes are in units where cost is squared length.
 """
 
 from typing import NamedTuple

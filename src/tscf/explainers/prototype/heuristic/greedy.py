@@ -1,7 +1,8 @@
 """Trees on several channels, greedily: a first feasible mix, and which prototypes to combine.
 
 One walk through the trees gives the margins after moving any one channel to any interval. The
-move that removes most shortfall for its cost is made, until none is left; then moves that save.
+move with the highest ``shortfall removed / cost added`` is made, until no shortfall is left; then
+moves that save.
 """
 
 import numpy as np

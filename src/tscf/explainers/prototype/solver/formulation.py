@@ -97,7 +97,7 @@ def build_model(problem: Problem, limit: float | None = None, clearance: float =
         )
     m.squared = pyo.Constraint(m.points, rule=lambda m, p: m.change[p] ** 2 <= m.square[p])
 
-    m.target_wins = pyo.ConstraintList()  # (14)
+    m.in_target = pyo.ConstraintList()  # (14)
     _add_linear_scores(m, problem, unit, clearance)
     _add_thresholds(m, problem, unit, clearance)
     _add_trees(m, problem)
@@ -130,7 +130,7 @@ def _add_linear_scores(m: Any, problem: Problem, unit: Floats, clearance: float)
     for slopes, shortfall in zip(problem.slopes * unit, problem.shortfall):
         size = np.linalg.norm(slopes[points]) or abs(shortfall) or 1.0
         gain = _dot(slopes[points] / size, m.change.values()) + 0 * m.alpha[0, 0]
-        m.target_wins.add(gain >= shortfall / size + clearance)
+        m.in_target.add(gain >= shortfall / size + clearance)
 
 
 def _add_thresholds(m: Any, problem: Problem, unit: Floats, clearance: float) -> None:
@@ -205,12 +205,12 @@ def _add_trees(m: Any, problem: Problem) -> None:
     for values, bias in zip(forest.value[leaves].T, forest.bias):
         size = np.abs(values).max(initial=0) or abs(bias) or 1.0
         values, needed = values / size, -bias / size
-        m.target_wins.add(_dot(values, m.leaf.values()) + 0 * m.alpha[0, 0] >= needed)
+        m.in_target.add(_dot(values, m.leaf.values()) + 0 * m.alpha[0, 0] >= needed)
         # Leaves on a grid add up to a point of it, so a lost tie falls short by a whole step.
         off_grid = np.abs(values * LEAF_GRID - (values * LEAF_GRID).round()) > 1e-12
         step = np.ceil(needed * LEAF_GRID - 1e-8) / LEAF_GRID - needed
         if step > 0.5 / LEAF_GRID and not off_grid.all():
-            m.target_wins.add(
+            m.in_target.add(
                 _dot(values + step * off_grid, m.leaf.values()) + 0 * m.alpha[0, 0] >= needed + step
             )
 

@@ -1,0 +1,27 @@
+"""Warn the user's own line of code that a series has no counterfactual."""
+
+import warnings
+from collections import Counter
+
+from tscf.explanation import Explanation, NoCounterfactualWarning
+
+
+def warn_if_failed(result: Explanation) -> None:
+    """Warn the caller of `explain` that there is no counterfactual, and why."""
+    if not result.valid:
+        where = "the range" if result.is_range else "class"
+        message = f"No counterfactual in {where} {result.target!r}. {result.reason}"
+        warnings.warn(message, NoCounterfactualWarning, stacklevel=3)
+
+
+def warn_of_failures(results: list[Explanation]) -> None:
+    """Give the caller of `explain_batch` one warning for all rows that failed."""
+    rows = [row for row, result in enumerate(results) if not result.valid]
+    if rows:
+        reasons = Counter(results[row].reason for row in rows).most_common(3)
+        message = (
+            f"{len(rows)} of {len(results)} series have no counterfactual (rows "
+            f"{', '.join(map(str, rows[:10]))}{', ...' if len(rows) > 10 else ''}). "
+            + " ".join(f"{count} of them: {reason}" for reason, count in reasons)
+        )
+        warnings.warn(message, NoCounterfactualWarning, stacklevel=3)
