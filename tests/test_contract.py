@@ -283,7 +283,7 @@ def test_alternatives_are_valid_different_and_best_first(Explainer):
         lengths = [np.linalg.norm(result.change) for result in results]
         # Splice's cost also counts points and pieces, and answers less firm than asked come last.
         costs = [r.objective for r in results] if Explainer is Splice else lengths
-        ranks = [(r.robustness < r.required_robustness, cost) for r, cost in zip(results, costs)]
+        ranks = [(max(r.required_robustness - r.robustness, 0), c) for r, c in zip(results, costs)]
         assert ranks == sorted(ranks)
         for rank, result in enumerate(results):
             assert_flips(model, result)

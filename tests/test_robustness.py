@@ -1,5 +1,6 @@
 """What Splice and Glacier share: more robustness never gives less, and noise undoes no answer."""
 
+import time
 import zlib
 
 import numpy as np
@@ -8,6 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from made_up import bumps, flat, forest
 from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder
 
 from tscf import Constraints, Glacier, Splice
 from tscf.explainers.anytime import AnytimeExplainer
@@ -128,7 +131,7 @@ def test_where_no_answer_outlasts_noise_the_plain_one_comes_back_and_says_so(Exp
     data = smooth_bumps() - 0.1
     result = Explainer(dislikes_roughness(700), data, output="logits").explain(data[3])
     assert result.valid and 0.5 <= result.robustness < 0.7
-    assert "Noise of 2% of the spread undoes it" in str(result)
+    assert "Noise of 2% of the spread often undoes it" in str(result)
 
 
 @both
@@ -140,6 +143,61 @@ def test_an_answer_stands_clear_of_a_step(Explainer):
     result = Explainer(votes, data).explain(data[3])
     assert survival(lambda batch: votes(batch) > 0.5, result.counterfactual, data) > 0.97
     assert result.counterfactual[30] < 1.0
+
+
+@both
+@pytest.mark.parametrize("method", ["predict", "predict_proba"])
+def test_a_model_that_refuses_noise_still_gets_its_answer(Explainer, method):
+    data = smooth_bumps() + np.linspace(0, 1, 60)
+    model = forest(data, np.arange(30) >= 15)
+
+    def fussy(batch):
+        if (np.abs(batch[:, 0] - data[0, 0]) > 1e-6).any():
+            raise ValueError("The first step is always the same.")
+        return getattr(model, method)(batch)
+
+    result = Explainer(fussy, data).explain(data[3], constraints=Constraints(window=(5, 60)))
+    assert result.valid and result.robustness >= 0.5
+
+
+@both
+@pytest.mark.parametrize("is_function", [False, True])
+def test_a_model_of_categories_never_sees_a_fraction(Explainer, is_function):
+    data = np.round(2 * X).clip(-3, 5)
+    encoder = OneHotEncoder(categories=[list(np.arange(-3.0, 6))] * 30)
+    model = make_pipeline(encoder, LogisticRegression()).fit(data, y)
+    explainer = Explainer(model.predict_proba if is_function else model, (data, y))
+    result = explainer.explain(data[0])
+    assert result.valid and model.predict([result.counterfactual])[0] == result.target
+    with pytest.raises(ValueError, match="unknown categories"):
+        explainer.check(data[0], result.counterfactual + 0.1, constraints=Constraints(step=0))
+
+
+def test_a_huge_request_climbs_only_until_a_search_falls_short():
+    runs = [Erratic(1e300, luck) for luck in range(20)]
+    for run in runs:
+        run.explain([-1.0, 0.0])
+    assert max(max(run.asked) for run in runs) == 4
+
+
+def test_alternatives_that_fall_short_come_firmest_first():
+    explainer = Splice(forest(X, y, 30, None), X, robustness=5)
+    reached = [result.robustness for result in explainer.explain_k(X[0], 4)]
+    assert len(set(reached)) > 1 and reached == sorted(reached, reverse=True)
+
+
+def test_explain_k_starts_no_search_once_its_time_is_up(monkeypatch):
+    now, starts = [0.0], []
+
+    class Slow(Erratic):
+        def search(self, query):
+            starts.append(now[0])
+            now[0] += 4
+            return [1.0, 0.0]
+
+    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
+    Slow(0, 0, time_limit=10).explain_k([-1.0, 0.0], 10)
+    assert len(starts) > 1 and max(starts) < 10
 
 
 @both

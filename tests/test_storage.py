@@ -175,14 +175,14 @@ def test_without_the_containers_library_the_answer_is_an_array(path, monkeypatch
 
 def test_a_model_that_refuses_noise_costs_only_that_figure(path):
     def model(batch):
-        if (batch % 1).any() and is_strict:
-            raise ValueError("Whole numbers only.")
+        if (batch != batch.round(1)).any() and is_strict:
+            raise ValueError("Tenths only.")
         return MODEL.predict(flat(batch))
 
     is_strict = False
-    result = Blend(model, X.round()).explain(X[0].round())
+    result = Blend(model, X.round(1)).explain(X[0].round(1))
     is_strict = True
-    with pytest.warns(UserWarning, match="noise_survival is left missing.*Whole numbers"):
+    with pytest.warns(UserWarning, match="noise_survival is left missing.*Tenths"):
         assert np.isnan(again(result, path).noise_survival.get())
 
 

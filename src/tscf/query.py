@@ -146,20 +146,21 @@ class Query:
         return draws * (NOISE * self.scale * ~self.missing)
 
     def as_readings(self, noisy: Floats) -> Floats:
-        """Return noisy series as a model is sure to take them.
+        """Return noisy series within each channel's range, and whole where the data is.
 
-        It may refuse a fraction where the data has whole numbers, or a negative count or length.
+        A model may refuse any other value, such as a negative count or a share above one.
         """
-        noisy = np.maximum(noisy, self._floor)
-        rounding = self.constraints.rounding
+        noisy, rounding = np.clip(noisy, *self._range), self.constraints.rounding
         return noisy if rounding is None else rounding.nearest(noisy)
 
     @cached_property
-    def _floor(self) -> Floats:
-        """For each channel that is never negative, the least value that it may have."""
-        least = np.minimum(self.constraints.lower, self.prototypes.min(axis=0, initial=np.inf))
-        least = np.where(self.missing, np.inf, least).min(axis=1, keepdims=True)
-        return np.where((least >= 0) & ~self.missing, least, -np.inf)
+    def _range(self) -> tuple[Floats, Floats]:
+        """The least and the most that x, a prototype or an answer has in each channel."""
+        low = np.minimum(self.constraints.lower, self.prototypes.min(axis=0, initial=np.inf))
+        high = np.maximum(self.constraints.upper, self.prototypes.max(axis=0, initial=-np.inf))
+        low = np.where(self.missing, np.inf, low).min(axis=1, keepdims=True)
+        high = np.where(self.missing, -np.inf, high).max(axis=1, keepdims=True)
+        return np.where(self.missing, self.x, low), np.where(self.missing, self.x, high)
 
     @cached_property
     def _jitters(self) -> Floats:
@@ -168,8 +169,12 @@ class Query:
     def _holds_scaled_back(self, part: Target, series: Floats, level: float) -> Bools:
         if not len(series):
             return np.zeros(0, dtype=bool)
-        trials = (self.x + (series - self.x) / (1 + level))[:, None] + self._jitters
-        met = part.is_met(self.as_readings(trials.reshape(-1, *self.x.shape)))
+        scaled = self.x + (series - self.x) / (1 + level)
+        noisy = self.as_readings((scaled[:, None] + self._jitters).reshape(-1, *self.x.shape))
+        try:
+            met = part.is_met(noisy)
+        except Exception:  # It may refuse noise. Any other cause is raised again here.
+            met = part.is_met(self.constraints.project(scaled))
         return np.asarray(met.reshape(len(series), -1).all(axis=1))
 
     def _as_batch(self, batch: ArrayLike) -> Floats:

@@ -8,6 +8,7 @@ import numpy as np
 from tscf.data.arrays import Bools, Floats, read_only
 from tscf.explanation import Explanation
 from tscf.query import Query
+from tscf.utils.deadline import Deadline
 
 # Two changes are really different when they are this far apart, relative to the larger one.
 # More gives fewer answers, which differ more.
@@ -20,12 +21,12 @@ CORE_SHARE = 0.7
 
 
 def find_alternatives(
-    query: Query, k: int, answer: Callable[[Query], Explanation]
+    query: Query, k: int, answer: Callable[[Query], Explanation], seconds: float
 ) -> tuple[Explanation, list[Explanation]]:
     """Return the plain answer, and up to `k` valid and different answers, best first.
 
-    `answer` runs one search and checks it against the user's constraints. Changes are compared
-    in units of each channel's spread.
+    `answer` runs one search and checks it against the user's constraints. All searches share
+    the `seconds`. Changes are compared in units of each channel's spread.
     """
     scale = query.scale
     n_attempts = ATTEMPTS_PER_ANSWER * (k - 1)
@@ -36,7 +37,8 @@ def find_alternatives(
     def is_good(result: Explanation) -> bool:
         return result.valid and (result.is_firm or not first.is_firm)
 
-    found, weaker = [first], []
+    # The first search may have had to compile, which is not held against the others.
+    found, weaker, deadline = [first], [], Deadline(seconds - min(first.seconds, 0.75 * seconds))
     unused = np.ones(len(query.prototypes), dtype=bool)
     frozen = np.zeros(query.x.shape, dtype=bool)
     for _ in range(n_attempts if first.change.any() else 0):
@@ -55,6 +57,8 @@ def find_alternatives(
             break
         if len(found) == k or (len(unused) and not unused.any() and not frozen.any()):
             break
+        if (left := deadline.remaining / seconds if seconds < np.inf else 1.0) <= 0:
+            break
         kept = unused if unused.any() else ~unused
         latest = answer(
             replace(
@@ -65,7 +69,7 @@ def find_alternatives(
                 donors=read_only(query.donors[kept]),
                 whole=query,
                 constraints=query.constraints.freeze(query.x, frozen),
-                time_share=0.5 / n_attempts,
+                time_share=left / (1 + k - len(found)),
             )
         )
         if is_good(latest) and all(_differ(latest, other, scale) for other in found):
@@ -119,7 +123,7 @@ def _differ(one: Explanation, other: Explanation, scale: Floats) -> bool:
     return bool(np.linalg.norm(first - second) >= MIN_DIFFERENCE * larger)
 
 
-def _cost(result: Explanation) -> tuple[bool, float]:
-    """Rank by cost, but put answers that are less firm than was asked last."""
+def _cost(result: Explanation) -> tuple[float, float]:
+    """Rank by cost. Answers that are less firm than was asked come last, the firmest first."""
     cost = np.linalg.norm(result.change) if result.objective is None else result.objective
-    return not result.is_firm, float(cost)
+    return 0.0 if result.is_firm else result.required_robustness - result.robustness, float(cost)

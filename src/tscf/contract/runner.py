@@ -6,7 +6,6 @@ search runs again on the model alone.
 
 import logging
 import time
-import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +17,7 @@ from tscf.contract.alternatives import find_alternatives
 from tscf.contract.questions import Request, Setting, no_prototypes
 from tscf.data.arrays import Floats, to_floats
 from tscf.explanation import Explanation
+from tscf.models.predictor import came_from_model
 from tscf.query import Query, SearchResult
 from tscf.utils.deadline import Allowance
 from tscf.utils.records import amended
@@ -76,11 +76,12 @@ class Runner:
 
     def answer_k(self, request: Request, k: int) -> tuple[Explanation, list[Explanation]]:
         """Return the plain answer, and up to `k` valid and different ones, best first."""
-        query = self.setting.query(request)
-        first, found = find_alternatives(query, k, self._answer_narrowed)
+        query, seconds = self.setting.query(request), self.allowance.seconds
+        first, found = find_alternatives(query, k, self._answer_narrowed, seconds)
         attempt = np.where(query.gaps, query.x, query.axes.to_grid(first.counterfactual))
         if not first.valid and _misled(query, attempt):
-            return find_alternatives(self.setting.query(request, False), k, self._answer_narrowed)
+            query = self.setting.query(request, trusted=False)
+            return find_alternatives(query, k, self._answer_narrowed, seconds)
         return first, found
 
     def _answer_narrowed(self, query: Query) -> Explanation:
@@ -109,7 +110,7 @@ def checked_search(search: Callable[[Query], Any], query: Query, method: str) ->
         found = search(query)
     except (ValueError, IndexError) as error:
         # The plainest searches take the nearest prototype without asking if there is one.
-        if len(query.prototypes) or _came_from_model(error):
+        if len(query.prototypes) or came_from_model(error):
             raise
         return SearchResult(None, reason=f"{no_prototypes(query)} search raised: {error}")
     record = found if isinstance(found, SearchResult) else SearchResult(found)
@@ -128,8 +129,3 @@ def _misled(query: Query, attempt: Floats | None) -> bool:
     if attempt is None or not any(part.model.readable or part.model.source for part in parts):
         return False
     return bool(query.constraints.allows(attempt) and query.goal.robustness(attempt[None])[0] > 0)
-
-
-def _came_from_model(error: Exception) -> bool:
-    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-    return any(frame.f_globals.get("__name__", "").startswith("tscf.models") for frame in frames)

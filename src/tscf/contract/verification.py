@@ -166,7 +166,7 @@ def with_noise_survival(setting: Setting, request: Request, result: Explanation)
 def _noise_survival(setting: Setting, request: Request, answer: Floats) -> float:
     query = setting.queries([request], setting.model.reference_output[:1])[0]
     answer = np.where(query.missing, query.x, answer)
-    return float(query.goal.is_met(answer + query.noise(N_NOISY_COPIES)).mean())
+    return float(query.goal.is_met(query.as_readings(answer + query.noise(N_NOISY_COPIES))).mean())
 
 
 def _result(

@@ -6,6 +6,8 @@ and then miss a higher one by far. So what can be granted is decided only at fix
     reach(L) = the firmest of search(L) and the searches at the lower levels that could beat it
     granted(r) = min(r, reach(L)),  for the least level L >= r
 
+Above 1 the level doubles, from 1 up, until a search falls short.
+
 Each search is seeded alike, so it is the same whichever request it serves, and `granted` never
 falls as r rises. That takes one search for a request that is a level and is met, or that an allowed
 prototype meets. It holds unless the time or the rows run out.
@@ -57,30 +59,36 @@ def consistent(
     `default` is a level too, so that it takes one search. `tries_prototypes` says that the search
     never does worse than the firmest prototype, where that is allowed.
     """
-    asked, levels = query.required, _levels(query, default)
-    if query.budget.affordable < AMPLE_ROWS or (tries_prototypes and _prototype_meets(query)):
-        levels[0] = asked
+    asked, is_graded = query.required, query.goal.is_graded
+    levels = np.unique([0.0, default, 1.0, *(() if is_graded else LABEL_LEVELS)]).tolist()
+    # The least level that covers the request, or else 1.
+    level = min((each for each in levels if each >= asked), default=1.0)
+    lower = [each for each in reversed(levels) if each < level]
+    is_short = query.budget.affordable < AMPLE_ROWS and (is_graded or asked < level)
+    if is_short or (tries_prototypes and _prototype_meets(query)):
+        level = asked
 
     def at(level: float) -> Attempt:
         return attempt(search, replace(query, required=level, rng=np.random.default_rng(seed)))
 
-    best = at(levels[0])
-    for level in levels[1:]:
-        if best.reached >= max(level, BARELY) or query.budget.affordable < MIN_ROWS:
-            break
-        best = max(best, at(level), key=lambda found: found.reached)
-    if levels[0] > asked and best.reached >= asked and query.budget.affordable >= MIN_ROWS:
+    def has_rows() -> bool:
+        return query.budget.affordable >= MIN_ROWS
+
+    best = at(level)
+    while level <= best.reached < asked and has_rows():
+        level = 2.0 ** math.floor(math.log2(best.reached) + 1)
+        best = max(best, at(level), key=_reached)
+    for each in lower:
+        if best.reached < max(each, BARELY) and has_rows():
+            best = max(best, at(each), key=_reached)
+    if level > asked and best.reached >= asked and has_rows():
         closer = at(asked)
         return closer if closer.reached >= asked else best
     return best
 
 
-def _levels(query: Query, default: float) -> list[float]:
-    """Return the least level that is as high as the request, and then all below it."""
-    powers = 2.0 ** np.arange(math.ceil(math.log2(max(query.required, 1.0))) + 1)
-    finer = () if query.goal.is_graded else LABEL_LEVELS
-    levels = np.unique([0.0, default, *finer, *powers])
-    return levels[np.searchsorted(levels, query.required) :: -1].tolist()
+def _reached(found: Attempt) -> float:
+    return found.reached
 
 
 def _prototype_meets(query: Query) -> bool:

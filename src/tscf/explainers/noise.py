@@ -11,12 +11,14 @@ leaning on it. `shrink` takes each changed point a little toward x. `slack` is t
 required, less the copies' standard deviation, which allows for the draws that were not chosen.
 """
 
+import logging
 from dataclasses import replace
 
 import numpy as np
 
 from tscf.data.arrays import Bools, Floats
 from tscf.explainers.levels import MIN_ROWS, Search
+from tscf.models.predictor import came_from_model
 from tscf.query import NOISE, Query, SearchResult
 from tscf.targets import Target
 
@@ -27,9 +29,15 @@ N_COPIES, NOISE_FACTOR = 16, 1.25
 SHRINK = 3.0
 # The firmest prototypes are measured under noise, to choose donors. More choose nearer ones.
 N_MEASURED = 32
+# This many failed copies make an answer fragile. Fewer would put up with a larger change for less.
+MANY = N_COPIES // 4
+# The robustness sought under noise, where most copies fail. More is safer, and larger.
+NOISY_ROBUSTNESS = 0.2
 N_VARIANTS = 4  # The series itself, and its three perturbations.
 ENLARGED = "The change is larger than its robustness needs, so that noise does not undo it."
-FRAGILE = f"Noise of {NOISE:.0%} of the spread undoes it, and no answer was found that holds."
+FRAGILE = f"Noise of {NOISE:.0%} of the spread often undoes it, and no answer was found that holds."
+
+log = logging.getLogger(__name__)
 
 
 class UnderNoise(Target):
@@ -64,6 +72,17 @@ class UnderNoise(Target):
 
 def outlast_noise(search: Search, query: Query, found: SearchResult) -> SearchResult:
     """Return `found`, which is as firm as asked, or an answer as firm that noise undoes less."""
+    try:
+        return _outlast_noise(search, query, found)
+    except Exception as error:
+        # It has taken every blend so far, so it is the noise that it refuses.
+        if not came_from_model(error):
+            raise
+        log.info("The model refuses noisy series, so the answer is not tried under noise.")
+        return found
+
+
+def _outlast_noise(search: Search, query: Query, found: SearchResult) -> SearchResult:
     budget, check_rows = query.budget, (N_COPIES + 1) * query.measure_rows
     if found.counterfactual is None or budget.affordable < check_rows:
         return found
@@ -71,21 +90,29 @@ def outlast_noise(search: Search, query: Query, found: SearchResult) -> SearchRe
     before = query.measure(query.as_readings(found.counterfactual + draws))
     if not (n_failed := np.count_nonzero(before <= 0)):
         return found
-    if budget.affordable > N_VARIANTS * query.measure_rows * (MIN_ROWS + N_MEASURED):
-        slack = max(query.required - before.std(), 0.0)
-        goal = UnderNoise(query, NOISE_FACTOR * draws[np.argsort(before)[n_failed // 2]], slack)
+    typical = draws[np.argsort(before)[n_failed // 2]]
+    aims = [(query.required, typical, max(query.required - before.std(), 0.0))]
+    if n_failed > N_COPIES / 2:
+        # Noise needs more than was asked. One answer then serves all lower requests alike.
+        aims.insert(0, (NOISY_ROBUSTNESS, draws[0], 0.0))
+    for required, draw, slack in aims:
+        if budget.affordable < N_VARIANTS * query.measure_rows * (MIN_ROWS + N_MEASURED):
+            break
         with budget.keeping_back(check_rows):
-            again = search(_stricter(query, goal))
+            again = search(
+                _stricter(query, UnderNoise(query, NOISE_FACTOR * draw, slack), required)
+            )
         if (series := again.counterfactual) is not None:
             after = query.measure(np.vstack([series[None], query.as_readings(series + draws)]))
             # A larger change must be worth it, so most copies have to hold.
-            if after[0] >= query.required and (after[1:] <= 0).sum() < min(n_failed, N_COPIES / 4):
+            if after[0] >= query.required and (after[1:] <= 0).sum() < min(n_failed, MANY):
                 return replace(again, notes=(*again.notes, ENLARGED))
-    return replace(found, notes=(*found.notes, FRAGILE)) if n_failed > N_COPIES / 2 else found
+    return replace(found, notes=(*found.notes, FRAGILE)) if n_failed >= MANY else found
 
 
-def _stricter(query: Query, goal: UnderNoise) -> Query:
+def _stricter(query: Query, goal: UnderNoise, required: float) -> Query:
     firmness = np.full(len(query.prototypes), -np.inf)
     if len(rows := np.argsort(-query.prototype_robustness)[:N_MEASURED]):
         firmness[rows] = goal.robustness(query.prototypes[rows])
-    return replace(query, goal=goal, prototype_robustness=firmness, whole=query.whole or query)
+    whole = query.whole or query
+    return replace(query, goal=goal, required=required, prototype_robustness=firmness, whole=whole)

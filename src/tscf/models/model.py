@@ -151,6 +151,9 @@ class Model(Predictor):
 
     def output(self, batch: Batch, call: Callable[[Any], Any] | None = None) -> NDArray[Any]:
         """Return what the model itself gives, once the gaps and times of its series are back."""
+        # Probes are rounded for a model that needs it. An answer, which is a `Series`, never is.
+        if self._whole is not None and isinstance(batch, np.ndarray):
+            batch = np.where(self._whole, batch.round(), batch)
         if self._series is not None:
             batch = self._with_gaps(np.asarray(batch))
             if self.layout.has_times:

@@ -1,5 +1,6 @@
 """The user's own model as a function of ``(n, C, T)`` batches. It has the last word."""
 
+import traceback
 from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tscf.data.arrays import Floats, Ints
+from tscf.data.arrays import Bools, Floats, Ints
 from tscf.data.labels import plain
 from tscf.data.layout import Batch
 from tscf.data.names import is_text
@@ -58,6 +59,8 @@ class Predictor:
         self._fixed_size = declared.fixed_batch_size(model)
         self.batch_size = self._fixed_size or batch_size
         self._key: Any = None
+        # The channels in which it refuses fractions, if any.
+        self._whole: Bools | None = None
         sample = reference.rows(sample_rows(reference)[: self.batch_size])
         self.layout, returned = find_layout(
             model, self.call, reference, sample=self._filled_up(sample)
@@ -144,6 +147,13 @@ class Predictor:
             )
         return output.reshape(len(full), -1)[: len(batch)]
 
+    def _refuses(self, batch: Floats) -> bool:
+        try:
+            self.output(batch)
+        except Exception:  # Each library refuses in its own way. Any other cause is raised later.
+            return True
+        return False
+
     def _filled_up(self, batch: Any) -> Batch:
         """Repeat series until there are as many as a network's input declares."""
         if self._fixed_size is None:
@@ -156,7 +166,11 @@ class Predictor:
         count = N_PROBES if size == len(reference.given) else N_SLOW_PROBES
         self.probes = _probes(reference, order[:size], count)
         is_declared = declared.declared_classes(self.model) or declared.declares_values(self.model)
-        if is_declared:  # An estimator may encode whole numbers as categories.
+        if reference.is_whole.any() and self._refuses(
+            0.63 * self.probes + 0.37 * self.probes[::-1]
+        ):
+            self._whole = reference.is_whole[:, None]
+        if is_declared or self._whole is not None:  # Whole numbers may be categories.
             self.probes[:, reference.is_whole] = self.probes[:, reference.is_whole].round()
         output = self.output(reference.rows(order[:size]))
         if output.dtype.kind == "f" and np.isnan(output).any():
@@ -178,6 +192,12 @@ class Predictor:
             output = np.concatenate([output, more])
         ranks = np.argsort(order[: len(output)])
         self.rows, self.reference_output = order[ranks], output[ranks]
+
+
+def came_from_model(error: Exception) -> bool:
+    """Tell whether an error was raised in a call of a model, and not by a search."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(frame.f_globals.get("__name__", "").startswith("tscf.models") for frame in frames)
 
 
 def only_one_class(classes: list[Any]) -> ValueError:

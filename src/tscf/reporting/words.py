@@ -172,7 +172,7 @@ def _firmness(result: Result) -> list[str]:
     elif reached >= 0.005:
         lines.append(
             f"Its robustness is {reached:.2f}, from labels alone: it still holds with "
-            f"{1 / (1 + reached):.0%} of the change, also under noise."
+            f"{1 / (1 + reached):.0%} of the change."
         )
     else:
         lines.append("From labels alone, it is not known to hold with a smaller change or noise.")

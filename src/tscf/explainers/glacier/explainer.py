@@ -333,7 +333,7 @@ class Glacier(AnytimeExplainer):
             meta = {
                 "converged": bool(result.valid and shortfall <= 1e-12),
                 "final_target_prob": result.confidence,
-                "final_loss": float(share * miss**2 + (1 - share) * size.mean()),
+                "final_loss": float(share * miss * miss + (1 - share) * size.mean()),
                 "validity": result.valid,
                 "model_cf_prediction": result.label,
             }

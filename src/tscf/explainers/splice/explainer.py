@@ -75,7 +75,7 @@ class Splice(AnytimeExplainer):
             return SearchResult(None, meta=meta, reason=no_prototypes(query))
         chosen, notes = _choose_donors(query, query.prototype_robustness), []
         found = _search(query, chosen)
-        if not found.is_valid and found.affordable:
+        if _firmness(found) < max(query.required, BARELY) and found.affordable:
             # The limits may rule out the nearest donors, so all are ranked by what is left of them.
             chosen = _choose_donors(query, _allowed_robustness(query, found.affordable // 2))
             found = max(found, _search(query, chosen), key=_firmness)
