@@ -14,6 +14,7 @@ from sklearn.preprocessing import OneHotEncoder
 
 from tscf import Constraints, Glacier, Splice
 from tscf.explainers.anytime import AnytimeExplainer
+from tscf.utils.deadline import Allowance, Budget
 
 pytestmark = pytest.mark.filterwarnings("ignore::tscf.NoCounterfactualWarning")
 both = pytest.mark.parametrize("Explainer", [Splice, Glacier])
@@ -124,6 +125,7 @@ def test_a_model_that_reads_roughness_gets_a_change_that_outweighs_noise(Explain
     result = Explainer(logit, data, output="logits").explain(data[3])
     assert survival(lambda batch: logit(batch) > 0, result.counterfactual, data) > 0.9
     assert result.robustness > 0.8 and "so that noise does not undo it" in str(result)
+    assert Explainer(logit, data, output="logits", robustness=0.3).explain(data[3]).robustness < 0.4
 
 
 @both
@@ -178,6 +180,23 @@ def test_a_huge_request_climbs_only_until_a_search_falls_short():
     for run in runs:
         run.explain([-1.0, 0.0])
     assert max(max(run.asked) for run in runs) == 4
+
+
+def test_a_level_that_is_missed_by_rounding_does_not_end_the_climb():
+    class Exact(Erratic):
+        def search(self, query):
+            return [query.required * (1 - 1e-9), 0.0]
+
+    assert Exact(3, 0).explain([-1.0, 0.0]).robustness == pytest.approx(3)
+
+
+def test_rows_that_are_kept_back_take_their_time_with_them(monkeypatch):
+    monkeypatch.setattr(time, "perf_counter", lambda: 0.0)
+    budget = Budget(pace=0.5)
+    budget.restart(Allowance(seconds=10))
+    with budget.keeping_back(4):
+        assert budget.affordable == 16
+    assert (budget.affordable, budget.n_rows) == (20, 0)
 
 
 def test_alternatives_that_fall_short_come_firmest_first():

@@ -70,8 +70,7 @@ class AnytimeExplainer(Counterfactual):
                     search, query, self._default, self._setting.seed, self._tries_prototypes
                 )
             )
-            # From labels alone, the measure has noise in it already.
-            if reached >= query.required and query.goal.is_graded:
+            if reached >= query.required:
                 found = outlast_noise(search, query, found)
         if query.budget.remaining <= query.budget.pace and not query.whole:
             found = replace(found, notes=(*found.notes, "The search stopped at its time_limit."))

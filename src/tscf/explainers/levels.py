@@ -21,7 +21,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tscf.query import Query, SearchResult
-from tscf.targets import BARELY
+from tscf.targets import BARELY, ROUNDING
 
 # Labels do not show how near a miss came, so they need finer levels. Each may cost a search.
 LABEL_LEVELS = (0.1, 0.25, 0.5, 0.75)
@@ -48,6 +48,9 @@ def attempt(search: Search, query: Query) -> Attempt:
     if found.counterfactual is None:
         return Attempt(found, -np.inf)
     reached = float(query.measure(found.counterfactual)[0])
+    # The median prototype is at exactly 1, which a batch of another size may round down.
+    if reached >= query.required * (1 - ROUNDING):
+        reached = max(reached, query.required)
     return Attempt(replace(found, robustness=reached if reached > BARELY else None), reached)
 
 

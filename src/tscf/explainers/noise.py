@@ -22,6 +22,8 @@ from tscf.models.predictor import came_from_model
 from tscf.query import NOISE, Query, SearchResult
 from tscf.targets import Target
 
+# A lower request is for a close answer, which noise would force far past it.
+LEAST_REQUEST = 0.5
 # Noisy copies that an answer must survive, and how much stronger `draw` is than their noise. More
 # of either makes answers safer, and larger.
 N_COPIES, NOISE_FACTOR = 16, 1.25
@@ -72,6 +74,9 @@ class UnderNoise(Target):
 
 def outlast_noise(search: Search, query: Query, found: SearchResult) -> SearchResult:
     """Return `found`, which is as firm as asked, or an answer as firm that noise undoes less."""
+    # From labels alone, the measure has noise in it already.
+    if query.required < LEAST_REQUEST or not query.goal.is_graded:
+        return found
     try:
         return _outlast_noise(search, query, found)
     except Exception as error:

@@ -67,12 +67,13 @@ class Budget(Deadline):
 
     @contextmanager
     def keeping_back(self, n_rows: int) -> Iterator[None]:
-        """Count some rows for a while, so that they are still there afterwards."""
-        self.n_rows += n_rows
+        """Set some rows and their time aside for a while, so that they are there afterwards."""
+        seconds = n_rows * self.pace
+        self.n_rows, self._end = self.n_rows + n_rows, self._end - seconds
         try:
             yield
         finally:
-            self.n_rows -= n_rows
+            self.n_rows, self._end = self.n_rows - n_rows, self._end + seconds
 
     @contextmanager
     def spending(self, n_rows: int) -> Iterator[None]:
