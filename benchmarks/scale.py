@@ -324,6 +324,7 @@ if __name__ == "__main__":
     if options.largest:
         largest(options.largest)
     else:
-        grid(options.features or "")
+        # These go first, since a new process starts from its parent's peak memory.
         for case in LARGEST if options.features is None else ():
             subprocess.run([sys.executable, __file__, "--largest", case], check=True)
+        grid(options.features or "")
