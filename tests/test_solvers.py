@@ -72,7 +72,10 @@ def test_a_solver_that_hangs_is_killed_at_the_time_limit(monkeypatch):
     assert started[0].returncode == -signal.SIGKILL
 
 
-def test_ctrl_c_stops_the_solver_and_leaves_the_explainer_usable(monkeypatch):
+def test_ctrl_c_stops_the_solver_and_leaves_the_explainer_usable(monkeypatch, request):
+    # A shell's background job starts with Ctrl-C ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     explainer = PrototypeMIQP(MODEL, X, solver="scip", time_limit=3600)
     with monkeypatch.context() as patch:
         started = replace_worker(patch, "import time; time.sleep(3600)")
