@@ -128,7 +128,7 @@ class Query:
             reached = np.minimum(reached, values)
         return reached
 
-    @property
+    @cached_property
     def measure_rows(self) -> int:
         """How many rows `measure` puts to the models for each series, at most."""
         return sum(

@@ -27,8 +27,8 @@ class Autoencoder:
             TorchNetwork(model, name) if is_torch_module(model) else getattr(model, name)
             for name in names
         )
-        self._layout = find_layout(model, self._encode, reference, "autoencoder")[0]
-        self._code_shape = np.shape(self._encode(self._layout.for_model(sample[:1])))[1:]
+        self._layout, codes = find_layout(model, self._encode, reference, "autoencoder")
+        self._code_shape = np.shape(codes)[1:]
         spread = self.encode(sample).std(axis=0)
         self.spread = np.where(spread > 1e-6 * spread.max(), spread, spread.max() or 1.0)
 

@@ -51,7 +51,6 @@ class Objective:
         self.best, self.cost = Point(np.zeros(len(space.lower)), query.x, -np.inf), np.inf
         self._at_x: float | None = None
         self._reserved = 0
-        self._rows_each = query.measure_rows
 
     @property
     def is_met(self) -> bool:
@@ -69,7 +68,7 @@ class Objective:
     def affordable(self) -> int:
         """How many more positions this stage may measure."""
         rows = self.query.budget.affordable - self._reserved
-        return max(rows // self._rows_each - (self._at_x is None), 0)
+        return max(rows // self.query.measure_rows - (self._at_x is None), 0)
 
     @contextmanager
     def stage(self, reserved: int = 0) -> Iterator[None]:

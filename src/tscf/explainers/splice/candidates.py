@@ -40,13 +40,13 @@ class Scorer:
         self._totals = query.constraints.find(KeepTotal) if offsets else None
         self.query, self.material, self.goal = query, material, max(query.required, BARELY)
         self.best, self.series = Candidate(np.zeros(0, PIECE), -np.inf, np.inf), query.x
-        self._rows_each = query.measure_rows
 
     @property
     def affordable(self) -> int:
         """How many more series can be scored. The first always is."""
         return max(
-            self.query.budget.affordable // self._rows_each, int(self.best.robustness == -np.inf)
+            self.query.budget.affordable // self.query.measure_rows,
+            int(self.best.robustness == -np.inf),
         )
 
     @property
