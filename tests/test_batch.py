@@ -62,7 +62,7 @@ def test_a_row_that_makes_the_model_raise_loses_no_other(n_jobs):
 def test_model_calls_are_shared_between_rows(monkeypatch):
     explainer, sizes = PrototypeMIQP(MODEL, X), []
     monkeypatch.setattr(
-        explainer._setting.model,
+        explainer._context.model,
         "call",
         lambda rows: (sizes.append(len(rows)), MODEL.predict(rows))[1],
     )

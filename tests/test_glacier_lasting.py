@@ -158,7 +158,7 @@ def test_best_runs_matches_enumeration():
 def test_other_leaves_matches_the_librarys_own_paths():
     class Looking(Glacier):
         def search(self, query):
-            readable = query.goal.parts[0].model.readable
+            readable = query.output_target.parts[0].evaluator.compiled
             points, thresholds, gains = splits.other_leaves(readable.forest, query.x.ravel())
             assert len(points) == trees.decision_path(flat(NEW[:1]))[0].sum() - 1
             for point, threshold, gain in zip(points, thresholds, gains):

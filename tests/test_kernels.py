@@ -22,7 +22,7 @@ from tscf.explainers.prototype.heuristic import greedy
 from tscf.explainers.prototype.heuristic.active_set import anneal_active_sets
 from tscf.explainers.prototype.heuristic.annealing import anneal_mixes
 from tscf.explainers.prototype.problem import Problem, no_mix
-from tscf.models.trees.forest import LEAF, Forest
+from tscf.models.compiled.forest import LEAF, Forest
 from tscf.utils.deadline import Deadline
 
 FOREVER = Deadline(np.inf)

@@ -19,9 +19,9 @@ EXPLAINER = Blend(MODEL, X, channel_names=obeys.CHANNELS)
 
 
 def limits_for(x, rules, explainer=EXPLAINER):
-    series = explainer._setting.read(x)[0]
-    return explainer._setting.query(
-        explainer._setting.request(series, None, None, rules)
+    series = explainer._context.read(x)[0]
+    return explainer._context.query(
+        explainer._context.request(series, None, None, rules)
     ).constraints
 
 

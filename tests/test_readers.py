@@ -29,9 +29,9 @@ from tscf.models.model import Model
 
 def read(model, data, **options):
     view = Model(model, read_reference(data), **options)
-    if view.readable is None:
-        raise view.unreadable
-    return view.readable
+    if view.compiled is None:
+        raise view.refusal
+    return view.compiled
 
 
 def lightgbm(**options):

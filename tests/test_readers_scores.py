@@ -27,9 +27,9 @@ from test_readers import LINEAR, TREES, fitted, lightgbm, read, xgboost
 
 from tscf import Glacier, PrototypeMIQP, UnsupportedModelError
 from tscf.data.reference import read_reference
+from tscf.models.compiled.forest import BLOCK, forest_scores
+from tscf.models.compiled.nodes import Forest
 from tscf.models.model import Model
-from tscf.models.trees.forest import BLOCK, forest_scores
-from tscf.models.trees.nodes import Forest
 
 CAT = {"iterations": 8, "depth": 3, "verbose": 0, "thread_count": 1, "allow_writing_files": False}
 LIGHT = {"n_estimators": 8, "min_child_samples": 3, "verbose": -1, "n_jobs": 1}
@@ -363,7 +363,7 @@ def test_a_slow_step_gets_three_series_before_it_is_refused():
     )
     counts.clear()
     view._read()
-    assert view.readable is None and counts == [3]
+    assert view.compiled is None and counts == [3]
 
 
 def test_a_linear_model_is_read_without_numba():
@@ -372,7 +372,7 @@ import sys, numpy as np, tscf
 from sklearn.linear_model import LogisticRegression
 X = np.random.default_rng(0).normal(size=(40, 12))
 assert tscf.Glacier(LogisticRegression().fit(X, X[:, 3] > 0), X).explain(X[0]).valid
-assert "tscf.models.trees.reading" in sys.modules and "numba" not in sys.modules
+assert "tscf.models.compiled.reading" in sys.modules and "numba" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)
 

@@ -1,104 +1,20 @@
-"""What Splice and Glacier share: more robustness never gives less, and noise undoes no answer."""
+"""What Splice and Glacier share: limits on time and rows, and answers that outlast noise."""
 
 import time
-import zlib
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from made_up import bumps, flat, forest
+from made_up import bumps, forest
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 
 from tscf import Constraints, Glacier, Splice
-from tscf.explainers.anytime import AnytimeExplainer
 from tscf.utils.deadline import Allowance, Budget
 
 pytestmark = pytest.mark.filterwarnings("ignore::tscf.NoCounterfactualWarning")
 both = pytest.mark.parametrize("Explainer", [Splice, Glacier])
 X, y = bumps(60, length=30, noise=0.8)
-
-
-class Erratic(AnytimeExplainer):
-    """Reaches a robustness that depends on luck alone: the score is the first point."""
-
-    _default, _tries_prototypes = 0.6, False
-
-    def __init__(self, robustness, luck, **limits):
-        self.luck, self.asked = luck, []
-        limits = {"time_limit": None, "max_model_rows": None} | limits
-        free = Constraints(lower=-np.inf, upper=np.inf)
-        data = np.array([[-1.0, 0.0], [1.0, 0.0]])
-        super().__init__(
-            lambda B: B[:, 0],
-            data,
-            robustness=robustness,
-            output="logits",
-            constraints=free,
-            **limits,
-        )
-
-    def search(self, query):
-        self.asked.append(query.required)
-        rng = np.random.default_rng([self.luck, zlib.crc32(repr(query.required).encode())])
-        return [rng.choice([-0.5, 0.2, 0.45, 0.7, 1.5, 3.0]), 0.0]
-
-
-def granted(results, asked):
-    return [min(max(r, 1e-9), x.robustness) if x.valid else 0.0 for x, r in zip(results, asked)]
-
-
-@settings(max_examples=60)
-@given(st.integers(0, 10**6), st.lists(st.integers(0, 70), min_size=2, max_size=8))
-def test_no_luck_of_a_search_grants_a_higher_request_less(luck, twentieths):
-    asked = [count / 20 for count in sorted(twentieths)]
-    got = granted([Erratic(r, luck).explain([-1.0, 0.0]) for r in asked], asked)
-    assert got == sorted(got)
-
-
-def test_a_request_that_is_met_at_a_level_takes_one_search():
-    for asked in (0.0, 0.6, 1.0):
-        runs = [Erratic(asked, luck) for luck in range(12)]
-        for run in runs:
-            run.explain([-1.0, 0.0])
-        firsts = [run for run in runs if len(run.asked) == 1]
-        assert {run.asked[0] for run in runs} == {asked} and len(firsts) >= 3
-
-
-def test_a_small_budget_goes_on_the_request_itself():
-    ample, small = Erratic(0.3, 0), Erratic(0.3, 0, max_model_rows=200)
-    for run in (ample, small):
-        run.explain([-1.0, 0.0])
-    assert (ample.asked[0], small.asked[0]) == (0.6, 0.3)
-
-
-@both
-def test_a_request_that_a_prototype_meets_takes_one_search(Explainer, monkeypatch):
-    asked, search = [], Explainer.search
-    monkeypatch.setattr(
-        Explainer, "search", lambda self, query: asked.append(query.required) or search(self, query)
-    )
-    assert Explainer(LogisticRegression().fit(X, y), X, robustness=0.8).explain(X[0]).valid
-    assert asked == [0.8]
-
-
-@both
-@pytest.mark.parametrize("from_labels", [False, True])
-def test_under_a_tight_limit_more_robustness_never_gives_less(Explainer, from_labels):
-    model, limits = forest(X, y, 30, None), Constraints(window=(16, 26))
-    asked = [0, 0.3, 0.6, 0.8, 1.5] if from_labels else [0, 0.1, 0.3, 0.4, 0.55, 0.6, 0.8, 1, 3]
-    results = [
-        Explainer(
-            (lambda B: model.predict(flat(B))) if from_labels else model, X, robustness=r
-        ).explain_batch(X[: 1 if from_labels else 6], constraints=limits)
-        for r in asked
-    ]
-    for row in zip(*results):
-        got = granted(row, asked)
-        assert (np.diff(got) > -1e-9).all() and got[-1] < asked[-1]
-    assert any(result.valid for result in results[-1])
 
 
 def survival(decide, series, data):
@@ -175,21 +91,6 @@ def test_a_model_of_categories_never_sees_a_fraction(Explainer, is_function):
         explainer.check(data[0], result.counterfactual + 0.1, constraints=Constraints(step=0))
 
 
-def test_a_huge_request_climbs_only_until_a_search_falls_short():
-    runs = [Erratic(1e300, luck) for luck in range(20)]
-    for run in runs:
-        run.explain([-1.0, 0.0])
-    assert max(max(run.asked) for run in runs) == 4
-
-
-def test_a_level_that_is_missed_by_rounding_does_not_end_the_climb():
-    class Exact(Erratic):
-        def search(self, query):
-            return [query.required * (1 - 1e-9), 0.0]
-
-    assert Exact(3, 0).explain([-1.0, 0.0]).robustness == pytest.approx(3)
-
-
 def test_rows_that_are_kept_back_take_their_time_with_them(monkeypatch):
     monkeypatch.setattr(time, "perf_counter", lambda: 0.0)
     budget = Budget(pace=0.5)
@@ -208,14 +109,15 @@ def test_alternatives_that_fall_short_come_firmest_first():
 def test_explain_k_starts_no_search_once_its_time_is_up(monkeypatch):
     now, starts = [0.0], []
 
-    class Slow(Erratic):
+    class Slow(Splice):
         def search(self, query):
             starts.append(now[0])
             now[0] += 4
             return [1.0, 0.0]
 
     monkeypatch.setattr(time, "perf_counter", lambda: now[0])
-    Slow(0, 0, time_limit=10).explain_k([-1.0, 0.0], 10)
+    data = np.array([[-1.0, 0.0], [1.0, 0.0]])
+    Slow(lambda B: B[:, 0], data, robustness=0, time_limit=10).explain_k(data[0], 10)
     assert len(starts) > 1 and max(starts) < 10
 
 

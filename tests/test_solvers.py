@@ -215,7 +215,11 @@ def test_a_kernel_runs_where_no_cache_can_be_written(monkeypatch):
 def test_a_kernels_cache_key_covers_what_it_imports_and_nothing_else(monkeypatch):
     def keys():
         jit._fingerprint.cache_clear()
-        modules = ("tscf.explainers.prototype.exact.rays", "tscf.dtw", "tscf.models.trees.forest")
+        modules = (
+            "tscf.explainers.prototype.exact.rays",
+            "tscf.dtw",
+            "tscf.models.compiled.forest",
+        )
         return np.array([jit._fingerprint(name) for name in modules])
 
     before, read = keys(), Path.read_bytes

@@ -14,8 +14,8 @@ LAYERS = [
     ["utils"],
     ["data"],
     ["models"],
-    ["base", "query", "explanation", "constraints", "targets", "contract"],
-    ["dtw", "reporting", "plotting"],
+    ["base", "query", "explanation", "constraints", "contract"],
+    ["dtw", "reporting", "storage", "plotting"],
     ["explainers", "metrics", "testing"],
 ]
 EXPLAINERS = [f"tscf.explainers.{p.parent.name}" for p in SOURCE.glob("explainers/*/explainer.py")]

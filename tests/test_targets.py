@@ -211,11 +211,11 @@ def test_a_proof_whose_bound_is_too_low_is_not_reported():
 
 def test_a_compiled_copy_that_disagrees_gives_way_to_the_model():
     explainer = Blend(LINEAR, X)
-    model = explainer._setting.model
+    model = explainer._context.model
     for shift in (3.0, 30.0):  # The larger is wrong about x itself.
-        bias = model.readable.forest.bias + np.array([0, shift])
-        model.readable = dataclasses.replace(
-            model.readable, forest=model.readable.forest._replace(bias=bias)
+        bias = model.compiled.forest.bias + np.array([0, shift])
+        model.compiled = dataclasses.replace(
+            model.compiled, forest=model.compiled.forest._replace(bias=bias)
         )
         assert_flips(LINEAR, explainer.explain(X[0]))
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from tscf.base import Counterfactual
 from tscf.constraints import Constraints
 from tscf.explanation import Explanation, NoCounterfactualWarning
-from tscf.models.trees.readers.parsed import UnsupportedModelError
+from tscf.models.compiled.readers.parsed import UnsupportedModelError
 from tscf.query import Query, SearchResult
 from tscf.reporting import views as _views
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from tscf.explainers.prototype.explainer import PrototypeMIQP
     from tscf.explainers.splice.explainer import Splice
     from tscf.reporting.page import report
-    from tscf.reporting.storage import load, save
+    from tscf.storage.files import load, save
 
 __all__ = [
     "Constraints",
@@ -40,9 +40,9 @@ _LAZY = {
     "Glacier": "tscf.explainers.glacier.explainer",
     "PrototypeMIQP": "tscf.explainers.prototype.explainer",
     "Splice": "tscf.explainers.splice.explainer",
-    "load": "tscf.reporting.storage",
+    "load": "tscf.storage.files",
     "report": "tscf.reporting.page",
-    "save": "tscf.reporting.storage",
+    "save": "tscf.storage.files",
 }
 
 

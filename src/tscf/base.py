@@ -11,11 +11,11 @@ from numpy.typing import ArrayLike
 
 from tscf.constraints import Constraints
 from tscf.contract import verification
+from tscf.contract.context import ExplainerContext, Request
 from tscf.contract.failures import warn_if_failed, warn_of_failures
-from tscf.contract.questions import Request, Setting
+from tscf.contract.options import FixedOptions
 from tscf.contract.result import DataForm
 from tscf.contract.runner import Runner, checked_search
-from tscf.contract.settings import FixedSettings
 from tscf.data.axes import Series
 from tscf.data.reference import read_reference
 from tscf.explanation import Explanation
@@ -44,7 +44,7 @@ class CommonOptions(TypedDict, total=False):
     channel_names: Sequence[Any] | None
 
 
-class Counterfactual(FixedSettings, ABC):
+class Counterfactual(FixedOptions, ABC):
     """Base class of all explainers. A subclass writes `search` and inherits the rest.
 
     Whatever `search` returns, the model itself predicts it and the constraints are checked on
@@ -123,7 +123,7 @@ class Counterfactual(FixedSettings, ABC):
         )
         self.model, self.channels_last, self.random_state = model, channels_last, random_state
         self.constraints = self._checked(constraints, Constraints())
-        # A subclass may have a setting of its own by one of these names.
+        # A subclass may have a context of its own by one of these names.
         vars(self).update(
             {"robustness": robustness, "also_valid_for": others, "output": output}
             | {"pad_value": pad_value, "batch_size": batch_size, "channel_names": channel_names}
@@ -144,13 +144,13 @@ class Counterfactual(FixedSettings, ABC):
         form = DataForm(
             reference.reader, reference.container, reference.template, output, batch_size
         )
-        self._setting = Setting(reference, (first, *more), robustness, seed, form)
+        self._context = ExplainerContext(reference, (first, *more), robustness, seed, form)
         self._is_built = True
 
     @property
     def classes(self) -> list[Any]:
         """The model's labels; none for a model of values."""
-        return list(self._setting.model.classes)
+        return list(self._context.model.classes)
 
     @abstractmethod
     def search(self, query: Query) -> ArrayLike | SearchResult | None:
@@ -186,7 +186,7 @@ class Counterfactual(FixedSettings, ABC):
         Explanation
             If it is not `valid`, a `NoCounterfactualWarning` says why.
         """
-        series = self._setting.read(x)[0]
+        series = self._context.read(x)[0]
         request = self._request(series, class_of_interest, output_range, constraints, y_pred)
         with show_progress("Searching"):
             result = self._finished(request, self._runner.answer([request])[0])
@@ -210,7 +210,7 @@ class Counterfactual(FixedSettings, ABC):
         parameters are those of `explain`.
         """
         check_count("k", k)
-        series = self._setting.read(x)[0]
+        series = self._context.read(x)[0]
         request = self._request(series, class_of_interest, output_range, constraints, y_pred)
         with show_progress("Searching"):
             first, found = self._runner.answer_k(request, k)
@@ -249,7 +249,7 @@ class Counterfactual(FixedSettings, ABC):
         """
         if progress not in ("auto", True, False):
             raise ValueError(f"progress must be 'auto', True or False; got {progress!r}.")
-        batch = self._setting.read(X, batch=True)
+        batch = self._context.read(X, batch=True)
         labels = _for_each_row(class_of_interest, batch, "class_of_interest")
         rules = _for_each_row(constraints, batch, "constraints")
         requests = [
@@ -257,7 +257,7 @@ class Counterfactual(FixedSettings, ABC):
         ]
         if not requests:
             return []
-        self._setting.check_early(requests)
+        self._context.check_early(requests)
         max_chunk = rows_per_call(2 * max(series.values.size for series in batch))
         results: list[Explanation] = []
         with show_progress("Explaining", len(requests), progress) as count:
@@ -283,17 +283,17 @@ class Counterfactual(FixedSettings, ABC):
         The default target is the class that the model predicts for `counterfactual` or, if that
         has not changed, the runner-up. The other parameters are those of `explain`.
         """
-        started, setting = time.perf_counter(), self._setting
-        series = setting.read(x)[0]
-        answer = setting.read_answer(counterfactual, series)
-        if class_of_interest is None and output_range is None and setting.model.classes:
-            before, after = setting.model.labels(setting.model.output([series, answer]))
+        started, context = time.perf_counter(), self._context
+        series = context.read(x)[0]
+        answer = context.read_answer(counterfactual, series)
+        if class_of_interest is None and output_range is None and context.model.classes:
+            before, after = context.model.labels(context.model.output([series, answer]))
             class_of_interest = after if after != before and after in self.classes else None
         rules = self.constraints if constraints is None else _as_constraints(constraints)
-        request = setting.request(series, class_of_interest, output_range, rules)
-        query = setting.query(request)
+        request = context.request(series, class_of_interest, output_range, rules)
+        query = context.query(request)
         found = SearchResult(np.where(np.isnan(answer.values), query.x, answer.values))
-        result = verification.verify(setting, "check", [query], [found])[0][0]
+        result = verification.verify(context, "check", [query], [found])[0][0]
         return self._finished(request, replace(result, seconds=time.perf_counter() - started))
 
     def _meta_without_search(self, query: Query) -> dict[str, Any]:
@@ -313,12 +313,12 @@ class Counterfactual(FixedSettings, ABC):
         self, series: Series, label: Any, output_range: Any, constraints: Any, y_pred: Any = None
     ) -> Request:
         rules = self._checked(constraints, self.constraints)
-        return self._setting.request(series, label, output_range, rules, y_pred)
+        return self._context.request(series, label, output_range, rules, y_pred)
 
     @property
     def _runner(self) -> Runner:
         name = type(self).__name__
-        return Runner(self._setting, name, self._allowance, self._search, self._meta_without_search)
+        return Runner(self._context, name, self._allowance, self._search, self._meta_without_search)
 
     def _search(self, query: Query) -> SearchResult:
         """Return the answer to one query, which may take more than one call of `search`."""
@@ -326,7 +326,7 @@ class Counterfactual(FixedSettings, ABC):
 
     def _finished(self, request: Request, result: Explanation) -> Explanation:
         """Return a result as the user gets it. This runs in the caller's own process."""
-        return verification.with_noise_survival(self._setting, request, result)
+        return verification.with_noise_survival(self._context, request, result)
 
 
 def _as_constraints(constraints: Any) -> Constraints:

@@ -15,7 +15,7 @@ from tscf.data.labels import matching_labels
 from tscf.data.names import is_default
 from tscf.data.reference import Reference, read_reference
 from tscf.dtw import dtw_distance
-from tscf.reporting import names, needs
+from tscf.reporting import change_summary, names
 from tscf.reporting.agreement import agreement
 from tscf.reporting.shapes import shape_scores
 
@@ -127,8 +127,8 @@ def rank_changes(explanations: Result | Iterable[Result]) -> pd.DataFrame:
             *(direction.name, len(direction.results), direction.channels[channel]),
             *(direction.times[start], direction.times[stop - 1], *figures),
         )
-        for direction in needs.directions(as_results(explanations, "explanations"))
-        for channel, start, stop, *figures in needs.needs(direction)
+        for direction in change_summary.directions(as_results(explanations, "explanations"))
+        for channel, start, stop, *figures in change_summary.needs(direction)
     ]
     return pd.DataFrame(rows, columns=_RANK_COLUMNS)
 

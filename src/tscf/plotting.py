@@ -13,7 +13,7 @@ from matplotlib.ticker import MaxNLocator
 from tscf.contract.result import Result, as_results
 from tscf.data.changes import stretches
 from tscf.data.names import is_default
-from tscf.reporting import names, needs, scene, words
+from tscf.reporting import change_summary, names, scene, words
 from tscf.utils.options import check_count
 
 __all__ = ["plot_change_map", "plot_explanation"]
@@ -84,7 +84,7 @@ def plot_change_map(explanations: Iterable[Result], ax: Axes | Figure | None = N
     channel's spread, and its heading gives the value of full colour.
     Of many channels, it has those that change most.
     """
-    found = needs.directions(as_results(explanations, "explanations"))
+    found = change_summary.directions(as_results(explanations, "explanations"))
     if not found:
         raise ValueError("explanations must hold at least one valid change to map.")
     shown, times = found[:MAX_DIRECTIONS], _TimeAxis(found[0].times)

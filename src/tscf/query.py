@@ -12,7 +12,7 @@ from tscf.contract.constraint_set import Limits
 from tscf.contract.result import Piece, Status
 from tscf.data.arrays import Bools, Floats, Ints, read_only
 from tscf.data.axes import Axes, Series
-from tscf.targets import BARELY, Target
+from tscf.models.targets import BARELY, Target
 from tscf.utils.deadline import Budget
 from tscf.utils.options import check_choice
 
@@ -58,8 +58,8 @@ class Query:
     required: float
     rng: np.random.Generator
     budget: Budget = field(repr=False)
-    goal: Target = field(repr=False)
-    series: Series = field(repr=False)
+    output_target: Target = field(repr=False)
+    sample: Series = field(repr=False)
     missing: Bools = field(repr=False)
     output: Any = field(repr=False)
     # Returns some reference series, by their row numbers, on x's steps and without gaps.
@@ -71,7 +71,7 @@ class Query:
     @property
     def axes(self) -> Axes:
         """The user's shape of `x`, and its names."""
-        return self.series.axes
+        return self.sample.axes
 
     @property
     def scale(self) -> Floats:
@@ -81,7 +81,7 @@ class Query:
     @property
     def gaps(self) -> Bools:
         """The points at which the model gets NaN."""
-        return np.isnan(self.series.values)
+        return np.isnan(self.sample.values)
 
     def is_valid(self, batch: ArrayLike) -> Bools:
         """Tell for each series whether it is allowed, and meets the target as firmly as asked."""
@@ -90,7 +90,7 @@ class Query:
         if valid.any():
             allowed = series if valid.all() else series[valid]
             met = self.measure(allowed) >= self.required if self.required else None
-            valid[valid] = self.goal.is_met(allowed) if met is None else met
+            valid[valid] = self.output_target.is_met(allowed) if met is None else met
         return valid
 
     def margin(self, batch: ArrayLike) -> Floats:
@@ -101,9 +101,9 @@ class Query:
         series = self._as_batch(batch)
         if not len(series):
             return np.zeros(0)
-        if self.required and not self.goal.is_graded:
+        if self.required and not self.output_target.is_graded:
             return np.where(self.measure(series) >= self.required, 1.0, -1.0)
-        return self.goal.margin(series, self.required)
+        return self.output_target.margin(series, self.required)
 
     def measure(self, batch: ArrayLike, levels: tuple[float, ...] = ()) -> Floats:
         """Return the robustness of each series: positive where it meets the target.
@@ -115,10 +115,10 @@ class Query:
         series = np.asarray(batch, dtype=float).reshape(-1, *self.x.shape)
         if not len(series):
             return np.zeros(0)
-        if self.goal.is_graded:
-            return self.goal.robustness(series)
+        if self.output_target.is_graded:
+            return self.output_target.robustness(series)
         reached = np.full(len(series), np.inf)
-        for part in self.goal.parts:
+        for part in self.output_target.parts:
             values = part.robustness(series)
             if not part.is_graded:
                 values = np.where(values > 0, BARELY, -1.0)
@@ -132,13 +132,13 @@ class Query:
     def measure_rows(self) -> int:
         """How many rows `measure` puts to the models for each series, at most."""
         return sum(
-            1 + (part.model.follows_predict if part.is_graded else 3 * bool(self.required))
-            for part in self.goal.parts
+            1 + (part.evaluator.follows_predict if part.is_graded else 3 * bool(self.required))
+            for part in self.output_target.parts
         )
 
     def gradient(self, series: Floats) -> tuple[float, Floats] | None:
         """Return `measure` at one series and its exact ``(C, T)`` gradient, if there is one."""
-        return self.goal.gradient(series)
+        return self.output_target.gradient(series)
 
     def noise(self, count: int, seed: int = 0) -> Floats:
         """Return the same `count` draws of noise at each call, with none where `x` has no value."""
@@ -212,6 +212,10 @@ class SearchResult:
         What a change costs at each point. The cheap stretches are marked in the picture.
     notes : str, or a sequence of them
         Sentences to add to the words.
+    edits : sequence of dict
+        The named edits that make the answer, in plain types, the one that matters most first.
+    sampling_rate : float, optional
+        The steps in a second, for words and pictures in Hz and seconds.
     robustness : float, optional
         From labels alone, the level that was settled for, so that the final check tries it.
     """
@@ -230,6 +234,8 @@ class SearchResult:
     step_weights: Floats | None = None
     notes: Sequence[str] = ()
     robustness: float | None = None
+    edits: Sequence[dict[str, Any]] = ()
+    sampling_rate: float | None = None
 
     def __post_init__(self) -> None:
         check_choice("status", self.status, get_args(Status))

@@ -98,8 +98,10 @@ class Result:
         How many models had to agree.
     reason, error : str
         Why it is not valid, and the exception behind that, if any.
-    objective, lower_bound, weights, pieces, step_weights, notes
+    objective, lower_bound, weights, pieces, step_weights, notes, edits, sampling_rate
         As in `SearchResult`.
+    scores : (float, float) or None
+        The target's raw score before and after, where the model has no probability of its own.
     donors : tuple of Donor
         The reference series that it follows, in the order of the rows of `weights`.
     source : Source or None
@@ -145,6 +147,9 @@ class Result:
     pieces: tuple[Piece, ...] = ()
     step_weights: Floats | None = None
     notes: tuple[str, ...] = ()
+    edits: tuple[dict[str, Any], ...] = ()
+    sampling_rate: float | None = None
+    scores: tuple[float, float] | None = None
     source: Source | None = None
     form: DataForm | None = None
     id_name: str = ""

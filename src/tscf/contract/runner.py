@@ -14,7 +14,7 @@ import numpy as np
 
 from tscf.contract import verification
 from tscf.contract.alternatives import find_alternatives
-from tscf.contract.questions import Request, Setting, no_prototypes
+from tscf.contract.context import ExplainerContext, Request, no_prototypes
 from tscf.data.arrays import Floats, to_floats
 from tscf.explanation import Explanation
 from tscf.models.predictor import came_from_model
@@ -32,7 +32,7 @@ class Runner:
     `meta_without_search` gives that explainer's keys where a series needs or allows no change.
     """
 
-    setting: Setting
+    context: ExplainerContext
     method: str
     allowance: Allowance
     search: Callable[[Query], SearchResult]
@@ -40,22 +40,24 @@ class Runner:
 
     def answer(self, requests: Sequence[Request], trusted: bool = True) -> list[Explanation]:
         """Answer the requests, sharing the model calls before and after the searches."""
-        started, model = time.perf_counter(), self.setting.model
+        started, model = time.perf_counter(), self.context.model
         originals = [request.series for request in requests]
         expected = model.expected_output(originals) if trusted else None
         outputs = model.output(originals) if expected is None else expected
-        queries = self.setting.queries(requests, outputs, trusted)
+        queries = self.context.queries(requests, outputs, trusted)
         found, seconds = [], []
         for query in queries:
             began = time.perf_counter()
             found.append(self._run(query))
             seconds.append(time.perf_counter() - began)
         results, real = verification.verify(
-            self.setting, self.method, queries, found, expected is not None
+            self.context, self.method, queries, found, expected is not None
         )
         shared = (time.perf_counter() - started - sum(seconds)) / len(requests)
         for row, (query, result) in enumerate(zip(queries, results)):
-            is_same = expected is None or query.goal.parts[0].is_same(query.output, real[[row]])
+            is_same = expected is None or query.output_target.parts[0].is_same(
+                query.output, real[[row]]
+            )
             if trusted and not (
                 is_same and (result.valid or not _misled(query, found[row].counterfactual))
             ):
@@ -71,27 +73,27 @@ class Runner:
         except Exception as error:
             if len(requests) == 1:
                 log.debug("A row failed.", exc_info=True)
-                return [verification.failed(self.setting, self.method, requests[0], error)]
+                return [verification.failed(self.context, self.method, requests[0], error)]
         return [self.answer_apart([request])[0] for request in requests]
 
     def answer_k(self, request: Request, k: int) -> tuple[Explanation, list[Explanation]]:
         """Return the plain answer, and up to `k` valid and different ones, best first."""
-        query, seconds = self.setting.query(request), self.allowance.seconds
+        query, seconds = self.context.query(request), self.allowance.seconds
         first, found = find_alternatives(query, k, self._answer_narrowed, seconds)
         attempt = np.where(query.gaps, query.x, query.axes.to_grid(first.counterfactual))
         if not first.valid and _misled(query, attempt):
-            query = self.setting.query(request, trusted=False)
+            query = self.context.query(request, trusted=False)
             return find_alternatives(query, k, self._answer_narrowed, seconds)
         return first, found
 
     def _answer_narrowed(self, query: Query) -> Explanation:
         started, query.budget.n_rows = time.perf_counter(), 0
         found = self._run(query)
-        results = verification.verify(self.setting, self.method, [query.whole or query], [found])[0]
+        results = verification.verify(self.context, self.method, [query.whole or query], [found])[0]
         return amended(results[0], seconds=time.perf_counter() - started)
 
     def _run(self, query: Query) -> SearchResult:
-        first, *others = query.goal.parts
+        first, *others = query.output_target.parts
         if first.accepts(query.output)[0] and all(part.is_met(query.x[None])[0] for part in others):
             return SearchResult(None, "optimal", self.meta_without_search(query))
         if not (query.constraints.lower < query.constraints.upper).any():
@@ -99,7 +101,7 @@ class Runner:
             return SearchResult(None, "infeasible", self.meta_without_search(query), reason)
         seconds, rows = self.allowance
         query.budget.restart(
-            Allowance(seconds * query.time_share, rows), verification.closing_rows(self.setting)
+            Allowance(seconds * query.time_share, rows), verification.closing_rows(self.context)
         )
         return self.search(query)
 
@@ -125,7 +127,11 @@ def checked_search(search: Callable[[Query], Any], query: Query, method: str) ->
 
 def _misled(query: Query, attempt: Floats | None) -> bool:
     """Tell whether the scores call an attempt valid, though the model has rejected it."""
-    parts = query.goal.parts
-    if attempt is None or not any(part.model.readable or part.model.source for part in parts):
+    parts = query.output_target.parts
+    if attempt is None or not any(
+        part.evaluator.compiled or part.evaluator.source for part in parts
+    ):
         return False
-    return bool(query.constraints.allows(attempt) and query.goal.robustness(attempt[None])[0] > 0)
+    return bool(
+        query.constraints.allows(attempt) and query.output_target.robustness(attempt[None])[0] > 0
+    )

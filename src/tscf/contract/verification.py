@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tscf.contract.questions import Request, Setting
+from tscf.contract.context import ExplainerContext, Request
 from tscf.contract.result import Deferred, Donor, Status, reaches
 from tscf.data.arrays import Floats, as_float32
 from tscf.data.axes import Series
 from tscf.data.containers import id_name, is_long
 from tscf.explanation import Explanation
 from tscf.models.model import Model
+from tscf.models.targets import ClassTarget
 from tscf.query import Query, SearchResult
 from tscf.utils.records import amended
 
@@ -34,14 +35,14 @@ class _Checked(NamedTuple):
     confidence: Any
 
 
-def closing_rows(setting: Setting) -> int:
+def closing_rows(context: ExplainerContext) -> int:
     """Return the most rows that `verify` scores for one answer."""
     # The answer, its float32 copy and x, then the scores of two; and three rows a level for labels.
-    return sum(5 + 3 * (1 + len(LEVELS)) * (not model.is_graded) for model in setting.models)
+    return sum(5 + 3 * (1 + len(LEVELS)) * (not model.is_graded) for model in context.models)
 
 
 def verify(
-    setting: Setting,
+    context: ExplainerContext,
     method: str,
     queries: Sequence[Query],
     found: Sequence[SearchResult],
@@ -51,7 +52,7 @@ def verify(
 
     Return the results, and the first model's output for the originals.
     """
-    originals, attempts = [query.series for query in queries], list(map(_attempt, queries, found))
+    originals, attempts = [query.sample for query in queries], list(map(_attempt, queries, found))
     asked = [
         series._replace(values=np.where(np.isnan(series.values), np.nan, attempt))
         for series, attempt in zip(originals, attempts)
@@ -62,15 +63,15 @@ def verify(
         if series.source is not None and series.source.has_float32:
             places[row].append(len(asked))
             asked.append(series._replace(values=as_float32(asked[row].values)))
-    outputs = [setting.model.output(asked + originals * recheck)]
-    outputs += [other.output(asked) for other in setting.models[1:]]
+    outputs = [context.model.output(asked + originals * recheck)]
+    outputs += [other.output(asked) for other in context.models[1:]]
     before = outputs[0][len(asked) :] if recheck else np.concatenate([q.output for q in queries])
     pairs = [series for pair in zip(originals, asked) for series in pair]
     output_pairs = np.stack([before, outputs[0][: len(queries)]], axis=1)
-    scores = _own_scores(setting.model, queries, pairs, output_pairs)
+    scores = _own_scores(context.model, queries, pairs, output_pairs)
     results = []
     for row, query in enumerate(queries):
-        parts, attempt = query.goal.parts, attempts[row]
+        parts, attempt = query.output_target.parts, attempts[row]
         met = np.array([part.accepts(out[places[row]]) for part, out in zip(parts, outputs)])
         query.budget.n_rows += met.size + recheck
         robustness, confidence = _firmness(
@@ -82,7 +83,7 @@ def verify(
             max(robustness, 0.0) if met[:, 0].all() else min(robustness, 0.0),
             (found[row].confidence or confidence) if parts[0].is_graded else confidence,
         )
-        results.append(_result(setting, method, query, found[row], attempt, checked))
+        results.append(_result(context, method, query, found[row], attempt, checked))
     return results, before
 
 
@@ -94,14 +95,14 @@ def _own_scores(
     model: Model, queries: Sequence[Query], pairs: list[Series], outputs: NDArray[Any]
 ) -> Floats | None:
     """Return the model's scores for each original and attempt, unless its copy has them too."""
-    views = [query.goal.parts[0].model for query in queries]
+    views = [query.output_target.parts[0].evaluator for query in queries]
     is_copied = all(view.copy_error < EXACT for view in views)
     if is_copied or not views[0].is_graded:
         return None
     if model.kind != "labels" and not model.is_multi_label:
         scores = views[0].scores_of(np.concatenate(outputs))
     else:
-        scores = model.own_scores(pairs)
+        scores = model.scores(pairs)
         for query in queries:
             query.budget.n_rows += 2
     return scores.reshape(len(queries), 2, -1)
@@ -109,10 +110,10 @@ def _own_scores(
 
 def _firmness(query: Query, found: SearchResult, scores: Floats | None) -> tuple[float, Any]:
     """Return an attempt's robustness, and the confidence before and after, in the fewest rows."""
-    (part, *others), attempt = query.goal.parts, _attempt(query, found)
-    searched = scores if part.model.readable is None else None  # The units of robustness.
+    (part, *others), attempt = query.output_target.parts, _attempt(query, found)
+    searched = scores if part.evaluator.compiled is None else None  # The units of robustness.
     if scores is None and part.is_graded:
-        searched = part.model.scores(np.array([query.x, attempt]))
+        searched = part.evaluator.scores(np.array([query.x, attempt]))
         scores = part.model.copied(searched)
     if searched is not None and not others:
         robustness = part.margin_of(searched[1:])[0] / part.unit
@@ -123,7 +124,9 @@ def _firmness(query: Query, found: SearchResult, scores: Floats | None) -> tuple
     return float(robustness), (np.nan, np.nan) if scores is None else part.confidence_of(scores)
 
 
-def failed(setting: Setting, method: str, request: Request, error: Exception) -> Explanation:
+def failed(
+    context: ExplainerContext, method: str, request: Request, error: Exception
+) -> Explanation:
     """Return the record of a series on which the model or the search raised."""
     series, happened = request.series, f"{type(error).__name__}: {error}"
     is_range = request.output_range is not None
@@ -141,36 +144,40 @@ def failed(setting: Setting, method: str, request: Request, error: Exception) ->
         seconds=np.nan,
         axes=series.axes,
         editable=np.ones(series.values.shape, dtype=bool),
-        missing=setting.missing(series),
-        scale=setting.reference.scale,
+        missing=context.missing(series),
+        scale=context.reference.scale,
         method=method,
         name=series.name,
-        classes=() if is_range else tuple(setting.model.classes),
+        classes=() if is_range else tuple(context.model.classes),
         reason=happened,
         error=happened,
         source=series.source,
-        **_names(setting, series),
+        **_names(context, series),
     )
 
 
-def with_noise_survival(setting: Setting, request: Request, result: Explanation) -> Explanation:
+def with_noise_survival(
+    context: ExplainerContext, request: Request, result: Explanation
+) -> Explanation:
     """Return a result that can work out, if asked, the share of its noisy copies that are valid."""
     if not result.valid:
         return result
     answer = result.axes.to_grid(result.counterfactual).copy()
     asked = request._replace(label=None if result.is_range else result.target, y_pred=None)
-    work = partial(_noise_survival, setting, asked, answer)
+    work = partial(_noise_survival, context, asked, answer)
     return amended(result, noise_survival=Deferred(work=work))
 
 
-def _noise_survival(setting: Setting, request: Request, answer: Floats) -> float:
-    query = setting.queries([request], setting.model.reference_output[:1])[0]
+def _noise_survival(context: ExplainerContext, request: Request, answer: Floats) -> float:
+    query = context.queries([request], context.model.reference_output[:1])[0]
     answer = np.where(query.missing, query.x, answer)
-    return float(query.goal.is_met(query.as_readings(answer + query.noise(N_NOISY_COPIES))).mean())
+    return float(
+        query.output_target.is_met(query.as_readings(answer + query.noise(N_NOISY_COPIES))).mean()
+    )
 
 
 def _result(
-    setting: Setting,
+    context: ExplainerContext,
     method: str,
     query: Query,
     found: SearchResult,
@@ -178,19 +185,25 @@ def _result(
     checked: _Checked,
 ) -> Explanation:
     labels, met, robustness, confidence = checked
-    series, part, changed = query.series, query.goal.parts[0], bool((attempt != query.x).any())
+    series, part, changed = (
+        query.sample,
+        query.output_target.parts[0],
+        bool((attempt != query.x).any()),
+    )
     broken = query.constraints.broken_by(attempt)
     valid = bool(met[:, 0].all()) and not broken
     meta, reason = {"method": method, **found.meta}, ""
     status: Status
     if valid:
         is_proved = found.status == "optimal" and _bound_holds(found)
-        is_firm = reaches(robustness, query.required) or not (changed and query.goal.is_graded)
+        is_firm = reaches(robustness, query.required) or not (
+            changed and query.output_target.is_graded
+        )
         status = "optimal" if is_proved and is_firm else "found"
     else:
         status = "infeasible" if found.status == "infeasible" else "not_found"
         reason = _reason(found, broken, met[:, 0])
-        if (pad := setting.reference.pad_value) is not None:
+        if (pad := context.reference.pad_value) is not None:
             reason += f" Steps of {pad:g} are padding; pass pad_value=None if they are readings."
         meta["reason"] = reason
     rows = found.prototypes if found.prototypes is not None else [p.row for p in found.pieces]
@@ -217,28 +230,30 @@ def _result(
         name=series.name,
         robustness=robustness,
         required_robustness=query.required,
-        is_graded=query.goal.is_graded,
-        classes=tuple(part.model.classes),
+        is_graded=query.output_target.is_graded,
+        classes=tuple(part.model.classes) if isinstance(part, ClassTarget) else (),
         n_models=len(met),
         model_rows=query.budget.n_rows,
         reason=reason,
         objective=None if found.objective is None else float(found.objective),
         lower_bound=None if found.lower_bound is None else float(found.lower_bound),
-        donors=tuple(_donor(setting, int(row)) for row in dict.fromkeys(np.ravel(rows).tolist())),
+        donors=tuple(_donor(context, int(row)) for row in dict.fromkeys(np.ravel(rows).tolist())),
         weights=found.weights,
         pieces=tuple(found.pieces),
         step_weights=found.step_weights,
         notes=tuple(found.notes),
+        edits=tuple(found.edits),
+        sampling_rate=found.sampling_rate,
         source=source,
-        **_names(setting, series),
+        **_names(context, series),
     )
 
 
-def _names(setting: Setting, series: Series) -> dict[str, Any]:
-    reference, template = setting.reference, series.source and series.source.template
+def _names(context: ExplainerContext, series: Series) -> dict[str, Any]:
+    reference, template = context.reference, series.source and series.source.template
     own = id_name(template) if is_long(template) else ""
     return {
-        "form": setting.form,
+        "form": context.form,
         "id_name": reference.id_name or own,
         "output_names": reference.output_names,
     }
@@ -250,8 +265,8 @@ def _bound_holds(found: SearchResult) -> bool:
     return bool(0 <= found.objective - found.lower_bound <= found.gap * abs(found.objective))
 
 
-def _donor(setting: Setting, row: int) -> Donor:
-    reference = setting.reference
+def _donor(context: ExplainerContext, row: int) -> Donor:
+    reference = context.reference
     times = reference.axes.times if reference.times is None else reference.times[row]
     name = None if reference.names is None else reference.names[row]
     return Donor(row, name, reference.observed[row, :, : len(times)].copy(), times)

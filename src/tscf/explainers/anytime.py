@@ -2,21 +2,23 @@
 
 import math
 from dataclasses import replace
-from typing import Any, ClassVar, Unpack
+from typing import Any, Unpack
 
 import numpy as np
 
 from tscf.base import CommonOptions, Counterfactual
 from tscf.contract.verification import closing_rows
 from tscf.data.arrays import Floats, as_float32
-from tscf.explainers.levels import attempt, consistent
-from tscf.explainers.noise import outlast_noise
+from tscf.explainers.noise import MIN_ROWS, Search, outlast_noise
+from tscf.models.targets import BARELY, ROUNDING
 from tscf.query import Query, SearchResult
 from tscf.utils.deadline import Allowance
 from tscf.utils.options import check_count, check_number
 
 # Fewer rows than this would all go on checking the answer.
 MIN_MODEL_ROWS, MIN_SEARCH_ROWS = 20, 6
+# From labels alone, these levels of robustness are tried where a higher one is out of reach.
+LABEL_LEVELS = (1.0, 0.5, 0.25)
 # Factors by which a change is stretched, in turn, until rounding cannot undo it.
 STRETCHES = 1 + 4.0 ** np.arange(-7, 1)
 
@@ -28,9 +30,6 @@ class AnytimeExplainer(Counterfactual):
     """
 
     _samples_data = True
-    # The default robustness, and whether a search starts from the prototypes as they are.
-    _default: ClassVar[float]
-    _tries_prototypes = True
 
     def __init__(
         self,
@@ -50,7 +49,7 @@ class AnytimeExplainer(Counterfactual):
             rows = check_count("max_model_rows", max_model_rows, MIN_MODEL_ROWS)
         self._allowance = Allowance(seconds, rows)
         super().__init__(model, data, robustness=robustness, **options)
-        least = closing_rows(self._setting) + MIN_SEARCH_ROWS * len(self._setting.models)
+        least = closing_rows(self._context) + MIN_SEARCH_ROWS * len(self._context.models)
         if rows < least:
             raise ValueError(
                 f"max_model_rows counts the rows of all models, and must be at least {least} for "
@@ -62,19 +61,28 @@ class AnytimeExplainer(Counterfactual):
         if not query.required:
             found = search(query)
         else:
-            # An alternative answers a narrower question, which no other request shares.
-            found, reached = (
-                attempt(search, query)
-                if query.whole and query.goal.is_graded
-                else consistent(
-                    search, query, self._default, self._setting.seed, self._tries_prototypes
-                )
-            )
-            if reached >= query.required:
+            found, reached = _measured(search, query)
+            # Labels do not show how near a miss came, so lower levels are tried in turn.
+            for level in () if query.output_target.is_graded else LABEL_LEVELS:
+                if reached < level < query.required and query.budget.affordable >= MIN_ROWS:
+                    lower = _measured(search, replace(query, required=level))
+                    found, reached = max((found, reached), lower, key=lambda pair: pair[1])
+            # The median prototype is at exactly 1, which a batch of another size may round down.
+            is_robust = reached >= query.required * (1 - ROUNDING)
+            found = replace(found, robustness=reached if reached > BARELY else None)
+            if is_robust:
                 found = outlast_noise(search, query, found)
         if query.budget.remaining <= query.budget.pace and not query.whole:
             found = replace(found, notes=(*found.notes, "The search stopped at its time_limit."))
         return found
+
+
+def _measured(search: Search, query: Query) -> tuple[SearchResult, float]:
+    """Return a search's answer, and the robustness that it reached."""
+    with query.budget.keeping_back(query.measure_rows):
+        found = search(query)
+    series = found.counterfactual
+    return found, -np.inf if series is None else float(query.measure(series)[0])
 
 
 def stretch_for_float32(query: Query, series: Floats) -> tuple[Floats, float]:
@@ -86,8 +94,8 @@ def stretch_for_float32(query: Query, series: Floats) -> tuple[Floats, float]:
         return series, 1.0
     factors = STRETCHES[: query.budget.affordable // 3]
     trials = query.constraints.project(query.x + factors[:, None, None] * (series - query.x))
-    floor = min(query.required, query.measure(series)[0]) if query.goal.is_graded else 0.0
-    reached = query.goal.robustness(trials) if len(trials) else np.zeros(0)
+    floor = min(query.required, query.measure(series)[0]) if query.output_target.is_graded else 0.0
+    reached = query.output_target.robustness(trials) if len(trials) else np.zeros(0)
     rows = np.flatnonzero((reached > 0) & (reached >= floor))
     rows = rows[_holds_in_float32(query, trials[rows])] if len(rows) else rows
     return (trials[rows[0]], float(factors[rows[0]])) if len(rows) else (series, 1.0)
@@ -95,9 +103,9 @@ def stretch_for_float32(query: Query, series: Floats) -> tuple[Floats, float]:
 
 def _holds_in_float32(query: Query, batch: Floats) -> Any:
     narrow = as_float32(batch)
-    if all(part.model.readable is None for part in query.goal.parts):
-        return query.goal.is_met(narrow)
+    if all(part.evaluator.compiled is None for part in query.output_target.parts):
+        return query.output_target.is_met(narrow)
     # The compiled copy works in float64, but a scaler given float32 errs by a few of its steps.
     error = 4 * np.spacing(np.abs(narrow).astype(np.float32)) * (narrow != batch)
     shrunk = narrow - np.sign(batch - query.x) * error
-    return query.goal.is_met(np.concatenate([narrow, shrunk])).reshape(2, -1).all(axis=0)
+    return query.output_target.is_met(np.concatenate([narrow, shrunk])).reshape(2, -1).all(axis=0)

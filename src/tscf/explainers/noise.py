@@ -12,15 +12,15 @@ required, less the copies' standard deviation, which allows for the draws that w
 """
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
 from tscf.data.arrays import Bools, Floats
-from tscf.explainers.levels import MIN_ROWS, Search
 from tscf.models.predictor import came_from_model
+from tscf.models.targets import Target
 from tscf.query import NOISE, Query, SearchResult
-from tscf.targets import Target
 
 # A lower request is for a close answer, which noise would force far past it.
 LEAST_REQUEST = 0.5
@@ -38,6 +38,10 @@ NOISY_ROBUSTNESS = 0.2
 N_VARIANTS = 4  # The series itself, and its three perturbations.
 ENLARGED = "The change is larger than its robustness needs, so that noise does not undo it."
 FRAGILE = f"Noise of {NOISE:.0%} of the spread often undoes it, and no answer was found that holds."
+# With fewer rows than this left, another search would be cut short.
+MIN_ROWS = 40
+
+Search = Callable[[Query], SearchResult]
 
 log = logging.getLogger(__name__)
 
@@ -46,9 +50,13 @@ class UnderNoise(Target):
     """A query's target, by the stricter measure above."""
 
     def __init__(self, query: Query, draw: Floats, slack: float) -> None:
-        self._query, self._goal, self._draw, self._slack = query, query.goal, draw, slack
-        self.label, self.is_graded, self.reference = query.goal.label, True, query.goal.reference
-        self.parts = N_VARIANTS * query.goal.parts  # Searches count their rows by these.
+        self._query, self._goal, self._draw, self._slack = query, query.output_target, draw, slack
+        self.label, self.is_graded, self.reference = (
+            query.output_target.label,
+            True,
+            query.output_target.reference,
+        )
+        self.parts = N_VARIANTS * query.output_target.parts  # Searches count their rows by these.
 
     def robustness(self, batch: Floats) -> Floats:
         values = self._goal.robustness(self._variants(batch)).reshape(N_VARIANTS, -1)
@@ -75,7 +83,7 @@ class UnderNoise(Target):
 def outlast_noise(search: Search, query: Query, found: SearchResult) -> SearchResult:
     """Return `found`, which is as firm as asked, or an answer as firm that noise undoes less."""
     # From labels alone, the measure has noise in it already.
-    if query.required < LEAST_REQUEST or not query.goal.is_graded:
+    if query.required < LEAST_REQUEST or not query.output_target.is_graded:
         return found
     try:
         return _outlast_noise(search, query, found)
@@ -120,4 +128,6 @@ def _stricter(query: Query, goal: UnderNoise, required: float) -> Query:
     if len(rows := np.argsort(-query.prototype_robustness)[:N_MEASURED]):
         firmness[rows] = goal.robustness(query.prototypes[rows])
     whole = query.whole or query
-    return replace(query, goal=goal, required=required, prototype_robustness=firmness, whole=whole)
+    return replace(
+        query, output_target=goal, required=required, prototype_robustness=firmness, whole=whole
+    )

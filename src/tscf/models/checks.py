@@ -25,7 +25,7 @@ MIN_COMPARED, MAX_COMPARED = 16, 200
 
 def check_alone(model: Any, reference: Reference) -> None:
     """Refuse a model whose output for a series changes with the rest of its batch."""
-    scores: Floats = model.reference_scores
+    scores: Floats = model.own_reference_scores
     # Series at one extreme make a batch as unlike the data as can be.
     order = np.argsort(scores[:, -1], kind="stable")
     count = min(N_CHECKED, len(model.probes) // 4 + 1)
@@ -34,7 +34,7 @@ def check_alone(model: Any, reference: Reference) -> None:
     share = HALF_TOLERANCE if is_half else BATCH_TOLERANCE
     allowed = share * np.ptp(finite) + 1e-5 * np.abs(finite).max()
     for places in (np.sort(order[-count:]), order[:1]):
-        again = model.own_scores(reference.rows(model.rows[places]))
+        again = model.scores(reference.rows(model.rows[places]))
         with np.errstate(invalid="ignore"):
             differs = (np.abs(again - scores[places]) > allowed).any(axis=1)
         # From labels alone, one series may be a tie that is broken at random.

@@ -1,5 +1,6 @@
 """The user's own model as a function of ``(n, C, T)`` batches. It has the last word."""
 
+import time
 import traceback
 from collections.abc import Callable
 from functools import cached_property, partial
@@ -59,6 +60,7 @@ class Predictor:
         self._fixed_size = declared.fixed_batch_size(model)
         self.batch_size = self._fixed_size or batch_size
         self._key: Any = None
+        self.seconds, self.n_rows = 0.0, 0
         # The channels in which it refuses fractions, if any.
         self._whole: Bools | None = None
         sample = reference.rows(sample_rows(reference)[: self.batch_size])
@@ -105,7 +107,13 @@ class Predictor:
 
     def output(self, batch: Batch, call: Callable[[Any], Any] | None = None) -> NDArray[Any]:
         """Return what the model, or one of its methods, gives as ``(n, outputs)``."""
-        return call_in_chunks(partial(self._output, call or self.call), batch, self.batch_size)
+        started = time.perf_counter()
+        if self._whole is not None and isinstance(batch, np.ndarray):
+            batch = np.where(self._whole, batch.round(), batch)
+        output = call_in_chunks(partial(self._output, call or self.call), batch, self.batch_size)
+        self.seconds += time.perf_counter() - started
+        self.n_rows += len(batch)
+        return output
 
     def class_numbers(self, output: NDArray[Any]) -> Ints:
         """Return the class numbers that the model's output stands for. NaN stands for none."""

@@ -12,9 +12,9 @@ from matplotlib.figure import Figure
 
 from tscf import plotting
 from tscf.contract.result import Result, as_results
-from tscf.reporting import names, needs, svg, words
-from tscf.reporting.files import FilePath, write_whole
+from tscf.reporting import change_summary, names, svg, words
 from tscf.utils.options import check_count
+from tscf.utils.writing import FilePath, write_whole
 
 MAX_NEEDS = 5
 MAX_REASONS = 5
@@ -125,7 +125,7 @@ def _model(batch: list[Result]) -> list[str]:
         by_channels.setdefault(result.axes.channels, []).append(result)
     parts: list[str] = []
     for group in by_channels.values():
-        found = needs.directions(group)
+        found = change_summary.directions(group)
         if found:
             figure = Figure()
             plotting.plot_change_map(group, figure)
@@ -135,16 +135,17 @@ def _model(batch: list[Result]) -> list[str]:
             parts += [f"<details><summary>The rarer directions ({len(rest)})</summary>"]
             parts += [*map(_needs, rest), "</details>"]
     note = (
-        f'<p class="note">The tables count a point as changed from {needs.MATERIAL_SHARE:.0%} of '
+        f'<p class="note">The tables count a point as changed from '
+        f"{change_summary.MATERIAL_SHARE:.0%} of "
         "its answer's largest change. A spread is a channel's standard deviation in the reference "
         "data.</p>"
     )
     return ["<h2>What the model needs changed</h2>", *parts, note] if parts else []
 
 
-def _needs(direction: needs.Direction) -> str:
+def _needs(direction: change_summary.Direction) -> str:
     rows = [("Channel", "Stretch", "Changed in", "Which way", "Mean change")]
-    for need in needs.needs(direction)[:MAX_NEEDS]:
+    for need in change_summary.needs(direction)[:MAX_NEEDS]:
         rows.append(
             (
                 names.channel_name(direction.channels[need.channel]),

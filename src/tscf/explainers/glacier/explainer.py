@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tscf.base import CommonOptions
-from tscf.contract.questions import Request, no_prototypes
+from tscf.contract.context import Request, no_prototypes
 from tscf.data.arrays import Floats
 from tscf.data.gaps import to_length
 from tscf.explainers.anytime import AnytimeExplainer, stretch_for_float32
@@ -20,8 +20,9 @@ from tscf.explainers.glacier.spaces import LatentSpace, PointSpace, Space, share
 from tscf.explainers.glacier.tau import probability, with_tau
 from tscf.explanation import Explanation
 from tscf.models.batching import call_in_chunks
+from tscf.models.evaluator import Evaluator
+from tscf.models.targets import ClassTarget
 from tscf.query import Query, SearchResult
-from tscf.targets import ClassTarget
 from tscf.utils.options import check_choice, check_count, check_limit, check_number
 from tscf.utils.records import amended
 
@@ -103,14 +104,12 @@ class Glacier(AnytimeExplainer):
     (True, [3])
     """
 
-    _default = 0.5
-
     def __init__(
         self,
         model: Any,
         data: Any,
         *,
-        robustness: float = _default,
+        robustness: float = 0.5,
         tau: float | None = None,
         stretch_penalty: float = 0.07,
         time_limit: float | None = 30.0,
@@ -152,7 +151,7 @@ class Glacier(AnytimeExplainer):
         self.free_segments = check_choice(
             "free_segments", free_segments, ("most_important", "least_important")
         )
-        self.autoencoder, self._tries_prototypes = autoencoder, autoencoder is None
+        self.autoencoder = autoencoder
         super().__init__(
             model,
             data,
@@ -161,12 +160,12 @@ class Glacier(AnytimeExplainer):
             max_model_rows=max_model_rows,
             **options,
         )
-        seen, reference = self._setting.model, self._setting.reference
+        seen, reference = self._context.model, self._context.reference
         self._units = shared_units(reference.scale)
         self._coder = (
             None if autoencoder is None else Autoencoder(autoencoder, reference, seen.probes)
         )
-        widths = [probe_width(each, self._units) for each in self._setting.models]
+        widths = [probe_width(each, self._units) for each in self._context.models]
         width = None if None in widths else max(filter(None, widths))
         self._options = Options(self.learning_rate, self.max_iter, self.gradient_subsample, width)
         self._fixed_weights = self._weights_for_all(weight_type)
@@ -184,9 +183,9 @@ class Glacier(AnytimeExplainer):
             series = search.best_series()
             if search.objective.is_met:
                 # A probability rises by at most a quarter of its log-odds.
-                search.improve(4 * np.sqrt(self.tolerance) / aim.goal.parts[0].unit)
+                search.improve(4 * np.sqrt(self.tolerance) / aim.output_target.parts[0].unit)
                 series = stretch_for_float32(search.objective.query, search.best_series())[0]
-        if self.tau and self.tau > 0.5 and not query.goal.is_graded:
+        if self.tau and self.tau > 0.5 and not query.output_target.is_graded:
             notes = (
                 f"The model gives labels only, so a probability of {self.tau:g} is not shown.",
             )
@@ -218,16 +217,16 @@ class Glacier(AnytimeExplainer):
     def _aim(self, query: Query, tau: float | None) -> Query:
         if tau is None:
             return query
-        if not query.goal.parts[0].model.classes:
+        if not isinstance(query.output_target.parts[0], ClassTarget):
             raise ValueError("tau is a class's probability. Leave it out with an output_range.")
-        return with_tau(query, self._setting.models, tau, self.temperature)
+        return with_tau(query, self._context.models, tau, self.temperature)
 
     def _lower_goal(self, query: Query, search: Search) -> tuple[str, ...]:
         """Ask for no more than has been reached, if that is valid. Return a note for the words."""
         best = search.objective.best
         if best.measure > 0 and best.measure > search.objective.at_x:
             search.objective.accept(best)
-        elif self.tau and query.goal.is_graded and search.objective.affordable > 2:
+        elif self.tau and query.output_target.is_graded and search.objective.affordable > 2:
             reached = probability(query, best.series[None], self.temperature)[0] - 1e-4
             is_valid = query.measure(best.series)[0] > 0
             search.retarget(self._aim(query, max(reached, 0.0) * is_valid))
@@ -236,8 +235,8 @@ class Glacier(AnytimeExplainer):
         return ()
 
     def _directions(self, query: Query) -> Floats:
-        part, *others = query.goal.parts
-        measures = query.goal.reference
+        part, *others = query.output_target.parts
+        measures = query.output_target.reference
         if isinstance(part, ClassTarget) and part.is_graded and not others:
             measures = part.reference_against(query.output)
         directions = self._basis.directions(measures)
@@ -249,7 +248,7 @@ class Glacier(AnytimeExplainer):
 
     @cached_property
     def _basis(self) -> ProbeBasis:
-        return ProbeBasis(self._setting.reference.series, self._setting.model.rows, self._units)
+        return ProbeBasis(self._context.reference.series, self._context.model.rows, self._units)
 
     def _space(self, query: Query, step_weights: Floats) -> Space:
         share = self.pred_margin_weight
@@ -273,16 +272,16 @@ class Glacier(AnytimeExplainer):
         return query.prototypes[order[:N_NEAREST]]
 
     def _weights_for_all(self, weight_type: str | ArrayLike) -> Floats:
-        reference, model = self._setting.reference, self._setting.model
+        reference, model = self._context.reference, self._context.model
         if self.weight_type == "array":
             given = reference.axes.broadcast(weight_type, "weight_type", 1.0)
             if not ((given >= 0) & (given < np.inf)).all():
                 raise ValueError("weight_type must hold finite weights, none of them negative.")
             return np.array(given)
         if self.weight_type == "global":
-            rng = np.random.default_rng(self._setting.seed)
+            rng = np.random.default_rng(self._context.seed)
             importance = weights.global_importance(
-                reference.series[model.rows], model.probabilities, rng
+                reference.series[model.rows], Evaluator(model).probabilities, rng
             )
             return weights.free_top_quarter(*importance)
         return np.full(reference.axes.grid, float(self.weight_type != "unconstrained"))
@@ -296,11 +295,11 @@ class Glacier(AnytimeExplainer):
         wanted = max(
             self.n_perturbations, SAMPLES_PER_SEGMENT * (segment_of.max() + 1) * (len(edges) > 1)
         )
-        count = min(wanted, query.budget.affordable // (4 * len(query.goal.parts)))
+        count = min(wanted, query.budget.affordable // (4 * len(query.output_target.parts)))
         if count < 2:
             return np.ones(query.x.shape)
         importance = weights.local_importance(
-            segment_of, query.x, prototypes, query.goal.robustness, count, query.rng
+            segment_of, query.x, prototypes, query.output_target.robustness, count, query.rng
         )
         # A segment that holds x where it is lowers the measure.
         sign = -1 if self.free_segments == "most_important" else 1

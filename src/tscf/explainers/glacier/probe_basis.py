@@ -8,6 +8,7 @@ linear fit to the measure ``m`` of each series: ``(m @ U * s / (s**2 + ridge)) @
 import numpy as np
 
 from tscf.data.arrays import Floats, Ints
+from tscf.models.evaluator import Evaluator
 from tscf.models.model import Model
 
 # The most reference series and components. More are slower, and rarely needed.
@@ -50,11 +51,11 @@ class ProbeBasis:
 
 def probe_width(model: Model, scale: Floats) -> float | None:
     """Return a length over which the scores are nearly straight; None if they move in steps."""
-    if model.readable is not None:
-        return None if model.readable.coefficients is None else PROBE_WIDTHS[0]
+    if model.compiled is not None:
+        return None if model.compiled.coefficients is None else PROBE_WIDTHS[0]
     if not model.is_graded:
         return None
-    exact = model.gradient(model.probes[-1], lambda outputs: outputs[:, 0])
+    exact = Evaluator(model).gradient(model.probes[-1], lambda outputs: outputs[:, 0])
     if exact is not None and exact[1].any():
         return PROBE_WIDTHS[0]
     # The last probes lie between reference series, where scores rarely saturate.

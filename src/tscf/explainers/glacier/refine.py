@@ -105,7 +105,7 @@ def _undo_pieces(objective: Objective) -> None:
     pieces = np.zeros((numbers[-1] + 1, len(position)))
     pieces[numbers, moved] = position[moved]
     # Labels alone show nothing at the very boundary, where every piece is needed.
-    slack = 1.0 if objective.query.goal.is_graded else 1.15
+    slack = 1.0 if objective.query.output_target.is_graded else 1.15
     trials = np.concatenate([slack * (position - pieces), position + pieces])
     if len(trials) > objective.affordable:
         return

@@ -44,7 +44,7 @@ def restart(objective: Objective, gradients: Gradients, nearest: Floats) -> None
     for ends in _restarts(objective, nearest):
         if len(ends) and objective.offer(ends).max() >= objective.required:
             return along_lines(objective, objective.best.position[None])
-    if objective.query.goal.is_graded and not objective.is_smooth:
+    if objective.query.output_target.is_graded and not objective.is_smooth:
         _climb(objective)
     elif objective.is_smooth:
         _to_the_top(objective, gradients)
@@ -69,7 +69,7 @@ def _restarts(objective: Objective, nearest: Floats) -> Iterator[Floats]:
     yield nearest
     if space.stretch_penalty and objective.best.measure > 0 and not objective.is_smooth:
         return  # The rest look less like the data than what a climb finds.
-    if len(nearest) and not query.goal.is_graded and objective.best.measure <= 0:
+    if len(nearest) and not query.output_target.is_graded and objective.best.measure <= 0:
         signs = _normal_signs(objective) * query.scale
         yield space.toward(query.x + np.array([0.25, 1.0, 4.0, 100.0])[:, None, None] * signs)
     for factor in (1.0, 2.0, 5.0) if objective.best.measure <= 0 else ():
@@ -99,11 +99,13 @@ def _normal_signs(objective: Objective) -> Floats:
     ends = np.array([query.x, query.prototypes[query.prototype_robustness.argmax()]])
     for _ in range(N_SECTIONS):
         line = np.linspace(ends[0], ends[1], 9)
-        first = np.append(query.goal.is_met(line[1:-1]), True).argmax()
+        first = np.append(query.output_target.is_met(line[1:-1]), True).argmax()
         ends = line[first : first + 2]
     block_of = np.where(free, (free.cumsum().reshape(free.shape) - 1) * count // free.sum(), -1)
     nudges = 0.1 * query.scale * (block_of == np.arange(count)[:, None, None])
-    ups, downs = query.goal.is_met(ends[0] + np.concatenate([nudges, -nudges])).reshape(2, -1)
+    ups, downs = query.output_target.is_met(ends[0] + np.concatenate([nudges, -nudges])).reshape(
+        2, -1
+    )
     return free * (1.0 * ups - downs)[block_of]
 
 

@@ -76,7 +76,7 @@ class Search:
         self.objective = Objective(query, space, options.probe_width is not None)
         self._space, self._options, self._known_directions = space, options, known_directions
         self._prototypes, self._nearest = prototypes, space.toward(prototypes)
-        if query.goal.is_graded and space.stretch_penalty and len(prototypes) > 2:
+        if query.output_target.is_graded and space.stretch_penalty and len(prototypes) > 2:
             # Where series are aligned, a mean is closer than any one of them, and as firm.
             self._nearest = np.vstack([self._nearest[:N_AVERAGED].mean(axis=0), self._nearest])
         self._spent, self._has_crossed = 0, False
@@ -210,7 +210,7 @@ class Search:
         """Yield guesses at how much each point matters, the likeliest first."""
         if has_trees(guide.query):
             yield split_importance(guide)
-        if guide.query.goal.is_graded:
+        if guide.query.output_target.is_graded:
             yield importance(guide, N_WEIGHED)
         yield self._basis[1].reshape(guide.space.grid) ** 2
         if guide.is_smooth:

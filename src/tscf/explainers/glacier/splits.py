@@ -10,7 +10,7 @@ import numpy as np
 
 from tscf.data.arrays import Floats, Ints
 from tscf.explainers.glacier.objective import Objective
-from tscf.models.trees.nodes import LEAF, Forest
+from tscf.models.compiled.nodes import LEAF, Forest
 from tscf.query import Query
 
 # The most steps, and the share of the gap that one closes. Smaller steps see how moves interact,
@@ -22,20 +22,20 @@ CLEARANCE = 1e-4
 
 def has_trees(query: Query) -> bool:
     """Tell whether the goal is about one model, whose trees can be read."""
-    first, *others = query.goal.parts
+    first, *others = query.output_target.parts
     return (
         not others
-        and first.model.readable is not None
-        and first.model.readable.coefficients is None
+        and first.evaluator.compiled is not None
+        and first.evaluator.compiled.coefficients is None
     )
 
 
 def split_gains(objective: Objective, series: Floats) -> tuple[Ints, Floats, Floats]:
     """Return each split's point, the move that just crosses it, and what the measure gains."""
-    space, part = objective.space, objective.query.goal.parts[0]
-    assert part.model.readable is not None
-    points, thresholds, gains = other_leaves(part.model.readable.forest, series.ravel())
-    scores = part.model.readable.scores(series[None])
+    space, part = objective.space, objective.query.output_target.parts[0]
+    assert part.evaluator.compiled is not None
+    points, thresholds, gains = other_leaves(part.evaluator.compiled.forest, series.ravel())
+    scores = part.evaluator.compiled.scores(series[None])
     gains = (part.margin_of(scores + gains) - part.margin_of(scores)) / part.unit
     channels, values = points // space.grid[1], series.ravel()[points]
     scale, step = space.scale[channels, 0], space.query.constraints.step[channels, 0]

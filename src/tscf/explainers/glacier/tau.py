@@ -6,9 +6,10 @@ import numpy as np
 from scipy.special import logit
 
 from tscf.data.arrays import Floats
+from tscf.models.evaluator import Evaluator
 from tscf.models.model import Model
+from tscf.models.targets import ROUNDING, ClassTarget, ModelTarget, all_of
 from tscf.query import Query
-from tscf.targets import ROUNDING, ClassTarget, ModelTarget, all_of
 
 
 class ProbabilityTarget(ClassTarget):
@@ -19,9 +20,9 @@ class ProbabilityTarget(ClassTarget):
         self._tau, self._temperature = tau, temperature
 
     def margin_of(self, scores: Floats) -> Floats:
-        margin, source = super().margin_of(scores), self.model.source
+        margin, source = super().margin_of(scores), self.evaluator.source
         assert source is not None
-        if self.model.saturates:
+        if self.evaluator.saturates:
             scores = np.log(np.maximum(scores, 1e-300))
         elif source.is_probability:  # Votes can equal tau, and that is enough.
             above = 2 * (scores[:, self.number] - self._tau)
@@ -39,22 +40,24 @@ def with_tau(
     """Return the query with `tau` asked of each model that has class scores."""
 
     def aim(part: ModelTarget, model: Model) -> ModelTarget:
-        view = part.model
+        view = part.evaluator
         if view.source is None or not isinstance(part, ClassTarget):
             return part
-        if view.readable is not None and not view.readable.is_probability:
-            if len(view.classes) == 2 and tau <= 0.5 and not view.source.boundary:
+        if view.compiled is not None and not view.compiled.is_probability:
+            if len(model.classes) == 2 and tau <= 0.5 and not view.source.boundary:
                 return part  # The label implies it.
-            part = ClassTarget(model.uncompiled.at(query.series, query.budget), part.label)
+            part = ClassTarget(
+                Evaluator(model, query.sample, query.budget, use_compiled=False), part.label
+            )
         return ProbabilityTarget(part, tau, temperature)
 
-    parts = list(map(aim, query.goal.parts, models))
-    return replace(query, goal=all_of(parts))
+    parts = list(map(aim, query.output_target.parts, models))
+    return replace(query, output_target=all_of(parts))
 
 
 def probability(query: Query, batch: Floats, temperature: float | None) -> Floats:
     """Return the target's probability for each series; NaN from labels alone, or for a range."""
-    part = query.goal.parts[0]
+    part = query.output_target.parts[0]
     if not (part.is_graded and isinstance(part, ClassTarget)):
         return np.full(len(batch), np.nan)
-    return part.model.probabilities(batch, temperature)[:, part.number]
+    return part.evaluator.probabilities(batch, temperature)[:, part.number]

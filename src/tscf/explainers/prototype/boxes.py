@@ -7,7 +7,7 @@ import numpy as np
 
 from tscf.data.arrays import Floats, Ints
 from tscf.explainers.prototype.problem import Problem
-from tscf.models.trees.forest import LEAF, Forest
+from tscf.models.compiled.forest import LEAF, Forest
 from tscf.utils.jit import kernel
 
 # Boxes grow by this share of their values, so that rounding leaves no mix outside.

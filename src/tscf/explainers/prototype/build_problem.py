@@ -10,8 +10,8 @@ from tscf.explainers.prototype.boxes import restrict
 from tscf.explainers.prototype.grid import Grid
 from tscf.explainers.prototype.margins import CAUTIOUS, Requirement, join, no_margins
 from tscf.explainers.prototype.problem import Problem
+from tscf.models.targets import ClassTarget, RangeTarget
 from tscf.query import Query
-from tscf.targets import ClassTarget, RangeTarget
 
 # Stands in for a weight of zero, relative to a typical cost. More would sway the optimum, and
 # less would be lost in the sum, so that equal costs no longer went to the closest.
@@ -38,8 +38,8 @@ class Settings:
 def build_requirements(query: Query, margin: float) -> list[Requirement]:
     """Return what each model that can be read must score."""
     requirements = []
-    for part in query.goal.parts:
-        if (model := part.model.readable) is None:
+    for part in query.output_target.parts:
+        if (model := part.evaluator.compiled) is None:
             continue
         if isinstance(part, RangeTarget):
             requirements.append(Requirement.of_range(model, part.low, part.high, margin))

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from tscf.base import CommonOptions, Counterfactual
 from tscf.constraints import Constraints
-from tscf.contract.questions import no_prototypes
+from tscf.contract.context import no_prototypes
 from tscf.data.arrays import Floats
 from tscf.data.axes import Axes
 from tscf.dtw import check_table_size
@@ -146,7 +146,7 @@ class PrototypeMIQP(Counterfactual):
         self.taper = check_count("taper", taper, 0)
         self.dtw_window = None if dtw_window is None else check_count("dtw_window", dtw_window, 0)
         super().__init__(model, data, robustness=robustness, **options)
-        reference = self._setting.reference
+        reference = self._context.reference
         self._settings = Settings(
             channel_penalty=float(lambda_0),
             channel_weights=lambda_2 * _check_channel_weights(channel_weights, reference.axes),
@@ -162,9 +162,9 @@ class PrototypeMIQP(Counterfactual):
             length = reference.series.shape[2]
             band = length if dtw_window is None else dtw_window
             check_table_size(length, length, band, "dtw_window")
-        if self._setting.model.readable is None:
-            raise self._setting.model.unreadable
-        copies = [model.readable for model in self._setting.models if model.readable]
+        if self._context.model.compiled is None:
+            raise self._context.model.refusal
+        copies = [model.compiled for model in self._context.models if model.compiled]
         has_trees = [copy.coefficients is None for copy in copies]
         with progress("Compiling, once on this machine"):
             self._warm_up(any(has_trees), not all(has_trees))
@@ -223,16 +223,16 @@ class PrototypeMIQP(Counterfactual):
         """
         from tscf.explainers.prototype.solver.formulation import build_model
 
-        query = self._setting.query(
-            self._request(self._setting.read(x)[0], class_of_interest, output_range, constraints)
+        query = self._context.query(
+            self._request(self._context.read(x)[0], class_of_interest, output_range, constraints)
         )
         verifier = Verifier(query, self.margin)
         problem, rows = build_problem(query, self._settings, verifier.grid)
         if not len(rows):
             raise ValueError(no_prototypes(query))
-        for part in query.goal.parts:
-            if part.model.readable is None:
-                raise part.model.unreadable
+        for part in query.output_target.parts:
+            if part.evaluator.compiled is None:
+                raise part.evaluator.refusal
         problem = with_margins(problem, verifier.requirements, verifier.grid, RELAXED, -1)
         check_size(reachable(problem, np.inf))
         # Only `predict` can settle some ties, so those that it refuses are found and cut off first.
@@ -250,7 +250,7 @@ class PrototypeMIQP(Counterfactual):
         warm_up(has_trees, is_linear, *sizes, self._settings.is_warped, is_hurried)
 
     def _meta_without_search(self, query: Query) -> dict[str, Any]:
-        is_met = query.goal.is_met(query.x[None])[0]
+        is_met = query.output_target.is_met(query.x[None])[0]
         return plain_meta(query, self._settings, 0.0 if is_met else np.inf)
 
 

@@ -16,7 +16,7 @@ import numpy as np
 from tscf.contract.constraint_kinds import Step
 from tscf.data.arrays import Floats, Ints
 from tscf.explainers.prototype.margins import Margins
-from tscf.models.trees.forest import LEAF, Forest
+from tscf.models.compiled.forest import LEAF, Forest
 
 # Each is searched like a tree. With more than this the grid is fine, and rounding matters little.
 MAX_STUMPS = 20_000

@@ -13,8 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tscf.data.arrays import FLOAT32_MAX, Bools, Floats, as_float32
-from tscf.models.trees.nodes import Forest, join_forests
-from tscf.models.trees.reading import ScoreModel, before_float32
+from tscf.models.compiled.nodes import Forest, join_forests
+from tscf.models.compiled.reading import ScoreModel, before_float32
 
 RELAXED, CAUTIOUS = 1, -1
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tscf.data.arrays import Floats, Ints
-from tscf.models.trees.forest import Forest, forest_scores
+from tscf.models.compiled.forest import Forest, forest_scores
 
 # Weights that add up to within this of one leave nothing of x.
 FULL_WEIGHT_TOLERANCE = 1e-12

@@ -62,7 +62,7 @@ def report(
     meta["changed_channels"] = np.flatnonzero((answer != query.x).any(axis=1)).tolist()
     if answer is not series and (answer != series).any():
         notes += ("The mix is rounded to each channel's step; its cost is that before rounding.",)
-    if not is_proved and not all(part.model.readable for part in query.goal.parts):
+    if not is_proved and not all(part.evaluator.compiled for part in query.output_target.parts):
         notes += ("A model could not be read, so the bound leaves it out.",)
     status = "optimal" if is_proved else "found"
     return SearchResult(

@@ -12,12 +12,15 @@ class Verifier:
     """The last word on the flat series of one query. Each is rounded to the grid first."""
 
     def __init__(self, query: Query, margin: float) -> None:
-        model = query.goal.parts[0].model
+        model = query.output_target.parts[0].evaluator
         # A copy that `predict` has contradicted is put aside too, but then the model is asked.
-        if model.readable is None and not model.follows_predict:
-            raise model.unreadable
+        if model.compiled is None and not model.follows_predict:
+            raise model.refusal
         self.requirements, self.grid = build_requirements(query, margin), build_grid(query)
-        self._query, self._read = query, [part for part in query.goal.parts if part.model.readable]
+        self._query, self._read = (
+            query,
+            [part for part in query.output_target.parts if part.evaluator.compiled],
+        )
         self._asked: dict[bytes, bool] = {}  # By margins, so that a cell costs one model call.
 
     def accepts(self, series: Floats, in_float32: bool = False) -> bool:
@@ -30,7 +33,7 @@ class Verifier:
         if 0 in signs:
             key, batch = np.concatenate(margins).tobytes(), series.reshape(1, *self._query.x.shape)
             if key not in self._asked:
-                self._asked[key] = all(p.accepts(p.model.output(batch))[0] for p in self._read)
+                self._asked[key] = all(p.accepts(p.evaluator.output(batch))[0] for p in self._read)
             if not self._asked[key]:
                 return False
         return not in_float32 or all(
@@ -41,7 +44,7 @@ class Verifier:
     def confirms(self, problem: Problem, mix: Mix) -> bool:
         """Tell whether an accepted mix also suits the other models, and avoids the pad value."""
         query = self._query
-        if len(self._read) < len(query.goal.parts):
+        if len(self._read) < len(query.output_target.parts):
             return bool(self.ask_all(problem.series(mix)[None])[0])
         if query.constraints.is_box:
             return True
@@ -53,6 +56,8 @@ class Verifier:
         query, answers = self._query, self.grid.round(batch)
         valid = query.is_valid(answers)
         if valid.any():
-            valid[valid] = query.goal.is_met(as_float32(answers[valid]).reshape(-1, *query.x.shape))
+            valid[valid] = query.output_target.is_met(
+                as_float32(answers[valid]).reshape(-1, *query.x.shape)
+            )
         valid[valid] = [self.accepts(series, in_float32=True) for series in batch[valid]]
         return valid

@@ -15,7 +15,7 @@ from tscf.explainers.prototype.heuristic.greedy import descend
 from tscf.explainers.prototype.margins import no_margins
 from tscf.explainers.prototype.problem import Problem, no_mix
 from tscf.explainers.prototype.search import anneal, search_one
-from tscf.models.trees.forest import LEAF, Forest
+from tscf.models.compiled.forest import LEAF, Forest
 from tscf.utils.deadline import Deadline
 
 

@@ -8,8 +8,8 @@ from tscf.contract.constraint_kinds import KeepTotal
 from tscf.data.arrays import Bools, Floats
 from tscf.explainers.splice.pieces import PIECE, SIZES, Material, Records, blend, log_cost
 from tscf.models.batching import chunks
+from tscf.models.targets import BARELY
 from tscf.query import Query
-from tscf.targets import BARELY
 
 
 class Candidate(NamedTuple):

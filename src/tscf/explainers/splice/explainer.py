@@ -6,7 +6,7 @@ import numpy as np
 
 from tscf.base import CommonOptions
 from tscf.contract.constraint_kinds import KeepTotal
-from tscf.contract.questions import no_prototypes
+from tscf.contract.context import no_prototypes
 from tscf.contract.result import Piece
 from tscf.data.arrays import Bools, Floats, Ints
 from tscf.explainers.anytime import AnytimeExplainer, stretch_for_float32
@@ -15,8 +15,8 @@ from tscf.explainers.splice.pieces import PEAK, Material, Records, describe, gat
 from tscf.explainers.splice.runs import undo_spare_runs
 from tscf.explainers.splice.search import Search
 from tscf.explainers.splice.surrogate import distances
+from tscf.models.targets import BARELY
 from tscf.query import Query, SearchResult
-from tscf.targets import BARELY
 
 # More donors offer better fits, but each is tried less often.
 N_DONORS = 16
@@ -47,14 +47,13 @@ class Splice(AnytimeExplainer):
     """
 
     refuses: ClassVar[tuple[str, ...]] = ()
-    _default = 0.6
 
     def __init__(
         self,
         model: Any,
         data: Any,
         *,
-        robustness: float = _default,
+        robustness: float = 0.6,
         time_limit: float | None = 30.0,
         max_model_rows: int | None = None,
         **options: Unpack[CommonOptions],

@@ -95,7 +95,7 @@ class Fit:
 
 def two_groups(query: Query) -> tuple[Floats, Floats]:
     """Return some prototypes; and the nearest series that miss the target, with x last."""
-    rows = query.goal.parts[0].model.rows[query.goal.reference <= 0]
+    rows = query.output_target.parts[0].model.rows[query.output_target.reference <= 0]
     series = query.reference(_thinned(rows, 8 * N_SERIES))
     nearest = np.argsort(distances(series, query))[: min(N_SERIES, len(query.prototypes))]
     return _thinned(query.prototypes, N_SERIES), np.concatenate([series[nearest], query.x[None]])

@@ -15,7 +15,7 @@ from tscf.explainers.prototype.boxes import ROUNDING, ball_box, restrict
 from tscf.explainers.prototype.exact.branching import branch_and_bound
 from tscf.explainers.prototype.exact.intervals import point_intervals
 from tscf.explainers.prototype.problem import Problem
-from tscf.models.trees.forest import LEAF
+from tscf.models.compiled.forest import LEAF
 from tscf.utils.deadline import Deadline
 
 # Each trades the tightness of the bound against its time, about 0.1 s in all.

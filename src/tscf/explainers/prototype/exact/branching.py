@@ -17,7 +17,7 @@ import numpy as np
 
 from tscf.data.arrays import Floats, Ints
 from tscf.explainers.prototype.exact.intervals import Intervals, cheapest_interval, keep_largest
-from tscf.models.trees.forest import LEAF, forest_scores
+from tscf.models.compiled.forest import LEAF, forest_scores
 from tscf.utils.jit import kernel, subroutine
 
 # Sums of leaf values are exact to far less than this.

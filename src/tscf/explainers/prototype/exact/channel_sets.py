@@ -23,7 +23,7 @@ from tscf.explainers.prototype.exact.bounds import (
 from tscf.explainers.prototype.exact.qp import polish
 from tscf.explainers.prototype.exact.sectors import search_sectors
 from tscf.explainers.prototype.problem import Mix, Outcome, Problem, cheaper
-from tscf.models.trees.forest import LEAF
+from tscf.models.compiled.forest import LEAF
 from tscf.utils.deadline import Deadline
 
 # Tree nodes and points visited in screening all sets of one size, and in bounding those that

@@ -16,7 +16,7 @@ from tscf.data.arrays import Floats, Ints
 from tscf.explainers.prototype.boxes import restrict
 from tscf.explainers.prototype.exact.sweep import affordable, crossing, line_cost, sort_into
 from tscf.explainers.prototype.problem import Problem
-from tscf.models.trees.forest import LEAF, Forest
+from tscf.models.compiled.forest import LEAF, Forest
 from tscf.utils.jit import kernel, subroutine
 
 

@@ -15,7 +15,7 @@ from tscf.explainers.prototype.boxes import ROUNDING
 from tscf.explainers.prototype.exact.screening import tested_points
 from tscf.explainers.prototype.exact.sweep import none_negative
 from tscf.explainers.prototype.problem import Problem
-from tscf.models.trees.forest import LEAF
+from tscf.models.compiled.forest import LEAF
 from tscf.utils.jit import allocating, subroutine
 
 # Past any of these a polygon stays open, which lowers the bound. More take memory or time.

@@ -11,7 +11,7 @@ from tscf.data.arrays import Bools, Floats, Ints
 from tscf.explainers.prototype.exact.intervals import Intervals, channel_intervals
 from tscf.explainers.prototype.exact.linear import choose_channels
 from tscf.explainers.prototype.problem import Mix, Outcome, Problem, cheaper
-from tscf.models.trees.forest import Forest, forest_scores
+from tscf.models.compiled.forest import Forest, forest_scores
 from tscf.utils.deadline import Deadline
 
 # For each prototype. Dearer combinations stay open, and each of these takes about 30 microseconds.

@@ -7,7 +7,7 @@ import numpy as np
 
 from tscf.data.arrays import Bools, Floats, Ints
 from tscf.explainers.prototype.boxes import restrict
-from tscf.models.trees.forest import LEAF, Forest
+from tscf.models.compiled.forest import LEAF, Forest
 from tscf.utils.jit import allocating
 
 # Boxes screened at once. More fill the vector instructions, but together they cross more splits.

@@ -11,7 +11,7 @@ from tscf.data.arrays import Floats, Ints
 from tscf.explainers.prototype.boxes import ROUNDING, narrow
 from tscf.explainers.prototype.exact.screening import LANES, may_be_feasible
 from tscf.explainers.prototype.problem import Mix, Outcome, Problem, no_mix
-from tscf.models.trees.forest import LEAF, forest_scores
+from tscf.models.compiled.forest import LEAF, forest_scores
 from tscf.utils.deadline import Deadline
 from tscf.utils.jit import kernel, subroutine
 

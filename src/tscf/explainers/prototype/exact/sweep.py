@@ -13,7 +13,7 @@ import numpy as np
 
 from tscf.data.arrays import Floats, Ints
 from tscf.explainers.prototype.problem import Problem
-from tscf.models.trees.forest import LEAF, Forest
+from tscf.models.compiled.forest import LEAF, Forest
 from tscf.utils.jit import allocating, subroutine
 
 

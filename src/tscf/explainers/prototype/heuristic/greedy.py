@@ -11,7 +11,7 @@ from tscf.data.arrays import Floats, Ints
 from tscf.explainers.prototype.exact.channels import ChannelSearch
 from tscf.explainers.prototype.exact.intervals import Intervals, channel_intervals
 from tscf.explainers.prototype.problem import Mix, Problem
-from tscf.models.trees.forest import LEAF
+from tscf.models.compiled.forest import LEAF
 from tscf.utils.deadline import Deadline
 from tscf.utils.jit import kernel, subroutine
 

@@ -15,7 +15,7 @@ import pyomo.environ as pyo
 
 from tscf.data.arrays import Floats
 from tscf.explainers.prototype.problem import Problem
-from tscf.models.trees.forest import LEAF
+from tscf.models.compiled.forest import LEAF
 
 # A solver's tolerance on a weight, times this many units, must stay a small change.
 LONGEST_STEP = 1e3

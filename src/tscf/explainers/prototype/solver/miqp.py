@@ -11,7 +11,7 @@ from tscf.explainers.prototype.exact.qp import polish
 from tscf.explainers.prototype.problem import Mix, Outcome, Problem, cheaper
 from tscf.explainers.prototype.repair import repair
 from tscf.explainers.prototype.solver.jobs import PYOMO_NAMES, Job, run_job
-from tscf.models.trees.forest import LEAF, forest_scores
+from tscf.models.compiled.forest import LEAF, forest_scores
 from tscf.utils.deadline import REPAIR_SECONDS, Deadline
 
 # Pyomo needs about 300 bytes and, with passing it to the solver, 10 microseconds for each.

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from tscf.models.trees.readers import sklearn
-from tscf.models.trees.readers.catboost import read_catboost
-from tscf.models.trees.readers.lightgbm import read_lightgbm
-from tscf.models.trees.readers.parsed import ParsedModel, lineage, unsupported
-from tscf.models.trees.readers.xgboost import read_xgboost
+from tscf.models.compiled.readers import sklearn
+from tscf.models.compiled.readers.catboost import read_catboost
+from tscf.models.compiled.readers.lightgbm import read_lightgbm
+from tscf.models.compiled.readers.parsed import ParsedModel, lineage, unsupported
+from tscf.models.compiled.readers.xgboost import read_xgboost
 
 # Keyed by a model's class, or by one that it inherits from.
 READERS: dict[str, Callable[[Any], ParsedModel]] = {

@@ -10,7 +10,7 @@ import numpy as np
 from tscf.data.arrays import Bools, Floats, Ints
 from tscf.data.layout import Layout
 from tscf.models.batching import call_in_chunks, chunks
-from tscf.models.trees.readers.parsed import unsupported
+from tscf.models.compiled.readers.parsed import unsupported
 
 # Loose enough for a step that works in float32.
 AFFINE_TOLERANCE = 1e-5

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tscf.data.arrays import Floats, Ints
-from tscf.models.trees.readers.parsed import (
+from tscf.models.compiled.readers.parsed import (
     Link,
     ParsedModel,
     Tree,

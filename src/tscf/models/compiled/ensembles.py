@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tscf.data.arrays import Floats
-from tscf.models.trees.preprocessing import Preprocessing
-from tscf.models.trees.readers.parsed import unsupported
-from tscf.models.trees.score_model import ScoreModel, combine
-from tscf.models.trees.thresholds import logistic_curve, probe_margins
+from tscf.models.compiled.preprocessing import Preprocessing
+from tscf.models.compiled.readers.parsed import unsupported
+from tscf.models.compiled.score_model import ScoreModel, combine
+from tscf.models.compiled.thresholds import logistic_curve, probe_margins
 
 # Each node holds a value for every output. More would take over half a gigabyte.
 MAX_VALUES = 2**26

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from tscf.data.arrays import Floats
-from tscf.models.trees.nodes import LEAF, Forest
-from tscf.models.trees.preprocessing import Preprocessing, before_float32
-from tscf.models.trees.readers.parsed import ParsedModel, UnsupportedModelError, unsupported
-from tscf.models.trees.score_model import FLOAT64_ERROR, LogModel, MedianModel, ScoreModel
+from tscf.models.compiled.nodes import LEAF, Forest
+from tscf.models.compiled.preprocessing import Preprocessing, before_float32
+from tscf.models.compiled.readers.parsed import ParsedModel, UnsupportedModelError, unsupported
+from tscf.models.compiled.score_model import FLOAT64_ERROR, LogModel, MedianModel, ScoreModel
 
 # Relative to the scores' size. A linear step's slope is only measured this well.
 SCORE_TOLERANCE = 1e-6

@@ -9,7 +9,7 @@ MAX_SHOWN_LENGTH = 60
 UNSET = "Constraints()"
 
 
-class FixedSettings:
+class FixedOptions:
     """Gives a class whose attributes are named after its parameters a `repr` and a guard."""
 
     _is_built = False

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from tscf.data.arrays import Bools, Floats
+from tscf.models.compiled.estimators import EXACT_SHARES
+from tscf.models.compiled.preprocessing import Preprocessing
+from tscf.models.compiled.readers.parsed import lineage, unsupported
+from tscf.models.compiled.score_model import ScoreModel
+from tscf.models.compiled.wrappers import Unwrapped
 from tscf.models.predictor import Predictor
-from tscf.models.trees.estimators import EXACT_SHARES
-from tscf.models.trees.preprocessing import Preprocessing
-from tscf.models.trees.readers.parsed import lineage, unsupported
-from tscf.models.trees.score_model import ScoreModel
-from tscf.models.trees.wrappers import Unwrapped
 
 # A boundary is looked for this many times farther out than any margin seen.
 REACH = 1e3

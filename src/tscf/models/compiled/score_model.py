@@ -8,8 +8,8 @@ import numpy as np
 
 from tscf.data.arrays import Bools, Floats
 from tscf.models.batching import chunks
-from tscf.models.trees.nodes import LEAF, Forest, join_forests
-from tscf.models.trees.readers.parsed import UnsupportedModelError
+from tscf.models.compiled.nodes import LEAF, Forest, join_forests
+from tscf.models.compiled.readers.parsed import UnsupportedModelError
 
 # The relative error of a long sum in float64.
 FLOAT64_ERROR = 1e-13
@@ -72,7 +72,7 @@ class ScoreModel:
 
     def leaf_sums(self, batch: Floats, forest: Forest) -> Floats:
         """Return the scores of `forest`, which is the model's own but for its values or roots."""
-        from tscf.models.trees.forest import forest_scores  # Linear models do without Numba.
+        from tscf.models.compiled.forest import forest_scores  # Linear models do without Numba.
 
         # Any other kind of array would be compiled for anew.
         flat = np.ascontiguousarray(batch.reshape(len(batch), len(self.point_error)), float)

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tscf.reporting.tags import BUILDERS, OPTIONAL, SHARED, take_apart
+from tscf.storage.tags import BUILDERS, OPTIONAL, SHARED, take_apart
 
 ITSELF = frozenset({type(None), bool, int, str})
 # A tuple of up to this many items is cheaper to repeat than to share.

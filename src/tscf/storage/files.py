@@ -12,9 +12,9 @@ from typing import Any
 
 from tscf.contract.result import Deferred, Result, as_results
 from tscf.explanation import Explanation
-from tscf.reporting.encoding import Decoder, Encoder
-from tscf.reporting.files import FilePath, write_whole
 from tscf.reporting.plain import FORMAT_VERSION
+from tscf.storage.encoding import Decoder, Encoder
+from tscf.utils.writing import FilePath, write_whole
 
 FORMAT = "tscf results"
 FIELDS = [field.name for field in dataclasses.fields(Result) if field.name != "noise_survival"]

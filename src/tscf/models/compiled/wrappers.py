@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from tscf.models.trees.readers.parsed import lineage, unsupported
+from tscf.models.compiled.readers.parsed import lineage, unsupported
 
 
 class Unwrapped(NamedTuple):

@@ -18,10 +18,11 @@ from tscf.data.gaps import fill_gaps, missing_points, resample
 from tscf.data.labels import find_label
 from tscf.data.reference import Reference
 from tscf.data.series import SeriesReader
+from tscf.models.evaluator import Evaluator
 from tscf.models.model import Model
 from tscf.models.predictor import only_one_class
+from tscf.models.targets import ClassTarget, RangeTarget, all_of
 from tscf.query import Query
-from tscf.targets import ClassTarget, RangeTarget, all_of
 from tscf.utils.deadline import Budget
 
 # A channel that mostly lies this many spreads outside the data's range is in other units.
@@ -39,7 +40,7 @@ class Request(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Setting:
+class ExplainerContext:
     """What all of an explainer's questions share. The first model is the one explained."""
 
     reference: Reference
@@ -123,7 +124,7 @@ class Setting:
     def check_early(self, requests: Sequence[Request]) -> None:
         """Raise for a range or constraints that do not fit, which is no one row's fault."""
         if requests[0].output_range is not None:
-            RangeTarget(self.model.of_values, requests[0].output_range)
+            RangeTarget(Evaluator(self.model, as_values=True), requests[0].output_range)
         for series, *_, rules, _ in {id(r.constraints): r for r in reversed(requests)}.values():
             rules.resolve(self.filled(series), series, self.missing(series), self.reference)
 
@@ -145,15 +146,20 @@ class Setting:
         budget.n_rows = 1
         kind: Any
         if output_range is None:
-            views = [model.at(series, budget, trusted) for model in self.models]
-            own = views[0].labels(output)[0]
+            views = [
+                Evaluator(model, series, budget, trust_scores=trusted) for model in self.models
+            ]
+            own = self.model.labels(output)[0]
             label = self._runner_up(views[0], x, own) if label is None else label
             kind, wish, key, shared = ClassTarget, label, label, self._by_class
         else:
-            views = [model.of_values.at(series, budget, trusted) for model in self.models]
+            views = [
+                Evaluator(model, series, budget, trust_scores=trusted, as_values=True)
+                for model in self.models
+            ]
             kind, wish, key = RangeTarget, output_range, id(output_range)
         # A model's scores are in other units without its compiled copy.
-        key = key, *(view.readable is None for view in views)
+        key = key, *(view.compiled is None for view in views)
         if key not in shared:
             parts = [kind(view, wish) for view in views]
             rows = read_only(self.model.rows[parts[0].is_prototype])
@@ -175,8 +181,8 @@ class Setting:
             required=self.robustness if output_range is None else 0.0,
             rng=np.random.default_rng(self.seed),
             budget=budget,
-            goal=goal,
-            series=series,
+            output_target=goal,
+            sample=series,
             missing=missing,
             output=output,
             reference=partial(self._on_steps, x, missing),
@@ -198,12 +204,13 @@ class Setting:
             return donors
         return np.where(np.isnan(donors) | missing, x, donors)
 
-    def _runner_up(self, model: Model, x: Floats, label: Any) -> Any:
+    def _runner_up(self, evaluator: Evaluator, x: Floats, label: Any) -> Any:
+        model = evaluator.model
         others = [number for number, other in enumerate(model.classes) if other != label]
         if not others:
             raise only_one_class(model.classes)
         if len(others) > 1:
-            scores = model.scores(x[None])[0]
+            scores = evaluator.scores(x[None])[0]
             others = [number for number in others if not scores[number] < scores[others].max()]
         if len(others) > 1:
             # The scores cannot tell, so the nearest reference series does.
@@ -256,7 +263,11 @@ class Setting:
 
 def no_prototypes(query: Query) -> str:
     """Return the reason to give when a search needs prototypes and there are none."""
-    where = f"in class {query.target!r}" if query.goal.parts[0].model.classes else "in the range"
+    where = (
+        f"in class {query.target!r}"
+        if isinstance(query.output_target.parts[0], ClassTarget)
+        else "in the range"
+    )
     return f"No reference series is predicted {where}; add some to data."
 
 

@@ -8,7 +8,7 @@ processor overlap their steps. Leaves are added in the order of the trees.
 import numpy as np
 
 from tscf.data.arrays import Floats
-from tscf.models.trees.nodes import LEAF, Forest
+from tscf.models.compiled.nodes import LEAF, Forest
 from tscf.utils.jit import kernel
 
 # More series share the loading of a tree, and fewer stay in the cache from one tree to the next.

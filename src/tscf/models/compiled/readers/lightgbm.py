@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tscf.models.trees.readers.parsed import (
+from tscf.models.compiled.readers.parsed import (
     Link,
     ParsedModel,
     Tree,

@@ -7,21 +7,21 @@ from typing import Any
 import numpy as np
 
 from tscf.data.arrays import Floats, Ints
-from tscf.models.predictor import Predictor
-from tscf.models.trees.ensembles import ENSEMBLES, Member
-from tscf.models.trees.estimators import build_model
-from tscf.models.trees.preprocessing import Preprocessing, before_float32
-from tscf.models.trees.readers import read_estimator
-from tscf.models.trees.readers.parsed import (
+from tscf.models.compiled.ensembles import ENSEMBLES, Member
+from tscf.models.compiled.estimators import build_model
+from tscf.models.compiled.preprocessing import Preprocessing, before_float32
+from tscf.models.compiled.readers import read_estimator
+from tscf.models.compiled.readers.parsed import (
     ParsedModel,
     UnsupportedModelError,
     lineage,
     unsupported,
 )
-from tscf.models.trees.readers.sklearn import behind_projection
-from tscf.models.trees.score_model import ScoreModel
-from tscf.models.trees.thresholds import move_boundary
-from tscf.models.trees.wrappers import Unwrapped, unwrap
+from tscf.models.compiled.readers.sklearn import behind_projection
+from tscf.models.compiled.score_model import ScoreModel
+from tscf.models.compiled.thresholds import move_boundary
+from tscf.models.compiled.wrappers import Unwrapped, unwrap
+from tscf.models.predictor import Predictor
 
 __all__ = ["ScoreModel", "before_float32", "read_model"]
 

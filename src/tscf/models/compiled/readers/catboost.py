@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tscf.data.arrays import Bools
-from tscf.models.trees.readers.parsed import Link, ParsedModel, Tree, linked, unsupported
+from tscf.models.compiled.readers.parsed import Link, ParsedModel, Tree, linked, unsupported
 
 # Symmetric trees are written out in full. More would take gigabytes, and seconds to read.
 MAX_LEAF_VALUES = 2**22

@@ -1,6 +1,6 @@
-"""What the model should say: a class, a range of values, or the same wish of several models.
+"""What the model should say: a class, a range of values, or the same target of several models.
 
-A target's *margin* is positive where the wish is met. Its *robustness* is the margin divided by
+A target's *margin* is positive where the target is met. Its *robustness* is the margin divided by
 the median margin of the reference series that meet it, so that 1 is as clear as a typical one.
 """
 
@@ -13,30 +13,30 @@ from numpy.typing import NDArray
 
 from tscf.data.arrays import Bools, Floats, Ints
 from tscf.data.labels import matching_labels
-from tscf.models.model import Model
+from tscf.models.evaluator import Evaluator
 from tscf.utils.records import amended
 
 # A robustness below this may be lost in float32, or in a batch of another size, so it counts as 0.
 ROUNDING = 1e-4
-# The robustness of a series that meets the wish with nothing to spare.
+# The robustness of a series that meets the target with nothing to spare.
 BARELY = 1e-9
 # Log-odds beyond this cannot be told from certainty in float64.
 MAX_LOG_ODDS = 36.0
 
 
 class Target(ABC):
-    """A wish about the model's output. To add a kind, subclass `ModelTarget`.
+    """A target about the model's output. To add a kind, subclass `ModelTarget`.
 
     Attributes
     ----------
     label
-        The wish in the user's terms.
+        The target in the user's terms.
     is_graded : bool
         Whether robustness tells more than met or not.
     reference : ndarray of shape (m,)
         The robustness of each reference series that the model has seen.
     parts : tuple of ModelTarget
-        The wish for each model.
+        The target for each model.
     """
 
     label: Any
@@ -46,7 +46,7 @@ class Target(ABC):
 
     @abstractmethod
     def robustness(self, batch: Floats) -> Floats:
-        """Return how clearly each series meets the wish; zero or less if it does not."""
+        """Return how clearly each series meets the target; zero or less if it does not."""
 
     @abstractmethod
     def margin(self, batch: Floats, required: float = 0.0) -> Floats:
@@ -54,7 +54,7 @@ class Target(ABC):
 
     @abstractmethod
     def is_met(self, batch: Floats) -> Bools:
-        """Tell whether the model's `predict` meets the wish."""
+        """Tell whether the model's `predict` meets the target."""
 
     @abstractmethod
     def gradient(self, series: Floats) -> tuple[float, Floats] | None:
@@ -62,21 +62,22 @@ class Target(ABC):
 
 
 class ModelTarget(Target):
-    """A wish about one model. `unit` is the margin that makes a robustness of 1."""
+    """A target about one model. `unit` is the margin that makes a robustness of 1."""
 
-    def __init__(self, model: Model, label: Any) -> None:
-        self.model, self.label, self.is_graded, self.parts = model, label, model.is_graded, (self,)
+    def __init__(self, evaluator: Evaluator, label: Any) -> None:
+        self.evaluator, self.label, self.parts = evaluator, label, (self,)
+        self.model, self.is_graded = (model := evaluator.model), evaluator.is_graded
         self.is_prototype = self.accepts(model.reference_output)
-        margins = self.margin_of(model.reference_scores)
+        margins = self.margin_of(evaluator.reference_scores)
         sizes = np.abs(margins[self.is_prototype] if self.is_prototype.any() else margins)
-        sizes = np.minimum(sizes, MAX_LOG_ODDS) if model.saturates else sizes
+        sizes = np.minimum(sizes, MAX_LOG_ODDS) if evaluator.saturates else sizes
         self.unit = float(np.median(sizes) or sizes.max())
         self.unit = self.unit if 0 < self.unit < np.inf else 1.0
         self.reference = self._signed(margins / self.unit, self.is_prototype)
 
     @abstractmethod
     def accepts(self, output: NDArray[Any]) -> Bools:
-        """Tell whether the model's own output meets the wish. This is the final check."""
+        """Tell whether the model's own output meets the target. This is the final check."""
 
     @abstractmethod
     def margin_of(self, scores: Floats) -> Floats:
@@ -86,9 +87,9 @@ class ModelTarget(Target):
         """Tell whether two outputs for a series pose the same question."""
         return self.shown(one) == self.shown(other)
 
-    def on(self, view: Model) -> "ModelTarget":
-        """Return this wish for another view of the same model."""
-        target = amended(self, model=view)
+    def on(self, evaluator: Evaluator) -> "ModelTarget":
+        """Return this target for another evaluator of the same model."""
+        target = amended(self, evaluator=evaluator)
         target.parts = (target,)
         return target
 
@@ -97,40 +98,40 @@ class ModelTarget(Target):
         return self.model.labels(output)
 
     def confidence_of(self, scores: Floats) -> Floats:
-        """Return the probability of the wish for the model's own scores; NaN if it has none."""
+        """Return the probability of the target for the model's own scores; NaN if it has none."""
         return np.full(len(scores), np.nan)
 
     def robustness(self, batch: Floats) -> Floats:
-        scores = self.model.scores(batch)
+        scores = self.evaluator.scores(batch)
         margins = self.margin_of(scores)
         values = self._scaled(margins)
-        if self.model.readable is not None:
+        if self.evaluator.compiled is not None:
             # At a tie the model itself decides, and a tie is too close to build on.
             return np.where(
-                np.abs(margins) <= self.model.readable.error(batch), 0.0, values + 1e-12
+                np.abs(margins) <= self.evaluator.compiled.error(batch), 0.0, values + 1e-12
             )
-        if self.model.follows_predict and self.is_graded:
+        if self.evaluator.follows_predict and self.is_graded:
             values = self._signed(values, self.is_met(batch))
         return np.where((values > 0) & (values < ROUNDING), 0.0, values)
 
     def margin(self, batch: Floats, required: float = 0.0) -> Floats:
-        return self.margin_of(self.model.scores(batch)) - required * self.unit
+        return self.margin_of(self.evaluator.scores(batch)) - required * self.unit
 
     def is_met(self, batch: Floats) -> Bools:
-        if self.model.readable is None:
-            return self.accepts(self.model.output(batch))
-        margins = self.margin_of(self.model.scores(batch))
-        met, ties = margins > 0, np.abs(margins) <= self.model.readable.error(batch)
+        if self.evaluator.compiled is None:
+            return self.accepts(self.evaluator.output(batch))
+        margins = self.margin_of(self.evaluator.scores(batch))
+        met, ties = margins > 0, np.abs(margins) <= self.evaluator.compiled.error(batch)
         if ties.any():
-            met[ties] = self.accepts(self.model.output(batch[ties]))
+            met[ties] = self.accepts(self.evaluator.output(batch[ties]))
         return met
 
     def gradient(self, series: Floats) -> tuple[float, Floats] | None:
         def robustness(output: Floats) -> Floats:
-            scores = output if self.model.readable else self.model.scores_of(output)
+            scores = output if self.evaluator.compiled else self.evaluator.scores_of(output)
             return self.margin_of(scores) / self.unit
 
-        found = self.model.gradient(series, robustness) if self.is_graded else None
+        found = self.evaluator.gradient(series, robustness) if self.is_graded else None
         return found and (0.0 if 0 < found[0] < ROUNDING else found[0], found[1])
 
     def _scaled(self, margins: Floats) -> Floats:
@@ -152,7 +153,8 @@ class ClassTarget(ModelTarget):
     where probabilities saturate.
     """
 
-    def __init__(self, model: Model, label: Any) -> None:
+    def __init__(self, evaluator: Evaluator, label: Any) -> None:
+        model = evaluator.model
         matches = matching_labels(label, model.classes)
         if len(matches) != 1:
             raise ValueError(
@@ -161,43 +163,44 @@ class ClassTarget(ModelTarget):
             )
         self.number = model.classes.index(matches[0])
         self._others = np.flatnonzero(np.arange(len(model.classes)) != self.number)
-        super().__init__(model, label)
+        super().__init__(evaluator, label)
 
     def accepts(self, output: NDArray[Any]) -> Bools:
         return self.model.class_numbers(output) == self.number
 
     def margin_of(self, scores: Floats) -> Floats:
-        source = None if self.model.readable else self.model.source
+        source = None if self.evaluator.compiled else self.evaluator.source
         if source is None or source.boundary is None:
             return self._difference(scores)
         return self._difference(scores) - self._difference(np.array([source.boundary]))
 
     def margin(self, batch: Floats, required: float = 0.0) -> Floats:
-        source = self.model.source
+        source = self.evaluator.source
         if required or source is None or not source.decides:
             return super().margin(batch, required if self.is_graded else 0.0)
         # With nothing to convert, the user gets the scores that they know.
-        model = self.model
-        is_copied = model.copy_error < ROUNDING
-        scores = model.copied(model.scores(batch)) if is_copied else model.own_scores(batch)
+        if self.evaluator.copy_error < ROUNDING:
+            scores = self.model.copied(self.evaluator.scores(batch))
+        else:
+            scores = self.evaluator.own_scores(batch)
         return scores[:, self.number] - scores[:, self._others].max(axis=1)
 
     def confidence_of(self, scores: Floats) -> Floats:
-        if self.model.source is None:
+        if self.evaluator.source is None:
             return super().confidence_of(scores)
-        return self.model.source.probabilities(scores)[:, self.number].clip(0.0, 1.0)
+        return self.evaluator.source.probabilities(scores)[:, self.number].clip(0.0, 1.0)
 
     def reference_against(self, output: NDArray[Any]) -> Floats:
         """Return each reference series' margin over the class of one `output` alone.
 
         Unlike the margin over the best other class, that is linear where the model is.
         """
-        return self._difference(self.model.reference_scores, self.model.class_numbers(output))
+        return self._difference(self.evaluator.reference_scores, self.model.class_numbers(output))
 
     def _difference(self, scores: Floats, others: Ints | None = None) -> Floats:
         own, others = scores[:, self.number], self._others if others is None else others
         other = scores[:, others].max(axis=1) if len(others) else 1 - own
-        if self.model.saturates:
+        if self.evaluator.saturates:
             own, other = np.log(np.maximum((own, other), 1e-300))
         with np.errstate(invalid="ignore"):
             return own - other
@@ -210,11 +213,11 @@ class RangeTarget(ModelTarget):
     distance to the range. Each output is measured in its own spread over the reference data.
     """
 
-    def __init__(self, model: Model, output_range: tuple[Any, Any]) -> None:
-        values = model.reference_output.astype(float)
+    def __init__(self, evaluator: Evaluator, output_range: tuple[Any, Any]) -> None:
+        values = evaluator.model.reference_output.astype(float)
         self.low, self.high = _ends(output_range, values.shape[1])
         self.spread = np.where(np.ptp(values, axis=0) > 0, values.std(axis=0), 1.0)
-        super().__init__(model, output_range)
+        super().__init__(evaluator, output_range)
 
     def accepts(self, output: NDArray[Any]) -> Bools:
         return np.asarray(((output >= self.low) & (output <= self.high)).all(axis=1))
@@ -235,24 +238,24 @@ class RangeTarget(ModelTarget):
         return [row.item() if len(row) == 1 else row for row in output.astype(float)]
 
     def robustness(self, batch: Floats) -> Floats:
-        readable = self.model.readable
-        margins = self.margin_of(self.model.scores(batch))
+        compiled = self.evaluator.compiled
+        margins = self.margin_of(self.evaluator.scores(batch))
         values = self._scaled(margins)
         # A model that moves in steps can sit on an end, which is included.
-        on_end = np.abs(margins) <= (readable.error(batch) / self.spread.min() if readable else 0.0)
-        values[(values > 0) & (values < ROUNDING) & (readable is None)] = 0.0
+        on_end = np.abs(margins) <= (compiled.error(batch) / self.spread.min() if compiled else 0.0)
+        values[(values > 0) & (values < ROUNDING) & (compiled is None)] = 0.0
         if on_end.any():
-            values[on_end] = BARELY * self.accepts(self.model.output(batch[on_end]))
+            values[on_end] = BARELY * self.accepts(self.evaluator.output(batch[on_end]))
         return values
 
     def is_met(self, batch: Floats) -> Bools:
-        if self.model.readable is None:
+        if self.evaluator.compiled is None:
             return super().is_met(batch)
         return self.robustness(batch) > 0
 
 
 class JointTarget(Target):
-    """Several wishes at once, such as one class from several models. The least clear counts."""
+    """Several targets at once, such as one class from several models. The least clear counts."""
 
     def __init__(self, parts: Sequence[ModelTarget]) -> None:
         self.parts, self.label = tuple(parts), parts[0].label

@@ -1,0 +1,165 @@
+"""The one way in which a search reaches a model."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tscf.data.arrays import Floats
+from tscf.data.axes import Series
+from tscf.data.layout import Batch
+from tscf.models.compiled.readers.parsed import UnsupportedModelError
+from tscf.models.model import Model
+from tscf.utils.deadline import Budget
+
+log = logging.getLogger(__name__)
+
+
+class Evaluator:
+    """Scores variants of one sample with one model, and charges them to a budget.
+
+    A search passes plain ``(n, C, T)`` arrays. The evaluator puts the sample's gaps and times back,
+    and answers from the compiled copy where there is one.
+
+    Parameters
+    ----------
+    model : Model
+    sample : Sample, optional
+        The case whose variants are scored. Without one, series reach the model as they are.
+    budget : Budget, optional
+    use_compiled : bool
+        Whether the compiled copy may stand in for the model.
+    trust_scores : bool
+        Whether the scores may stand in for `predict`.
+    as_values : bool
+        Whether the output is taken for plain values, even if it could be class scores.
+
+    Attributes
+    ----------
+    compiled : ScoreModel or None
+        The model's trees or linear form, for this sample. If None, `refusal` is the error.
+    source : ScoreSource or None
+        Where the model's own graded class scores come from. None for values, or labels alone.
+    follows_predict : bool
+        Whether the scores are known to mislead, so that each use must ask for labels as well.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        sample: Series | None = None,
+        budget: Budget | None = None,
+        *,
+        use_compiled: bool = True,
+        trust_scores: bool = True,
+        as_values: bool = False,
+    ) -> None:
+        self.model, self._sample, self.budget = model, sample, budget or Budget()
+        self._is_reread = as_values and model.kind != "values"
+        self.source = None if self._is_reread else model.source
+        self.follows_predict = not trust_scores or bool(self.source and not self.source.decides)
+        is_copied = use_compiled and trust_scores and not self._is_reread
+        self.compiled, self.refusal = model.compiled if is_copied else None, model.refusal
+        gaps = np.isnan(sample.values) if sample else np.False_
+        self._gaps = gaps if gaps.any() else None
+        if self.compiled is not None and self._gaps is not None:
+            try:
+                self.compiled = self.compiled.at_gaps(self._gaps)
+            except UnsupportedModelError as error:
+                self.compiled, self.refusal = None, error.with_traceback(None)
+
+    @property
+    def is_graded(self) -> bool:
+        """Whether the model tells how clear its decision is, and not only what it is."""
+        return self._is_reread or self.model.is_graded
+
+    @property
+    def saturates(self) -> bool:
+        """Whether `scores` are probabilities that flatten toward 0 and 1, unlike votes."""
+        return self.compiled is None and self.source is not None and self.model.saturates
+
+    @property
+    def reference_scores(self) -> Floats:
+        """What `scores` gives for each reference series that the model has seen."""
+        if self._is_reread:
+            return self.model.reference_output.astype(float)
+        return self.model.own_reference_scores if self.compiled is None else self.model.copy_scores
+
+    @property
+    def copy_error(self) -> float:
+        """How far the compiled copy was from the model's own scores; infinite without one."""
+        return np.inf if self.compiled is None else self.model.copy_error
+
+    def output(self, batch: Floats) -> NDArray[Any]:
+        """Return what the model's own `predict` gives, as ``(n, outputs)``."""
+        return self._call(self.model.output, batch)
+
+    def scores(self, batch: Floats) -> Floats:
+        """Return ``(n, K)`` class scores or values, from the compiled copy if there is one."""
+        if self.compiled is None:
+            return self.own_scores(batch)
+        with self.budget.spending(len(batch)):
+            return self.compiled.scores(batch)
+
+    def own_scores(self, batch: Floats) -> Floats:
+        """Return the model's own scores; from labels alone, 1 for the label and 0 elsewhere."""
+        if self._is_reread:
+            return self.output(batch).astype(float)
+        return self._call(self.model.scores, batch)
+
+    def scores_of(self, output: NDArray[Any]) -> Floats:
+        """Return the scores that a network's or a function's output stands for."""
+        return output.astype(float) if self._is_reread else self.model.scores_of(output)
+
+    def probabilities(self, batch: Floats, temperature: float | None = None) -> Floats:
+        """Return the model's own probabilities, or else a softmax of its scores."""
+        if self.compiled is not None and self.compiled.is_probability:
+            return self.scores(np.asarray(batch)).clip(0.0, 1.0)
+        scores = self.own_scores(batch)
+        return scores if self.source is None else self.source.probabilities(scores, temperature)
+
+    def gradient(self, series: Floats, function: Callable[[Floats], Floats]) -> Any:
+        """Return a `function` of ``(n, K)`` raw outputs at a series, and its ``(C, T)`` gradient.
+
+        That is exact for a torch module or a linear form. For other models this returns None.
+        """
+        model = self.model
+        if self.compiled is not None and self.compiled.coefficients is not None:
+            scores = self.scores(series[None])
+            gradient = _slopes(function, scores) @ self.compiled.jacobian(series)
+            return function(scores)[0], gradient.reshape(series.shape)
+        if model.network is None or model.layout.container != "array" or model.kind == "labels":
+            return None
+        rows = model.layout.as_array(self._with_gaps(series[None]))
+        with self.budget.spending(1):
+            try:
+                found = model.network.gradient(rows, model.pick, partial(_slopes, function))
+            except RuntimeError as error:
+                log.warning("Autograd failed, so gradients come from finite differences: %s", error)
+                return None
+        if found is None:
+            return None
+        return function(found[0])[0], np.nan_to_num(model.layout.from_model(found[1])[0])
+
+    def _call(self, method: Callable[[Batch], Any], batch: Floats) -> Any:
+        rows: Batch = self._with_gaps(self.model.rounded(batch))
+        if self._sample is not None and self.model.layout.has_times:
+            rows = [Series(values, self._sample.axes) for values in rows]
+        with self.budget.spending(len(rows)):
+            return method(rows)
+
+    def _with_gaps(self, batch: Floats) -> Floats:
+        return batch if self._gaps is None else np.where(self._gaps, np.nan, batch)
+
+
+def _slopes(function: Callable[[Floats], Floats], outputs: Floats) -> Floats:
+    """Differentiate a function of a model's few outputs, numerically and in float64."""
+    flat = outputs[0].astype(float)
+    is_share = (flat > 0) & (flat < 1)
+    steps = 1e-6 * np.where(is_share, np.minimum(flat, 1 - flat), np.abs(flat) + np.ptp(flat))
+    steps = np.maximum(steps, 1e-30 if is_share.all() else 1e-12)
+    values = function(np.vstack([flat, flat + np.diag(steps)]))
+    return (values[1:] - values[0]) / steps

@@ -1,0 +1,1 @@
+"""Saved results: one writer, and one reader for each format."""
