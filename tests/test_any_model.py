@@ -72,6 +72,7 @@ def test_tabular_models_flip_closer_than_any_reference_series(model, n_classes):
     ],
 )
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_time_series_libraries(path, options, has_scores):
     X, y = bumps(24, 1, 24)
     module, name = path.rsplit(".", 1)

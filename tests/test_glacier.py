@@ -204,6 +204,7 @@ def test_local_weights_are_per_channel():
     assert not step_weights[1, 70:75].any() and (step_weights[0] != step_weights[1]).any()
 
 
+@pytest.mark.slow
 def test_matrix_profile_matches_stumpy(monkeypatch):
     series = np.random.default_rng(0).normal(size=200).cumsum()
     ours = segments.nearest_windows(series, 10)
