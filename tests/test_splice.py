@@ -8,7 +8,8 @@ from made_up import assert_flips, flat, forest
 from sklearn.ensemble import IsolationForest
 from sklearn.linear_model import LogisticRegression, Ridge
 
-from tscf import Constraints, NoCounterfactualWarning, Splice
+from tscf import Constraints, Counterfactual, NoCounterfactualWarning, Splice
+from tscf.explainers.pieces.search import search_pieces
 
 LENGTH = 60
 
@@ -104,7 +105,7 @@ def test_answers_are_small_and_on_the_cause(kind):
 
 
 def test_spare_pieces_are_taken_out_even_if_no_round_of_edits_did(monkeypatch):
-    monkeypatch.setattr("tscf.explainers.splice.search.Search._round", lambda *_: False)
+    monkeypatch.setattr("tscf.explainers.pieces.search._Search._round", lambda *_: False)
     X = np.random.default_rng(0).normal(0, 0.1, (20, 12, 10))
     X[1::2] += 1
     explainer = Splice(lambda B: B[:, [2, 5, 9]].mean(axis=2).min(axis=1) - 0.5, X, output="logits")
@@ -381,3 +382,38 @@ def test_a_total_that_the_pieces_cannot_keep_is_kept_by_an_offset():
     result = Splice(model, series).explain(series[0], constraints=rules)
     assert model.predict([result.counterfactual]) == 1 and abs(result.change.sum()) < 1e-9
     assert "offset" in str(result)
+
+
+class OnTop(Counterfactual):
+    """Raise the middle channel, and then let the shared search put pieces on top."""
+
+    refuses = ()
+
+    def search(self, query):
+        start = query.constraints.project(query.x + np.array([[0], [0.05], [0]]))
+        return search_pieces(query, start, from_itself=True)
+
+
+@pytest.mark.parametrize("rules", [{}, {"max_change": 0.9}, {"max_points": 80, "max_channels": 2}])
+def test_pieces_go_on_top_of_an_edited_series_within_the_limits_of_the_original(rules):
+    X, _ = waves()
+    result = OnTop(fitted("linear"), X, constraints=Constraints(upper=9, **rules)).explain(X[0])
+    assert_flips(fitted("linear"), result)
+    np.testing.assert_allclose(result.change[1], 0.05)
+    assert result.pieces and all(piece.channel != 1 for piece in result.pieces)
+    assert np.abs(result.change).max() <= rules.get("max_change", np.inf)
+    assert np.count_nonzero(result.change) <= rules.get("max_points", np.inf)
+
+
+def test_a_piece_follows_the_series_itself_where_no_real_series_is_like_it():
+    rng, steps = np.random.default_rng(0), np.arange(120)
+    X = np.sin(steps / rng.uniform(2, 3, (20, 1, 1))) + np.zeros((3, 1))
+    X[0] = 0.5 * np.sin(steps / 5) + 3
+    X[0, 0, 50:58] += (-1.0) ** np.arange(8)
+    explainer = OnTop(lambda B: 0.6 - np.abs(np.diff(B[:, 0])).max(axis=1), X, output="logits")
+    result = explainer.explain(X[0])
+    ((channel, start, stop, row, source, _),) = result.pieces
+    assert result.valid and (channel, row) == (0, None) and start <= 50 < 58 <= stop
+    assert not result.donors and not result.meta["prototypes"]
+    way = X[0, 0, source : source + stop - start] - X[0, 0, start:stop]
+    assert (result.change[0, start:stop] / way > 0).all()

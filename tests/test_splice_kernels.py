@@ -7,11 +7,11 @@ import pytest
 from made_up import bumps, forest
 
 from tscf import Constraints, Counterfactual
-from tscf.explainers.splice import pieces as module
-from tscf.explainers.splice.edits import Editor
-from tscf.explainers.splice.knapsack import combine
-from tscf.explainers.splice.pieces import PIECE, SIZES, TERMS, blend, describe, gather
-from tscf.explainers.splice.surrogate import Fit
+from tscf.explainers.pieces import blending as module
+from tscf.explainers.pieces.blending import PIECE, SIZES, TERMS, blend, describe, gather
+from tscf.explainers.pieces.donors import Donors
+from tscf.explainers.pieces.moves import Proposer, combine
+from tscf.explainers.pieces.surrogate import Fit
 
 X, y = bumps(channels=3, length=40, noise=0.05)
 NO_LIMIT = np.array([np.inf, np.inf])
@@ -27,7 +27,9 @@ def question(x=X[0], **rules):
     with np.testing.suppress_warnings() as quiet:
         quiet.filter(UserWarning)
         Spy(forest(X, y), X).explain(x, constraints=Constraints(**rules))
-    return queries[0], gather(queries[0], np.arange(8))
+    query = queries[0]
+    donors = Donors(query.donors[:8].copy(), query.prototypes[:8], query.prototype_rows[:8], None)
+    return query, gather(query, query.x, donors)
 
 
 def cost(squares, points, count):
@@ -83,8 +85,8 @@ def test_a_jump_of_x_itself_is_taken_out_at_once():
 
 def test_the_surrogate_follows_a_forest_and_learns_which_term_matters():
     query, material = question()
-    editor, fit = Editor(query, material, np.ones(X[0].shape)), Fit()
-    pieces = editor.propose(np.zeros(0, PIECE), 0.0, 200, 0, (2, 2), Fit())[0]
+    proposer, fit = Proposer(query, material, np.ones(X[0].shape)), Fit()
+    pieces = proposer.propose(np.zeros(0, PIECE), 0.0, 200, 0, (2, 2), Fit())[0]
     batch, sums = blend(pieces, np.eye(200, dtype=bool), material)
     votes = forest(X, y, 200).predict_proba(batch.reshape(200, -1))[:, 1]
     assert np.corrcoef(votes, sums[:, module.STUMPS])[0, 1] > 0.9
@@ -94,12 +96,12 @@ def test_the_surrogate_follows_a_forest_and_learns_which_term_matters():
 
 def test_climbing_improves_the_guessed_merit_and_keeps_pieces_in_bounds():
     query, material = question(window=(5, 35), max_points=20)
-    editor, weights = Editor(query, material, np.ones(X[0].shape)), np.array([1.0, 0.0])
+    proposer, weights = Proposer(query, material, np.ones(X[0].shape)), np.array([1.0, 0.0])
     merits = []
     perfect = Fit()
     perfect.add(np.eye(2), weights)
     for given in (Fit(), perfect):
-        pieces = editor.propose(np.zeros(0, PIECE), 0.0, 400, 0, (2, 2), given)[0]
+        pieces = proposer.propose(np.zeros(0, PIECE), 0.0, 400, 0, (2, 2), given)[0]
         pieces = pieces[pieces["start"] < pieces["stop"]]
         assert len(pieces) > 350 and (pieces["start"] >= 5).all() and (pieces["stop"] <= 35).all()
         assert (pieces["start"] + pieces["shift"] >= 0).all() and pieces["shift"].any()
@@ -112,8 +114,8 @@ def test_climbing_improves_the_guessed_merit_and_keeps_pieces_in_bounds():
 
 def test_a_donor_moves_in_time_only_where_it_fits_better():
     query, material = question()
-    editor = Editor(query, material, np.ones(X[0].shape))
-    pieces = editor.propose(np.zeros(0, PIECE), 0.0, 300, 0, (2, 2), Fit())[0]
+    proposer = Proposer(query, material, np.ones(X[0].shape))
+    pieces = proposer.propose(np.zeros(0, PIECE), 0.0, 300, 0, (2, 2), Fit())[0]
     for c, start, stop, donor, shift, _ in pieces[pieces["shift"] != 0].tolist():
         reach, real = 2 + min((stop - start) // 4, 6), X[query.prototype_rows[donor], c]
         around = [t for t in range(start - reach, stop + reach) if t in range(40)]

@@ -22,12 +22,15 @@ def reaches(robustness: float, required: float) -> bool:
 
 
 class Piece(NamedTuple):
-    """Steps `start` to `stop` of a channel follow a row of the data, from `source_start` in it."""
+    """Steps `start` to `stop` of a channel follow a row of the data, from `source_start` in it.
+
+    A `row` of None means that they follow the series' own steps, from `source_start` on.
+    """
 
     channel: int
     start: int
     stop: int
-    row: int
+    row: int | None
     source_start: int
     weight: float
 

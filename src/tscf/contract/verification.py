@@ -206,7 +206,11 @@ def _result(
         if (pad := context.reference.pad_value) is not None:
             reason += f" Steps of {pad:g} are padding; pass pad_value=None if they are readings."
         meta["reason"] = reason
-    rows = found.prototypes if found.prototypes is not None else [p.row for p in found.pieces]
+    rows = (
+        found.prototypes
+        if found.prototypes is not None
+        else [p.row for p in found.pieces if p.row is not None]
+    )
     source = series.source
     if source is not None and met.shape[1] > 1:
         source = source._replace(keeps_float32=bool(met[:, 1].all()) or not valid)

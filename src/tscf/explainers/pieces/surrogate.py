@@ -22,13 +22,12 @@ N_BINS, N_SERIES = 24, 16
 
 
 def stump_table(
-    query: Query, wanted: Floats, others: Floats
+    x: Floats, scale: Floats, wanted: Floats, others: Floats
 ) -> tuple[Floats, Floats, Floats, Floats]:
     """Return each point's slope, the centre and width of its bins, and the evidence at their edges.
 
     The evidence is zero at x.
     """
-    x, scale = query.x, query.scale
     means = wanted.mean(axis=0), others.mean(axis=0)
     centre = (means[0] + means[1]) / 2
     width = sum(np.abs(group - centre).mean(axis=0) for group in (wanted, others)) / 2
@@ -84,7 +83,7 @@ class Fit:
             self.explained = 1 - residual**2 / (self._gains @ self._gains)
 
     def estimate(self, terms: Floats, measured: Floats, trust: float) -> Floats:
-        """Return the gains of some edits, of which the first were `measured`.
+        """Return the gains of some moves, of which the first were `measured`.
 
         Those are drawn toward the guess, which does not depend on the model's seed.
         """
@@ -93,18 +92,18 @@ class Fit:
         return gains
 
 
-def two_groups(query: Query) -> tuple[Floats, Floats]:
+def two_groups(query: Query, x: Floats) -> tuple[Floats, Floats]:
     """Return some prototypes; and the nearest series that miss the target, with x last."""
     rows = query.output_target.parts[0].model.rows[query.output_target.reference <= 0]
     series = query.reference(_thinned(rows, 8 * N_SERIES))
-    nearest = np.argsort(distances(series, query))[: min(N_SERIES, len(query.prototypes))]
-    return _thinned(query.prototypes, N_SERIES), np.concatenate([series[nearest], query.x[None]])
+    nearest = np.argsort(distances(series, x, query.scale))[: min(N_SERIES, len(query.prototypes))]
+    return _thinned(query.prototypes, N_SERIES), np.concatenate([series[nearest], x[None]])
 
 
-def distances(series: Floats, query: Query) -> Floats:
+def distances(series: Floats, x: Floats, scale: Floats) -> Floats:
     """Return each series' squared distance from x, in channel spreads."""
-    gaps = series - query.x
-    return np.einsum("nct,nct->nc", gaps, gaps) @ query.scale[:, 0] ** -2.0
+    gaps = series - x
+    return np.einsum("nct,nct->nc", gaps, gaps) @ scale[:, 0] ** -2.0
 
 
 def _thinned(items: Any, most: int) -> Any:

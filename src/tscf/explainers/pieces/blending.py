@@ -9,18 +9,25 @@ edge with a slope and a curvature like the series' own, so no seam shows. A set 
 
     L2 * points ** POINTS_POWER * pieces ** PIECES_POWER
 
-which has no units to balance. L2 is in channel spreads, and discounted where x is odd.
+which has no units to balance. L2 is in channel spreads. A detector's score can often be
+mended anywhere, by making an innocent stretch more average. To put the change on the spike, shift
+or stuck stretch instead, a point's squared change is priced at
+
+    1 / (1 + (z / ODD) ** ODD_POWER)
+
+where z is how many standard deviations its level, or its log roughness, lies from the data's there.
 """
 
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.ndimage import maximum_filter1d, uniform_filter1d
 
 from tscf.contract.constraint_kinds import Derived, Linked
-from tscf.data.arrays import Bools, Floats, Ints
-from tscf.explainers.splice.oddness import prices
-from tscf.explainers.splice.surrogate import stump_evidence, stump_table, two_groups
+from tscf.data.arrays import Bools, Floats
+from tscf.explainers.pieces.donors import Donors
+from tscf.explainers.pieces.surrogate import stump_evidence, stump_table, two_groups
 from tscf.query import Query
 from tscf.utils.jit import kernel, subroutine
 
@@ -30,6 +37,13 @@ POINTS_POWER, PIECES_POWER = 0.8, 0.65
 TAPER_LIMITS = np.array([2.0, 3.0])
 # A step of x is a jump if it stands this many of the donors' mean steps above those beside it.
 JUMP = 6.0
+# A lower ODD finds fainter anomalies, but bends the cost of ordinary series too.
+ODD, ODD_POWER = 2.5, 14
+# The least deviation, so that a point where all series agree is not odd for a trifle: of the level
+# in channel spreads, and of the log roughness.
+LEVEL_FLOOR, ROUGHNESS_FLOOR = 0.1, 0.3
+# The steps over which roughness is averaged, and oddness spread so that a taper is cheap too.
+ROUGHNESS_STEPS, ODD_STEPS = 3, 5
 
 Records = NDArray[Any]
 PIECE = np.dtype(
@@ -54,38 +68,55 @@ class Material(NamedTuple):
     donors: Floats  # (B, C, longest), NaN where there is nothing to copy
     tapers: Floats  # (B, C, 2): the most slope and curvature that a taper may add
     stumps: Floats  # (C, T, bins + 1)
-    rows: Ints  # (B,): the donors' rows in the data
 
 
-def gather(query: Query, chosen: Ints) -> Material:
-    """Return the material for pieces from the `chosen` prototypes."""
-    x, limits = query.x, query.constraints
+def gather(query: Query, x: Floats, donors: Donors) -> Material:
+    """Return what the kernels need to put pieces of the donors into `x`, an allowed series."""
+    limits = query.constraints
     points, channels = np.zeros(x.shape, POINT), np.zeros(len(x), CHANNEL)
     points["x"], points["lower"], points["upper"] = x, limits.lower, limits.upper
     # A piece runs across a gap, where no seam can show, but ends at any other frozen point.
     points["is_open"] = limits.editable | query.gaps & limits.editable.any(axis=1, keepdims=True)
-    groups = two_groups(query)
-    points["slope"], points["centre"], points["width"], stumps = stump_table(query, *groups)
-    points["price"] = prices(x, np.concatenate([groups[0], groups[1][:-1]]), query.scale)
+    groups = two_groups(query, x)
+    points["slope"], points["centre"], points["width"], stumps = stump_table(
+        x, query.scale, *groups
+    )
+    points["price"] = _prices(x, np.concatenate([groups[0], groups[1][:-1]]), query.scale)
     channels["linked"], channels["leader"] = -1, range(len(x))
     channels["count"], derived, linked = 1, limits.find(Derived), limits.find(Linked)
     for c in range(len(x)) if derived and (limits.max_points or limits.max_stretches) else ():
-        moved = np.where(np.arange(len(x))[:, None] == c, query.prototypes[chosen[:1]], x)
+        moved = np.where(np.arange(len(x))[:, None] == c, donors.on_steps[:1], x)
         channels["count"][c] = max((derived.project(moved) != x).any(axis=2).sum(), 1)
     for group, codes in zip(linked.groups, linked.codes) if linked else ():
         channels["linked"][group[:-1]], channels["leader"][group] = group[1:], group[0]
         channels["is_code"][group] = codes is not None
         if codes is not None:  # A frozen member only rules out the codes that would change it.
             points["is_open"][group] = points["is_open"][group].any(axis=0)
-    real = _roughness(query.prototypes[chosen], query)
+    real = _roughness(donors.on_steps, query)
     steps = np.pad(np.abs(np.diff(x)), ((0, 0), (1, 1)))
     beside = np.minimum(steps[:, :-2], steps[:, 2:])
     points["is_jump"][:, 1:] = steps[:, 1:-1] > 2 * beside + JUMP * real.mean(axis=0)[:, :1]
     own = np.maximum(real, _roughness(x, query))
     # Whole numbers move by a step at once.
     tapers = TAPER_LIMITS * np.maximum(own, np.maximum(3 * limits.step, 1e-9 * query.scale))
-    donors = np.ascontiguousarray(query.donors[chosen])
-    return Material(points, channels, donors, tapers, stumps, query.prototype_rows[chosen])
+    return Material(points, channels, np.ascontiguousarray(donors.values), tapers, stumps)
+
+
+def _prices(x: Floats, real: Floats, scale: Floats) -> Floats:
+    """Return the price of a squared change at each point of x, given some `real` series."""
+    levels = np.concatenate([x[None], real]) / scale
+    steps = np.abs(np.diff(levels, prepend=levels[..., :1]))
+    roughness = np.log(
+        np.abs(uniform_filter1d(steps, ROUGHNESS_STEPS))
+        + 0.01 * steps.mean(axis=(0, 2))[:, None]
+        + 1e-300
+    )
+    z = np.maximum(_deviation(levels, LEVEL_FLOOR), _deviation(roughness, ROUGHNESS_FLOOR))
+    return 1 / (1 + np.minimum(maximum_filter1d(z, ODD_STEPS) / ODD, 4) ** ODD_POWER) / scale**2
+
+
+def _deviation(values: Floats, floor: float) -> Floats:
+    return np.abs(values[0] - values[1:].mean(axis=0)) / (values[1:].std(axis=0) + floor)
 
 
 def _roughness(series: Floats, query: Query) -> Floats:
@@ -141,7 +172,7 @@ def trim(piece: Any, material: Material) -> None:
 @subroutine
 def apply(piece: Any, material: Material, out: Floats, sums: Floats) -> None:
     """Write a piece's values into the series `out`, and its sums into `sums`."""
-    points, channels, donors, _, stumps, _ = material
+    points, channels, donors, _, stumps = material
     start, stop, weight, rise, fall = piece.start, piece.stop, piece.weight, 1.0, 1.0
     c = first = piece.channel if start < stop else -1
     if channels[piece.channel].is_code:

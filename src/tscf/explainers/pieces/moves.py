@@ -1,12 +1,19 @@
-"""Propose edits to a set of pieces.
+"""Propose moves on a set of pieces, and combine them.
 
-An edit puts in one piece, which may be empty, and takes out those that it replaces. The piece is a
+A move puts in one piece, which may be empty, and takes out those that it replaces. The piece is a
 random one, or a random variant of a present one. Some are then improved by hill climbing on
 
     log cost - price * log progress
 
 where progress is 0 at x and 1 at the robustness asked for, and the surrogate guesses it. Each climb
-has a price of its own, so that some edits gain progress and others save cost.
+has a price of its own, so that some moves gain progress and others save cost.
+
+If the gains of moves add up, the cheapest set S of them that reaches a level of progress solves
+
+    minimise  log_cost(sums over S)  subject to  sum of gains over S >= level,  no two in S clash
+
+That is a knapsack problem with conflicts. Dynamic programming keeps one set of moves for each level
+and offers it each move in turn. The cost is no sum and moves clash, so this is a heuristic.
 """
 
 from typing import Any
@@ -14,7 +21,7 @@ from typing import Any
 import numpy as np
 
 from tscf.data.arrays import Bools, Floats, Ints
-from tscf.explainers.splice.pieces import (
+from tscf.explainers.pieces.blending import (
     COUNT,
     LINEAR,
     PEAK,
@@ -33,13 +40,13 @@ from tscf.explainers.splice.pieces import (
     overlap,
     trim,
 )
-from tscf.explainers.splice.surrogate import Fit
+from tscf.explainers.pieces.surrogate import Fit
 from tscf.query import Query
 from tscf.utils.jit import kernel, subroutine
 
 # The fewest points in a piece, and their share of the length. Shorter ones look like glitches.
 SHORTEST, SHORTEST_SHARE = 4, 0.03
-# The shares of edits that are new pieces; that are climbed, if the surrogate is perfect; and whose
+# The shares of moves that are new pieces; that are climbed, if the surrogate is perfect; and whose
 # donor is tried at another time. What is not climbed finds what the surrogate cannot see.
 FRESH, CLIMBED, SHIFTED = 0.4, 0.7, 0.4
 # New pieces go to promising points, with weight 1; to odd ones, with a weight that nears 1 once
@@ -47,12 +54,16 @@ FRESH, CLIMBED, SHIFTED = 0.4, 0.7, 0.4
 FAINT, UNIFORM = 50.0, 0.3
 # The most points that one climb visits, and its most steps. More only fits the surrogate's errors.
 EFFORT, MAX_STEPS = 2000, 48
+# The knapsack's levels of progress. Those nearest 1 are FINEST apart, and the rest ever wider.
+# More levels offer more combinations near the aim, and take longer to fill.
+N_LEVELS, FINEST = 48, 0.03
+
 START, STOP, NARROW, SHIFT, WEIGHT, DONOR = range(6)
-MOVES = np.array([START, STOP, NARROW, NARROW, SHIFT, WEIGHT, DONOR, DONOR])
+VARIATIONS = np.array([START, STOP, NARROW, NARROW, SHIFT, WEIGHT, DONOR, DONOR])
 
 
-class Editor:
-    """Proposes edits for one query. New pieces go mostly where the ``(C, T)`` `promise` is high."""
+class Proposer:
+    """Proposes moves for one query. New pieces go mostly where the ``(C, T)`` `promise` is high."""
 
     def __init__(self, query: Query, material: Material, promise: Floats) -> None:
         limits, length = query.constraints, query.x.shape[1]
@@ -78,9 +89,9 @@ class Editor:
         prices: tuple[float, float],
         fit: Fit,
     ) -> tuple[Records, Bools]:
-        """Return each edit's piece, and a mask of the `present` ones that it takes out.
+        """Return each move's piece, and a mask of the `present` ones that it takes out.
 
-        Up to `n_drops` edits that only take out a group of pieces come first, and then `count`
+        Up to `n_drops` moves that only take out a group of pieces come first, and then `count`
         others.
         """
         kind, parent, price, effort, climbed = self.rng.random((5, count))
@@ -93,7 +104,7 @@ class Editor:
         parents = np.where(is_variant | is_full, parent * len(present), -1).astype(int)
         new[:-1][is_variant] = present[parents[is_variant]]
         draws = self.rng.random((count, MAX_STEPS, 4))
-        draws[:, :, 3] = MOVES[(draws[:, :, 3] * len(MOVES)).astype(int)]
+        draws[:, :, 3] = VARIATIONS[(draws[:, :, 3] * len(VARIATIONS)).astype(int)]
         draws[~is_variant, 0, 3] = DONOR  # The first step of a new piece draws its donor.
         _climb(
             new,
@@ -201,3 +212,54 @@ def _climb(
             effort -= sums[POINTS] + len(present)
             if effort <= 0 and least < np.inf:
                 break
+
+
+def combine(
+    start: Floats, changes: Floats, clashes: Bools, count: int, price: float, most: Floats
+) -> Bools:
+    """Mark the moves of up to `count` combinations, those nearest a progress of 1 first.
+
+    `start` has the present pieces' squares, points, count and progress, and `changes` what each
+    move adds to them.
+    """
+    totals, taken = np.full((N_LEVELS + 1, 4), np.nan), np.zeros((N_LEVELS + 1, len(changes)), bool)
+    totals[-1] = start
+    _fill(changes, clashes, price, most, np.full(N_LEVELS, np.inf), totals, taken)
+    levels = np.flatnonzero(taken.any(axis=1))
+    # Gains add up to less than their sum more often than to more, so the aim is above 1.
+    return taken[levels[np.argsort(np.abs(_level(totals[levels, 3]) - count / 4))[:count]]]
+
+
+@kernel
+def _fill(
+    changes: Floats,
+    clashes: Bools,
+    price: float,
+    most: Floats,
+    least: Floats,
+    totals: Floats,
+    taken: Bools,
+) -> None:
+    """Put each level's best moves in `taken`, their sums in `totals`, the merit in `least`."""
+    for i in range(len(changes)):
+        for k in range(N_LEVELS + 1):
+            squares, points = totals[k, 0] + changes[i, 0], totals[k, 1] + changes[i, 1]
+            count, progress = totals[k, 2] + changes[i, 2], totals[k, 3] + changes[i, 3]
+            if progress != progress:
+                continue
+            level = int(min(max(_level(progress) + N_LEVELS // 2, 0), N_LEVELS - 1))
+            value = merit(squares, points, count, progress, price, most)
+            for j in range(i + 1 if value < least[level] else 0):
+                if taken[k, j] and clashes[i, j]:
+                    value = np.inf
+            if value < least[level]:
+                least[level], totals[level, 0], totals[level, 1] = value, squares, points
+                totals[level, 2], totals[level, 3] = count, progress
+                for j in range(i + 1):
+                    taken[level, j] = taken[k, j] or j == i
+
+
+@subroutine
+def _level(progress: Any) -> Any:
+    """Return how many levels a progress lies above 1."""
+    return 4 * np.arcsinh((progress - 1) / (4 * FINEST))

@@ -1,0 +1,1 @@
+"""The search for stretches that follow real series, which `Splice` and `Adjust` share."""

@@ -1,0 +1,412 @@
+"""Find a cheap set of pieces that is as robust as asked, by local search over batches of moves.
+
+    minimise cost(pieces)  subject to  robustness(project(blend(x, pieces))) >= required
+
+1. Score a whole donor, which gives a valid answer at once.
+2. In each round, score single moves in one batch and their best combinations in another, and go on
+   from the best of all. Until some answer is robust enough, only robustness counts. If that stalls,
+   the search settles for the robustness of its best answer.
+3. Scale the weights down, and take out pieces for as long as the answer stays robust enough.
+
+Progress is robustness on a scale from 0 at x to 1 at what is required, or at a nearer aim while
+that is far off. The best answer is kept throughout, so the search can stop at any time.
+
+Following a real series of the other class over one window is the idea of Native Guide (Delaney,
+Greene and Keane, 2021).
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tscf.contract.constraint_kinds import KeepTotal
+from tscf.contract.context import no_prototypes
+from tscf.contract.result import Piece
+from tscf.data.arrays import Bools, Floats
+from tscf.data.changes import number_stretches
+from tscf.explainers.anytime import stretch_for_float32
+from tscf.explainers.pieces.blending import (
+    LINEAR,
+    PEAK,
+    PIECE,
+    SIZES,
+    SQUARES,
+    STUMPS,
+    TERMS,
+    Records,
+    blend,
+    describe,
+    gather,
+    log_cost,
+    overlap,
+    whole_donors,
+)
+from tscf.explainers.pieces.donors import ITSELF, Donors, allowed_robustness, choose_donors
+from tscf.explainers.pieces.moves import Proposer, combine
+from tscf.explainers.pieces.surrogate import Fit
+from tscf.models.batching import chunks
+from tscf.models.targets import BARELY
+from tscf.query import Query, SearchResult
+
+# Twice the moves or rounds lower the cost by a tenth, and fit the answer closer to this one model.
+N_ROUNDS, N_MOVES, N_COMBINATIONS = 6, 48, 12
+# More pieces than this are taken out in groups, so that many channels need few rows.
+N_DROPS = 12
+# A round that lowers the log cost by this much is not counted, up to MAX_ROUNDS in all. A lower
+# step spends more rows on an answer that is still far from its best.
+BIG_STEP, MAX_ROUNDS = 0.3, 30
+# The search settles for less robustness after this many rounds that close less than this share of
+# the way. More patience gets further under tight limits, and takes longer to give up.
+N_STALLS, STALL = 3, 0.02
+# The most robustness sought beyond the best so far, so that a far aim does not blur small gains.
+STRIDE = 0.25
+# Prices of log progress in log cost: for the first pieces, for later moves, and while no answer is
+# robust enough. Higher prices favour moves that gain robustness over those that save cost.
+FIRST_PRICES, PRICES, REACHING_PRICES = (1.5, 3.0), (2.0, 6.0), (4.0, 40.0)
+# The price of falling short. Lower ones cross to better answers, but may not get back.
+SHORTFALL = 14.0
+# How far a measured gain is drawn toward a perfect surrogate's. More outlasts more, and costs more.
+TRUST = 0.7
+# Shares to take off all weights, the most telling first, in case the budget ends.
+CUTS = np.array([16, 35, 6, 25, 50, 10, 3, 20, 42, 13, 65]) / 100
+# Undoing runs one at a time takes their number squared in rows, so more than this are left.
+MAX_RUNS = 24
+
+
+def search_pieces(
+    query: Query, start: Floats | None = None, *, from_itself: bool = False
+) -> SearchResult:
+    """Return the cheapest pieces found that are as robust as asked, or else the most robust.
+
+    Parameters
+    ----------
+    query : Query
+        The question, whose constraints and budget hold for the whole answer.
+    start : ndarray of shape (C, T), optional
+        An allowed version of ``query.x`` to put the pieces into. The default is ``query.x``.
+    from_itself : bool
+        Whether a piece may also follow `start` at another time. Its `row` is then None.
+
+    Returns
+    -------
+    SearchResult
+        It has a `reason` if the answer misses the target. Its `objective` is the cost of the
+        pieces alone.
+    """
+    if not len(query.prototypes):
+        return SearchResult(None, meta=pieces_meta(()), reason=no_prototypes(query))
+    start, notes = query.x if start is None else start, []
+    donors = choose_donors(query, start, query.prototype_robustness, from_itself)
+    found = _Search(query, start, donors).run()
+    if found.best.robustness < max(query.required, BARELY) and found.affordable:
+        # The limits may rule out the nearest donors, so all are ranked by what is left of them.
+        robustness = allowed_robustness(query, found.affordable // 2)
+        donors = choose_donors(query, start, robustness, from_itself)
+        again = _Search(query, start, donors).run()
+        found = again if again.best.robustness > found.best.robustness else found
+    if not found.is_valid and found.affordable and query.constraints.find(KeepTotal):
+        offset = _Search(query, start, donors, offsets=True).run()
+        if offset.is_valid:
+            found, notes = offset, ["To keep the total, the whole channel is offset too."]
+    # An alternative to an earlier answer is not worth a seam.
+    if not found.is_valid and found.affordable and query.whole is None:
+        abrupt = _Search(query, start, donors, is_tapered=False).run()
+        if abrupt.is_valid:
+            found = abrupt
+            notes = ["No answer with tapered edges was found, so these stretches have none."]
+    series, factor = found.series, 1.0
+    if found.is_valid:
+        series, factor = stretch_for_float32(query, found.without_spare_runs())
+    pieces = found.report(series, factor)
+    return SearchResult(
+        series,
+        meta=pieces_meta(pieces),
+        reason="" if found.is_valid else _why_not(query),
+        objective=float(np.exp(found.best.log_cost)),
+        pieces=pieces,
+        notes=tuple(notes),
+    )
+
+
+def pieces_meta(pieces: tuple[Piece, ...]) -> dict[str, Any]:
+    """Return the pieces, and the rows of the data that they follow, as `meta` holds them."""
+    rows = dict.fromkeys(piece.row for piece in pieces if piece.row is not None)
+    return {"pieces": [piece._asdict() for piece in pieces], "prototypes": list(rows)}
+
+
+def _why_not(query: Query) -> str:
+    if query.budget.passed or query.budget.affordable < 2:
+        return "The search ran out of time or model rows. Raise time_limit or max_model_rows."
+    if query.prototype_robustness.max() <= 0:
+        return (
+            "No reference series meets the target under all of the models, and no blend of them "
+            "was found that does. Add such series to data, or drop a model from also_valid_for."
+        )
+    return (
+        "No blend of real series that the constraints allow met the target. Loosen them, add "
+        "reference series nearer to x, or try Glacier, which is not bound to real series."
+    )
+
+
+class _Candidate(NamedTuple):
+    """A set of pieces, with its robustness and the logarithm of its cost."""
+
+    pieces: Records
+    robustness: float
+    log_cost: float
+
+
+class _Search:
+    """One local search among the pieces that some donors offer.
+
+    With `offsets`, a total is kept by moving its whole channel, and not only the pieces.
+
+    Attributes
+    ----------
+    required : float
+        The robustness sought. It is lowered if that of the query proves out of reach.
+    best : _Candidate
+        The cheapest candidate that is robust enough, or else the most robust.
+    series : ndarray of shape (C, T)
+        The series that `best` makes.
+    present : _Candidate
+        The candidate from which moves are made. It may fall a little short of `required`.
+    """
+
+    def __init__(
+        self,
+        query: Query,
+        start: Floats,
+        donors: Donors,
+        offsets: bool = False,
+        is_tapered: bool = True,
+    ) -> None:
+        self.query, self.start, self.donors, self.fit = query, start, donors, Fit()
+        self.totals = query.constraints.find(KeepTotal) if offsets else None
+        self.material, self.is_tapered = gather(query, start, donors), is_tapered
+        self.material.tapers[...] *= 1.0 if is_tapered else np.inf
+        self.required = max(query.required, BARELY)
+        self.best, self.series = _Candidate(np.zeros(0, PIECE), -np.inf, np.inf), start
+        self.wholes, nearest = whole_donors(self.material, 2), donors.on_steps[0]
+        first = self._score(self.wholes, self.wholes["donor"] == [[0], [-1]])[0]
+        self.at_start = first[1] if len(first) > 1 else -1.0
+        self.present = _Candidate(self.wholes[:0], self.at_start, np.inf)
+        self.aim = self._next_aim()
+        exact = query.gradient((start + nearest) / 2) if self.affordable else None
+        if exact is None:
+            self.term, promise = STUMPS, self.material.stumps.max(axis=2).clip(0)
+        else:
+            self.material.points["slope"] = exact[1]
+            self.term, promise = LINEAR, np.abs(exact[1] * (nearest - start))
+        self.proposer = Proposer(query, self.material, promise)
+
+    @property
+    def affordable(self) -> int:
+        """How many more series can be scored. The first one always can."""
+        rows = self.query.budget.affordable // self.query.measure_rows
+        return max(rows, int(self.best.robustness == -np.inf))
+
+    @property
+    def is_valid(self) -> bool:
+        """Whether the best answer meets the target at all."""
+        return self.best.robustness > 0
+
+    @property
+    def is_robust(self) -> bool:
+        """Whether the best answer has the robustness that is sought."""
+        return self.best.robustness >= self.required
+
+    def run(self) -> "_Search":
+        """Search for as long as it pays and the budget allows."""
+        if self.at_start >= self.required:
+            return self
+        rounds_left, stalls = N_ROUNDS, 0
+        self._begin()
+        for _ in range(MAX_ROUNDS):
+            before, was_robust = self.best, self.is_robust
+            if not rounds_left or not self._round(rounds_left):
+                break
+            if was_robust:
+                rounds_left -= bool(before.log_cost - self.best.log_cost < BIG_STEP)
+                continue
+            gain = self.best.robustness - before.robustness
+            stalls = 0 if gain > STALL * (self.aim - before.robustness) else stalls + 1
+            if stalls == N_STALLS:
+                if not self.is_valid:
+                    break
+                self.required, self.present = self.best.robustness, self.best
+                rounds_left = 2  # The most robust answer has little to spare.
+        if self.is_valid:
+            self.required = min(self.required, self.best.robustness)
+            self._scale_weights(CUTS)
+            self._scale_weights(CUTS[:6] / 10)
+            self._prune()
+        return self
+
+    def without_spare_runs(self) -> Floats:
+        """Return the best series, less the needless runs of pieces that a constraint broke up."""
+        query, series, is_split = self.query, self.series, False
+        while True:
+            moved = (series != self.start) & query.constraints.editable
+            runs = number_stretches(moved | query.gaps)
+            numbers = np.unique(runs[moved])
+            is_split = is_split or len(numbers) > len(self.best.pieces)
+            if not (is_split and 1 < len(numbers) <= min(self.affordable, MAX_RUNS)):
+                return series
+            trials = np.where(runs == numbers[:, None, None], self.start, series)
+            trials = query.constraints.project(trials)
+            robustness = query.measure(trials)
+            is_smaller = (trials != self.start).sum(axis=(1, 2)) < (series != self.start).sum()
+            robustness[~is_smaller] = -np.inf
+            if robustness.max() < self.required:
+                return series
+            series = trials[robustness.argmax()]
+
+    def report(self, series: Floats, factor: float) -> tuple[Piece, ...]:
+        """Return a piece for each channel that moved in `series`, cut down to where it did.
+
+        The change in `series` is `factor` times that of the best candidate.
+        """
+        found, pieces, changed = [], self.best.pieces, series != self.start
+        weights = (factor * describe(pieces, self.material)[:, PEAK]).tolist()
+        for (leader, start, stop, donor, shift, _), weight in zip(pieces.tolist(), weights):
+            row = None if self.donors.rows[donor] == ITSELF else int(self.donors.rows[donor])
+            for c in np.flatnonzero(self.material.channels["leader"] == leader).tolist():
+                if moved := (start + np.flatnonzero(changed[c, start:stop])).tolist():
+                    source = int(self.donors.sources[donor, moved[0] + shift])
+                    found.append(Piece(c, moved[0], moved[-1] + 1, row, source, weight))
+        return tuple(sorted(found))
+
+    def _begin(self) -> None:
+        """Begin from the best of whole donors, their likeliest channels, and single pieces."""
+        sums = describe(self.wholes, self.material)
+        pieces = self.wholes[np.argsort(-sums[:, self.term] / np.sqrt(sums[:, SQUARES] + 1e-300))]
+        own = pieces["donor"] == [[0], [1]]
+        counts = np.unique(np.ceil(own.sum(axis=1).max() / 4.0 ** np.arange(8)))[::-1]
+        sets = np.concatenate(own & (own.cumsum(axis=1) <= counts[:, None, None]))
+        scores = self._score(pieces, sets[: 1 + self.affordable // 12])
+        # Random pieces, each on its own, give the surrogate its first weights.
+        count = min(N_MOVES // 2, self.affordable // 10)
+        probes = self.proposer.propose(pieces[:0], 0.0, count, 0, PRICES, self.fit)[0]
+        gains = self._progress(self._score(probes, np.eye(count, dtype=bool))[0])
+        self.fit.add(describe(probes[: len(gains)], self.material)[:, TERMS], gains)
+        self._round(N_ROUNDS)
+        self._move(pieces, sets, *scores)
+        if not self.is_robust:  # Under limits, any other donor may be the one that fits.
+            numbers = np.arange(len(self.material.donors))[: self.affordable // 4]
+            pieces = whole_donors(self.material, len(numbers))
+            self._try(pieces, pieces["donor"] == numbers[2:, None])
+        if self.present.robustness <= self.at_start:
+            self.present = self.best
+
+    def _round(self, rounds_left: int) -> bool:
+        """Score moves and their combinations, and take the best. Tell if the budget allowed it."""
+        present, is_robust = self.present.pieces, self.is_robust
+        # A short budget is spread over a few rounds, and some of it is left for the last step.
+        spare = self.affordable - min(10, self.affordable // 3)
+        rows = spare // max(1, min(rounds_left, 5, spare // 6))
+        if rows < 2:
+            return False
+        n_combinations, n_drops = min(N_COMBINATIONS, 1 + rows // 3), min(N_DROPS, 1 + rows // 2)
+        self.aim = self._next_aim()
+        progress = float(self._progress(self.present.robustness))
+        prices = REACHING_PRICES if not is_robust else PRICES if len(present) else FIRST_PRICES
+        new, gone = self.proposer.propose(present, progress, N_MOVES, n_drops, prices, self.fit)
+        pieces = np.concatenate([present, new], dtype=new.dtype)
+        sums, is_piece = describe(pieces, self.material), new["start"] < new["stop"]
+        own = sums[: len(present)]
+        changes = sums[len(present) :] - gone @ own
+        alone = np.hstack([~gone, np.diag(is_piece)])
+        measured = self._progress(self._try(pieces, alone[: rows - n_combinations])) - progress
+        self.fit.add(changes[: len(measured), TERMS], measured)
+        trust = TRUST if is_robust and self.query.required else 0.0
+        gains = self.fit.estimate(changes[:, TERMS], measured, trust)
+        taken = combine(
+            np.append(own[:, SIZES].sum(axis=0), progress),
+            np.column_stack([changes[:, SIZES], gains]),
+            overlap(new[:, None], new) | (gone @ gone.T) | np.eye(len(new), dtype=bool),
+            n_combinations,
+            prices[0] if is_robust else prices[1],
+            self.proposer.most,
+        )
+        self._try(pieces, np.hstack([~(taken @ gone), taken & is_piece]))
+        return True
+
+    def _scale_weights(self, cuts: Floats) -> None:
+        """Try the best pieces with each of these shares taken off all their weights."""
+        pieces = self.best.pieces
+        factors = 1 - cuts[: max(self.affordable - len(pieces) - 2, 3)]
+        scaled: Records = np.tile(pieces, len(factors))
+        scaled["weight"] *= factors.repeat(len(pieces))
+        self._score(scaled, np.eye(len(factors), dtype=bool).repeat(len(pieces), axis=1))
+
+    def _prune(self) -> None:
+        """Take out pieces until each one that is left is needed."""
+        while len(pieces := self.best.pieces) > 1:
+            without = ~np.eye(len(pieces), dtype=bool)
+            robustness = self._score(pieces, without)[0]
+            spare = np.argsort(-robustness)[: (robustness >= self.required).sum()]
+            self._score(pieces, np.logical_and.accumulate(without[spare])[1:])
+            if self.best.pieces is pieces:
+                break
+
+    def _try(self, pieces: Records, sets: Bools) -> Floats:
+        """Score some sets of pieces, go on from the best, and return the robustness of each."""
+        robustness, costs = self._score(pieces, sets)
+        self._move(pieces, sets, robustness, costs)
+        return robustness
+
+    def _move(self, pieces: Records, sets: Bools, robustness: Floats, costs: Floats) -> None:
+        """Make the best of some scored sets the present one, unless that is better still."""
+        offered = np.append(robustness, self.present.robustness)
+        shortfall = -SHORTFALL * np.log(np.clip(self._progress(offered), 1e-9, 1))
+        merits = np.append(costs, self.present.log_cost) + shortfall
+        row = int(merits.argmin() if self.is_robust else np.lexsort((merits, -offered))[0])
+        if row < len(robustness):
+            self.present = _Candidate(pieces[sets[row]], robustness[row], costs[row])
+
+    def _score(self, pieces: Records, sets: Bools) -> tuple[Floats, Floats]:
+        """Return the robustness and the log cost of the sets of pieces that the rows mark.
+
+        The model sees the allowed series nearest to each blend, for as many of the first sets as
+        the budget allows. This keeps `best` and `series` up to date.
+        """
+        found, costs, limits = np.zeros(0), np.zeros(0), self.query.constraints
+        for rows in chunks(len(sets), self.start.size):
+            part = sets[rows][: self.affordable]
+            if not len(part):
+                break
+            blended, sums = blend(pieces, part, self.material)
+            batch = blended if limits.is_box else limits.project(self._offset(blended))
+            squares, points, count = (part @ sums[:, SIZES]).T
+            robustness, cost = self.query.measure(batch), log_cost(squares, points, count)
+            if self.is_tapered and limits.max_points:
+                # Projecting onto max_points cuts the tapers off, so such a series does not count.
+                points = np.maximum(points, (blended != self.query.x).sum(axis=(1, 2)))
+                robustness[points > limits.max_points] = -1e3
+            i = np.lexsort((cost, -np.minimum(robustness, self.required)))[0]
+            if self._rank(robustness[i], cost[i]) < self._rank(*self.best[1:]):
+                self.best = _Candidate(pieces[part[i]], robustness[i], cost[i])
+                self.series = batch[i].copy()
+            found, costs = np.append(found, robustness), np.append(costs, cost)
+            if len(part) < len(sets[rows]):
+                break
+        return found, costs
+
+    def _offset(self, batch: Floats) -> Floats:
+        """Let each whole channel make up for what the pieces add to its total, if that is asked."""
+        if self.totals is None:
+            return batch
+        editable = self.query.constraints.editable
+        shares = editable / np.maximum(editable.sum(axis=1), 1)[:, None]
+        excess = (batch - self.start).sum(axis=2, keepdims=True)
+        return batch - excess * shares * self.totals.channels[:, None]
+
+    def _rank(self, robustness: float, cost: float) -> tuple[float, float]:
+        return -min(robustness, self.required), cost
+
+    def _progress(self, robustness: Floats | float) -> Floats:
+        return np.maximum(1 + (robustness - self.aim) / max(self.aim - self.at_start, 0.02), -1.0)
+
+    def _next_aim(self) -> float:
+        return min(self.required, max(self.best.robustness, 0.0) + STRIDE)
