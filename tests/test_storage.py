@@ -261,7 +261,7 @@ def test_what_results_have_in_common_is_written_once(path):
 
 def test_a_file_of_format_1_opens():
     """Never write that file anew: it stands for those that users have kept."""
-    pump, forecast, failed, holder = tscf.load(Path(__file__).with_name("format_1.json"))
+    pump, forecast, failed, holder = tscf.load(Path(__file__).parent / "format_1/first.json")
     assert (pump.name, pump.id_name, pump.label, pump.method) == (100, "pump", "worn", "Splice")
     assert pump.axes.times[1] == pd.Timestamp("2024-03-01 01:00", tz="Europe/Rome")
     np.testing.assert_allclose(pump.original, TABLE.loc[100], rtol=1e-12)

@@ -12,11 +12,16 @@ from typing import Any
 
 import numpy as np
 
-from tscf.storage.tags import BUILDERS, OPTIONAL, SHARED, take_apart
+from tscf.storage.tags import BUILDERS, SHARED, take_apart
 
 ITSELF = frozenset({type(None), bool, int, str})
 # A tuple of up to this many items is cheaper to repeat than to share.
 MAX_UNSHARED = 8
+# A file may stand for this many bytes, and this many more for each of its own. Shared values and
+# ranges let a damaged file of a few lines declare more than any memory holds.
+MAX_BYTES, MAX_GROWTH = 2**28, 200
+# These only hold their parts, so a long range costs nothing in them.
+HOLDERS = frozenset({"tuple", "dict"})
 
 
 class Encoder:
@@ -79,36 +84,61 @@ class Encoder:
 
 
 class Decoder:
-    """Undoes `Encoder`, given its shared values."""
+    """Undoes `Encoder`, for one file.
 
-    def __init__(self, shared: list[Any]) -> None:
-        self._nodes = shared
-        self._built: dict[int, Any] = {}
+    Parameters
+    ----------
+    shared : list
+        The file's shared values.
+    size : int
+        The file's length in bytes, which limits how much it may declare.
+    builders : dict, optional
+        The builders of further tags.
+    """
 
-    def __call__(self, node: Any) -> Any:
-        """Return the value that a node stands for."""
+    def __init__(self, shared: list[Any], size: int, builders: Any = None) -> None:
+        self._nodes, self._builders = shared, BUILDERS | (builders or {})
+        self._built: dict[int, tuple[Any, int]] = {}
+        self._room = MAX_BYTES + MAX_GROWTH * size
+
+    def __call__(self, node: Any, is_part: bool = False) -> Any:
+        """Return the value that a node stands for; `is_part` if another value is made from it."""
         if type(node) is list:
-            return [self(item) for item in node]
+            return [self(item, is_part) for item in node]
         if type(node) is not dict:
             return node
         ((tag, parts),) = node.items()
         if tag == "shared":
-            if (value := self._built.get(parts)) is None:
-                value = self._built[parts] = self(self._nodes[parts])
-            # Results that hold equal arrays must not write into each other's.
-            return value.copy() if type(value) is np.ndarray else value
+            return self._shared(parts)
         if tag == "float":
             return float(parts)
         if tag == "array":
-            return _array(*parts)
+            dtype, shape, text = parts
+            self._take(np.dtype(dtype).itemsize * math.prod(max(size, 1) for size in shape))
+            return _array(dtype, shape, text)
         if tag == "objects":
-            return np.fromiter(self(parts[1]), object).reshape(parts[0])
-        try:
-            return BUILDERS[tag](*[self(part) for part in parts])
-        except ImportError:
-            if tag not in OPTIONAL:
-                raise
-            return None
+            self._take(8 * math.prod(max(size, 1) for size in parts[0]))
+            return np.fromiter(self(parts[1], True), object).reshape(parts[0])
+        is_part = is_part or tag not in HOLDERS | {"range"}
+        value = self._builders[tag](*[self(part, is_part) for part in parts])
+        self._take(8 * len(value if is_part and tag in ("range", "range_index") else parts))
+        return value
+
+    def _shared(self, number: int) -> Any:
+        if (known := self._built.get(number)) is None:
+            room = self._room
+            value = self(self._nodes[number], True)
+            self._built[number] = value, room - self._room
+        else:
+            value = known[0]
+            self._take(known[1])
+        # Results that hold equal arrays must not write into each other's.
+        return value.copy() if type(value) is np.ndarray else value
+
+    def _take(self, n_bytes: int) -> None:
+        self._room -= n_bytes
+        if self._room < 0:
+            raise ValueError("it declares far more data than it holds")
 
 
 def _array(dtype: str, shape: list[int], text: str) -> np.ndarray:

@@ -10,9 +10,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from tscf.contract.result import Deferred, Result, as_results
-from tscf.explanation import Explanation
+from tscf.contract.result import Result, as_results
 from tscf.reporting.plain import FORMAT_VERSION
+from tscf.storage import format_1
 from tscf.storage.encoding import Decoder, Encoder
 from tscf.utils.writing import FilePath, write_whole
 
@@ -91,10 +91,11 @@ def load(path: FilePath) -> Any:
             _dumps(file["content"]).encode()
         ):
             raise ValueError("its content does not match its checksum")
-        records, decode = file["content"]["results"], Decoder(file["content"]["shared"])
+        records = file["content"]["results"]
+        decode = Decoder(file["content"]["shared"], len(data), format_1.BUILDERS)
         if isinstance(records, dict):
-            return _result(records, decode)
-        return [_result(record, decode) for record in records]
+            return format_1.read(records, decode)
+        return [format_1.read(record, decode) for record in records]
     except (
         ValueError,
         TypeError,
@@ -104,11 +105,6 @@ def load(path: FilePath) -> Any:
         RecursionError,
     ) as error:
         raise ValueError(f"{name} is damaged: {error}.") from error
-
-
-def _result(record: dict[str, Any], decode: Decoder) -> Explanation:
-    fields = {name: decode(record[name]) for name in FIELDS if name in record}
-    return Explanation(**fields, noise_survival=Deferred(decode(record["noise_survival"])))
 
 
 def _dumps(value: Any) -> str:

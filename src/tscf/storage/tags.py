@@ -8,6 +8,7 @@ import contextlib
 import datetime as dt
 import decimal
 import pathlib
+import re
 import uuid
 import zoneinfo
 from collections.abc import Callable, Mapping
@@ -24,8 +25,6 @@ from tscf.data.series import SeriesReader
 
 # Values that many results may have in common, and that nothing writes into.
 SHARED = frozenset({"axes", "donor", "form", "source", "index", "range_index", "zone"})
-# Containers of libraries that the reader of a file may lack. Without one, it loads as None.
-OPTIONAL = frozenset({"table", "tensor", "data_array", "dataset"})
 # The libraries whose tables are rebuilt through narwhals, and the column types that are kept.
 BACKENDS = {"polars": "polars", "pyarrow": "pyarrow"}
 NUMBERS = ("Float32", "Float64", *(f"{u}Int{bits}" for u in ("", "U") for bits in (8, 16, 32, 64)))
@@ -176,39 +175,35 @@ def _datetime(text: str, zone: Any) -> dt.datetime:
     return value.astimezone(zone) if isinstance(zone, dt.tzinfo) else value
 
 
-def _table(backend: str, names: tuple[str, ...], columns: list[tuple[Any, str]]) -> Any:
-    import narwhals as nw
-
-    library: Any = BACKENDS[backend]
-    kinds = {name: getattr(nw, name)() for name in NUMBERS}
-    schema = {name: kinds.get(dtype) for name, (_, dtype) in zip(names, columns)}
-    cells = {name: values for name, (values, _) in zip(names, columns)}
-    return nw.from_dict(cells, schema, backend=library).to_native()
+def _number(dtype: str, value: Any) -> Any:
+    if np.dtype(dtype).kind not in "biuf":
+        raise ValueError(f"{dtype!r} is no type of number")
+    return np.dtype(dtype).type(value)
 
 
-def _tensor(values: np.ndarray, dtype: str) -> Any:
-    import torch
+def _extension(values: Any, dtype: str) -> Any:
+    """Build a pandas array. The names of some types are more than pandas itself can read back."""
+    try:
+        return pd.array(values, dtype)
+    except ImportError:
+        return pd.array(values, object)
+    except (TypeError, NotImplementedError):
+        if sparse := re.fullmatch(r"Sparse\[(\w+), (.+)\]", dtype):
+            filled = np.array(sparse[2] == "True" if sparse[1] == "bool" else sparse[2], sparse[1])
+            return pd.arrays.SparseArray(np.array(values, sparse[1]), fill_value=filled.item())
+        if not dtype.endswith("[pyarrow]"):
+            return pd.array(values, object)
+    import pyarrow as pa
 
-    kinds = {name: kind for name, kind in vars(torch).items() if isinstance(kind, torch.dtype)}
-    return torch.as_tensor(values).to(kinds[dtype])
-
-
-def _data_array(values: Any, coords: Any, dims: Any, name: Any, attrs: Any) -> Any:
-    import xarray
-
-    return xarray.DataArray(values, coords, dims, name, attrs)
-
-
-def _dataset(variables: Any, coords: Any, attrs: Any) -> Any:
-    import xarray
-
-    return xarray.Dataset(variables, coords, attrs)
-
-
-def _source(template: Any, *rest: Any) -> Source | None:
-    """Return the record of a container, unless that was saved as text or its library is missing."""
-    is_lost = template is None or isinstance(template, str)
-    return None if is_lost else Source(template, *rest)
+    cells = pa.array(values.tolist())
+    if found := re.match(r"(decimal\d+)\((\d+), (-?\d+)\)", dtype):
+        cells = cells.cast(getattr(pa, found[1])(int(found[2]), int(found[3])))
+    elif found := re.match(r"dictionary<values=.+, indices=(\w+), ordered=(\d)>", dtype):
+        kind = pa.dictionary(pa.type_for_alias(found[1]), cells.type, found[2] == "1")
+        cells = cells.dictionary_encode().cast(kind)
+    elif found := re.match(r"fixed_size_binary\[(\d+)\]", dtype):
+        cells = cells.cast(pa.binary(int(found[1])))
+    return pd.arrays.ArrowExtensionArray(cells)
 
 
 def _fields(record: Any) -> list[Any]:
@@ -225,7 +220,7 @@ RECORDS: dict[type, tuple[str, Callable[[Any], Any], Callable[..., Any]]] = {
     SeriesReader: ("reader", _fields, SeriesReader),
     Donor: ("donor", tuple, Donor),
     Piece: ("piece", tuple, Piece),
-    Source: ("source", tuple, _source),
+    Source: ("source", tuple, Source),
     DataForm: ("form", tuple, DataForm),
     tuple: ("tuple", tuple, lambda *items: items),
     dict: (
@@ -259,7 +254,7 @@ RECORDS: dict[type, tuple[str, Callable[[Any], Any], Callable[..., Any]]] = {
 BUILDERS: dict[str, Callable[..., Any]] = {tag: build for tag, _, build in RECORDS.values()} | {
     "text": str,
     "path": pathlib.Path,
-    "number": lambda dtype, value: np.dtype(dtype).type(value),
+    "number": _number,
     "scalar": lambda array: array[()],
     "masked": lambda values, mask: np.ma.array(values, mask=mask),
     "zone": zoneinfo.ZoneInfo,
@@ -270,12 +265,8 @@ BUILDERS: dict[str, Callable[..., Any]] = {tag: build for tag, _, build in RECOR
     "categorical": pd.Categorical.from_codes,
     "zoned": _zoned,
     "periods": lambda ordinals, freq: pd.PeriodIndex.from_ordinals(ordinals, freq=freq).array,
-    "extension": lambda values, dtype: pd.array(values, dtype),
+    "extension": _extension,
     "series": lambda values, index, name: pd.Series(values, index, values.dtype, name),
     "frame": lambda values, index, names: pd.DataFrame(values, index, names, values.dtype),
     "columns": _columns,
-    "table": _table,
-    "tensor": _tensor,
-    "data_array": _data_array,
-    "dataset": _dataset,
 }
