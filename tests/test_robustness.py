@@ -10,6 +10,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 
 from tscf import Constraints, Glacier, Splice
+from tscf.models.noisy import unless_refused
 from tscf.utils.deadline import Allowance, Budget
 
 pytestmark = pytest.mark.filterwarnings("ignore::tscf.NoCounterfactualWarning")
@@ -79,6 +80,41 @@ def test_a_model_that_refuses_noise_still_gets_its_answer(Explainer, method):
 
 
 @both
+@pytest.mark.parametrize("method", ["predict", "predict_proba"])
+@pytest.mark.parametrize("error", [MemoryError, ConnectionError])
+def test_a_failure_on_noisy_copies_is_no_refusal(Explainer, method, error):
+    data = smooth_bumps() + np.linspace(0, 1, 60)
+    model = forest(data, np.arange(30) >= 15)
+
+    def failing(batch):
+        if (np.abs(batch[:, 0] - data[0, 0]) > 1e-6).any():
+            raise error
+        return getattr(model, method)(batch)
+
+    explainer = Explainer(failing, data, constraints=Constraints(window=(5, 60)))
+    with pytest.raises(error):
+        explainer.explain(data[3])
+
+
+def test_an_error_that_a_clean_batch_gives_too_is_no_refusal():
+    def small_device(batch):
+        if len(batch) > 2:
+            raise RuntimeError("out of memory")
+
+    with pytest.raises(RuntimeError, match="out of memory"):
+        unless_refused(small_device, X[:3] + 0.01, X[:3])
+
+
+@both
+def test_from_labels_a_request_out_of_reach_gets_the_highest_level_that_holds(Explainer):
+    data = smooth_bumps()
+    explainer = Explainer(lambda batch: 1 * (batch[:, 30] > 0.9), data, robustness=3)
+    # From 0, a change of 1.6 still crosses 0.9 when divided by 1.5, but not when halved.
+    result = explainer.explain(data[0], constraints=Constraints(max_change=1.6))
+    assert result.valid and result.robustness == 0.5
+
+
+@both
 @pytest.mark.parametrize("is_function", [False, True])
 def test_a_model_of_categories_never_sees_a_fraction(Explainer, is_function):
     data = np.round(2 * X).clip(-3, 5)
@@ -134,6 +170,6 @@ def test_noise_gives_a_model_no_value_of_a_kind_that_the_data_lacks(Explainer, i
     explainer = Explainer(shares, data)
     seen.clear()
     assert explainer.explain(data[3]).valid
-    noisy = [batch for batch in seen if (batch[:, 0] != data[3, 0]).any() or len(batch) == 16]
+    noisy = [batch for batch in seen if (batch[:, 0] != data[3, 0]).any() or len(batch) == 17]
     assert noisy and np.concatenate(seen).min() >= 0
     assert not is_whole or (noisy[-1] % 1 == 0).all()

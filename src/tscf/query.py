@@ -12,6 +12,7 @@ from tscf.contract.constraint_set import Limits
 from tscf.contract.result import Piece, Status
 from tscf.data.arrays import Bools, Floats, Ints, read_only
 from tscf.data.axes import Axes, Series
+from tscf.models.noisy import unless_refused
 from tscf.models.targets import BARELY, Target
 from tscf.utils.deadline import Budget
 from tscf.utils.options import check_choice
@@ -171,10 +172,8 @@ class Query:
             return np.zeros(0, dtype=bool)
         scaled = self.x + (series - self.x) / (1 + level)
         noisy = self.as_readings((scaled[:, None] + self._jitters).reshape(-1, *self.x.shape))
-        try:
-            met = part.is_met(noisy)
-        except Exception:  # It may refuse noise. Any other cause is raised again here.
-            met = part.is_met(self.constraints.project(scaled))
+        clean = self.constraints.project(scaled).repeat(len(self._jitters), axis=0)
+        met = unless_refused(part.is_met, noisy, clean)
         return np.asarray(met.reshape(len(series), -1).all(axis=1))
 
     def _as_batch(self, batch: ArrayLike) -> Floats:

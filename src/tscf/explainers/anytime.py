@@ -9,8 +9,7 @@ import numpy as np
 from tscf.base import CommonOptions, Counterfactual
 from tscf.contract.verification import closing_rows
 from tscf.data.arrays import Floats, as_float32
-from tscf.explainers.noise import MIN_ROWS, Search, outlast_noise
-from tscf.models.targets import BARELY, ROUNDING
+from tscf.explainers.noise import MIN_TRIALS, Search, outlast_noise
 from tscf.query import Query, SearchResult
 from tscf.utils.deadline import Allowance
 from tscf.utils.options import check_count, check_number
@@ -57,32 +56,35 @@ class AnytimeExplainer(Counterfactual):
             )
 
     def _search(self, query: Query) -> SearchResult:
-        search = super()._search
-        if not query.required:
-            found = search(query)
-        else:
-            found, reached = _measured(search, query)
-            # Labels do not show how near a miss came, so lower levels are tried in turn.
-            for level in () if query.output_target.is_graded else LABEL_LEVELS:
-                if reached < level < query.required and query.budget.affordable >= MIN_ROWS:
-                    lower = _measured(search, replace(query, required=level))
-                    found, reached = max((found, reached), lower, key=lambda pair: pair[1])
-            # The median prototype is at exactly 1, which a batch of another size may round down.
-            is_robust = reached >= query.required * (1 - ROUNDING)
-            found = replace(found, robustness=reached if reached > BARELY else None)
-            if is_robust:
-                found = outlast_noise(search, query, found)
+        # From labels alone, robustness has noise in it already.
+        strategy = outlast_noise if query.output_target.is_graded else _settle_for_less
+        found = strategy(super()._search, query)
         if query.budget.remaining <= query.budget.pace and not query.whole:
             found = replace(found, notes=(*found.notes, "The search stopped at its time_limit."))
         return found
 
 
-def _measured(search: Search, query: Query) -> tuple[SearchResult, float]:
-    """Return a search's answer, and the robustness that it reached."""
-    with query.budget.keeping_back(query.measure_rows):
-        found = search(query)
-    series = found.counterfactual
-    return found, -np.inf if series is None else float(query.measure(series)[0])
+def _settle_for_less(search: Search, query: Query) -> SearchResult:
+    """Return an answer from labels alone, at the highest level of robustness that is in reach.
+
+    Labels do not show how near a miss came, so each lower level takes a search of its own.
+    """
+    if not query.required:
+        return search(query)
+    for level in (query.required, *(level for level in LABEL_LEVELS if level < query.required)):
+        lower = replace(query, required=level)
+        with query.budget.keeping_back(query.measure_rows):
+            found = search(lower)
+        robustness = (
+            -1.0 if found.counterfactual is None else lower.measure(found.counterfactual)[0]
+        )
+        if robustness >= level:
+            return replace(found, robustness=level)
+        if level == query.required:
+            first = found
+        if robustness <= 0 or query.budget.affordable < MIN_TRIALS:
+            break
+    return first
 
 
 def stretch_for_float32(query: Query, series: Floats) -> tuple[Floats, float]:
@@ -95,8 +97,8 @@ def stretch_for_float32(query: Query, series: Floats) -> tuple[Floats, float]:
     factors = STRETCHES[: query.budget.affordable // 3]
     trials = query.constraints.project(query.x + factors[:, None, None] * (series - query.x))
     floor = min(query.required, query.measure(series)[0]) if query.output_target.is_graded else 0.0
-    reached = query.output_target.robustness(trials) if len(trials) else np.zeros(0)
-    rows = np.flatnonzero((reached > 0) & (reached >= floor))
+    robustness = query.output_target.robustness(trials) if len(trials) else np.zeros(0)
+    rows = np.flatnonzero((robustness > 0) & (robustness >= floor))
     rows = rows[_holds_in_float32(query, trials[rows])] if len(rows) else rows
     return (trials[rows[0]], float(factors[rows[0]])) if len(rows) else (series, 1.0)
 
