@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from sklearn.ensemble import RandomForestClassifier
 
-from tscf import Constraints, Counterfactual, Glacier, PrototypeMIQP, Splice
+from tscf import Constraints, Counterfactual, Explanation, Glacier, PrototypeMIQP, Splice
 
 UNBOUNDED = Constraints(lower=-np.inf, upper=np.inf)
 
@@ -42,6 +42,13 @@ def pumps(X):
     hours = [pd.date_range(day, periods=X.shape[2], freq="h", name="time") for day in days]
     frames = [pd.DataFrame(x.T, times, ["flow", "heat"]) for x, times in zip(X, hours)]
     return pd.concat(frames, keys=range(100, 100 + len(X)), names=["pump"])
+
+
+def altered(result, **changes):
+    """Return a result with some fields changed, those of its question and findings included."""
+    fields = vars(result) | result.question._asdict() | result.findings._asdict() | changes
+    del fields["question"], fields["findings"]
+    return Explanation.from_flat(**fields)
 
 
 def flat(X):

@@ -152,7 +152,7 @@ def test_the_multiprocessing_backend_works_and_carries_lambdas():
         results = explainer.explain_batch(X[:4], n_jobs=2)
     for x, result in zip(X, results):
         assert_same(result, explainer.explain(x))
-    assert results[0].noise_survival.get() > 0
+    assert results[0].noise_survival > 0
 
 
 def test_one_long_call_shows_progress_too(monkeypatch):

@@ -1,20 +1,19 @@
 """Words, tables and pictures of one result."""
 
 import re
-from dataclasses import replace
 
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
-from made_up import UNBOUNDED, Blend, bumps, every_explainer, flat, forest, pumps
+from made_up import UNBOUNDED, Blend, altered, bumps, every_explainer, flat, forest, pumps
 from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.linear_model import LinearRegression
 from sklearn.neighbors import KNeighborsClassifier
 
 from tscf import Constraints, Glacier, NoCounterfactualWarning, PrototypeMIQP, SearchResult, Splice
-from tscf.contract.result import Piece
 from tscf.plotting import plot_change_map
+from tscf.result import Piece
 
 X, y = bumps(channels=8, length=20)
 MODEL = forest(X, y)
@@ -68,7 +67,8 @@ def test_the_picture_shows_changed_channels_prototypes_and_frozen_stretches():
     panels = np.ravel(result.plot())
     assert len(panels) == len(result.meta["changed_channels"])
     channel = ((result.change / X.std(axis=(0, 2))[:, None]) ** 2).sum(axis=1).argmax()
-    expected = X[result.meta["prototypes"][0]], result.counterfactual, X[0]
+    followed = np.where(result.change != 0, X[result.meta["prototypes"][0]], np.nan)
+    expected = followed, result.counterfactual, X[0]
     for line, series in zip(panels[0].lines, expected, strict=True):
         np.testing.assert_array_equal(line.get_ydata(), series[channel])
     spans = {c.get_label(): c.get_paths()[0].vertices[:, 0] for c in panels[0].collections}
@@ -174,7 +174,7 @@ def test_words_say_how_firm_an_answer_is_and_for_how_many_models():
     result = Splice(MODEL, X, also_valid_for=[forest(X, y, seed=1)]).explain(X[0])
     assert f"robustness is {result.robustness:.2f}" in str(result) and "short" not in str(result)
     assert "all 2 models" in str(result)
-    short = replace(result, robustness=0.25, required_robustness=0.6, n_models=1, notes=("Odd.",))
+    short = altered(result, robustness=0.25, required_robustness=0.6, n_models=1, notes=("Odd.",))
     assert "0.35 short of the 0.6 asked" in str(short) and "models" not in str(short)
     assert str(short).endswith("\nOdd.")
 

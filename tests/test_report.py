@@ -3,21 +3,20 @@
 import base64
 import os
 import re
-from dataclasses import replace
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
 import numpy as np
 import pandas as pd
 import pytest
-from made_up import Blend, bumps, forest
+from made_up import Blend, altered, bumps, forest
 from sklearn.linear_model import LinearRegression
 
 import tscf
 
 X, y = bumps(channels=2)
 RESULTS = tscf.Splice(forest(X, y), X).explain_batch(X[:6])
-FAILED = replace(RESULTS[0], valid=False, status="not_found", reason="It is too far.")
+FAILED = altered(RESULTS[0], status="not_found", reason="It is too far.")
 
 
 class Page(HTMLParser):
@@ -65,7 +64,7 @@ def test_users_text_stays_text(tmp_path):
     }
     table, labels = pd.concat(frames, names=[odd, odd + "t"]), np.array([odd, odd + "!"])[y]
     results = tscf.Splice(forest(X, labels), table).explain_batch(table[:24])
-    results.append(replace(results[0], valid=False, reason=odd, method=odd, notes=(odd,)))
+    results.append(altered(results[0], status="not_found", reason=odd, method=odd, notes=(odd,)))
     page = Page(results, tmp_path, title=odd)
     assert "u" not in dict(page.tags) and page.text.count(odd) > 10
     picture = ElementTree.fromstring(base64.b64decode(page.values("src")[0].split(",")[1]))

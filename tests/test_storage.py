@@ -20,11 +20,10 @@ import polars as pl
 import pyarrow as pa
 import pytest
 import xarray as xr
-from made_up import Blend, bumps, every_explainer, flat, forest, pumps
+from made_up import Blend, bumps, every_explainer, forest, pumps
 from sklearn.linear_model import LinearRegression
 
 import tscf
-from tscf.contract.result import Deferred
 from tscf.metrics import evaluate
 
 X, y = bumps(channels=2)
@@ -67,8 +66,6 @@ def assert_identical(one, other):
     elif dataclasses.is_dataclass(one):
         for field in dataclasses.fields(one):
             assert_identical(getattr(one, field.name), getattr(other, field.name))
-    elif isinstance(one, Deferred):
-        assert_identical(one.get(), other.get())
     else:
         assert repr(one) == repr(other)
 
@@ -173,19 +170,6 @@ def test_without_the_containers_library_the_answer_is_an_array(path, monkeypatch
     assert_identical(tscf.load(path).to_input(), result.counterfactual)
 
 
-def test_a_model_that_refuses_noise_costs_only_that_figure(path):
-    def model(batch):
-        if (batch != batch.round(1)).any() and is_strict:
-            raise ValueError("Tenths only.")
-        return MODEL.predict(flat(batch))
-
-    is_strict = False
-    result = Blend(model, X.round(1)).explain(X[0].round(1))
-    is_strict = True
-    with pytest.warns(UserWarning, match="noise_survival is left missing.*Tenths"):
-        assert np.isnan(again(result, path).noise_survival.get())
-
-
 def test_to_dict_is_plain():
     rows = X[:, 0]
     x = pd.Series(rows[0], FRAME.index, name="a")
@@ -224,7 +208,7 @@ def test_damaged_newer_and_foreign_files_say_so(path):
             path.write_bytes(data)
             with pytest.raises(ValueError, match="damaged"):
                 tscf.load(path)
-    for change, said in (({"format_version": 2}, "newer"), ({"format": 0}, "not written by")):
+    for change, said in (({"format_version": 3}, "newer"), ({"format": 0}, "not written by")):
         path.write_text(json.dumps(json.loads(good) | change))
         with pytest.raises(ValueError, match=said):
             tscf.load(path)

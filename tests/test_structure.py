@@ -14,8 +14,11 @@ LAYERS = [
     ["utils"],
     ["data"],
     ["models"],
-    ["base", "query", "explanation", "constraints", "contract"],
-    ["dtw", "reporting", "storage", "plotting"],
+    ["result"],
+    ["reporting", "plotting"],
+    ["explanation"],
+    ["base", "query", "constraints", "contract"],
+    ["dtw", "storage"],
     ["explainers", "metrics", "testing"],
 ]
 EXPLAINERS = [f"tscf.explainers.{p.parent.name}" for p in SOURCE.glob("explainers/*/explainer.py")]
@@ -40,7 +43,7 @@ def imports_by_module():
 
 def test_imports_have_no_circle_and_follow_the_layers():
     graph = imports_by_module()
-    assert "tscf.plotting" in graph["tscf.reporting.views"]  # That import is local.
+    assert "tscf.plotting" in graph["tscf.explanation"]  # That import is local.
     assert list(graphlib.TopologicalSorter(graph).static_order())
     layer = {name: number for number, names in enumerate(LAYERS) for name in names}
     for module, imported in graph.items():

@@ -190,8 +190,8 @@ def test_noise_survival_tells_the_edge_from_a_firm_answer():
     edge = (
         X[0] - 1.0001 * LINEAR.decision_function(X[:1]) * LINEAR.coef_[0] / (LINEAR.coef_**2).sum()
     )
-    assert 0.2 < explainer.check(X[0], edge).noise_survival.get() < 0.8
-    assert explainer.check(X[0], X[1]).noise_survival.get() == 1
+    assert 0.2 < explainer.check(X[0], edge).noise_survival < 0.8
+    assert explainer.check(X[0], X[1]).noise_survival == 1
 
 
 def test_a_proof_whose_bound_is_too_low_is_not_reported():

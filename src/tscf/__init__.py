@@ -8,7 +8,6 @@ from tscf.constraints import Constraints
 from tscf.explanation import Explanation, NoCounterfactualWarning
 from tscf.models.compiled.readers.parsed import UnsupportedModelError
 from tscf.query import Query, SearchResult
-from tscf.reporting import views as _views
 
 if TYPE_CHECKING:
     from tscf.explainers.glacier.explainer import Glacier
@@ -33,8 +32,6 @@ __all__ = [
     "save",
 ]
 __version__ = "0.2.0"
-
-Explanation._views = _views
 
 _LAZY = {
     "Glacier": "tscf.explainers.glacier.explainer",

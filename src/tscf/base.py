@@ -14,7 +14,6 @@ from tscf.contract import verification
 from tscf.contract.context import ExplainerContext, Request
 from tscf.contract.failures import warn_if_failed, warn_of_failures
 from tscf.contract.options import FixedOptions
-from tscf.contract.result import DataForm
 from tscf.contract.runner import Runner, checked_search
 from tscf.data.axes import Series
 from tscf.data.reference import read_reference
@@ -25,6 +24,7 @@ from tscf.models.model import Model
 from tscf.models.networks import reduce_torchscript
 from tscf.models.outputs import OUTPUTS
 from tscf.query import Query, SearchResult
+from tscf.result import DataForm
 from tscf.utils.deadline import Allowance
 from tscf.utils.options import check_choice, check_count, check_limit, check_number
 from tscf.utils.parallel import map_chunks

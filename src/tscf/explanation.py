@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tscf.contract.result import Result
+from tscf.reporting import plain, words
+from tscf.result import Result
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -14,22 +15,6 @@ if TYPE_CHECKING:
 
 class NoCounterfactualWarning(UserWarning):
     """A search ended without a valid counterfactual."""
-
-
-class Views(Protocol):
-    """The ways to show a result. They lie above the contract, so the package supplies them."""
-
-    def describe(self, result: Result) -> str:
-        """Return it in words."""
-
-    def to_dict(self, result: Result) -> dict[str, Any]:
-        """Return it in JSON's types."""
-
-    def to_html(self, result: Result) -> str:
-        """Return it for a notebook."""
-
-    def plot(self, result: Result, ax: Any, max_channels: int) -> Any:
-        """Draw it."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -52,18 +37,21 @@ class Explanation(Result):
         "optimal" and "infeasible" are proved.
     robustness : float
         How far past the boundary it lies: 0 is on it, and 1 is the median reference series.
+    noise_survival : float
+        The share of noisy copies of it that are still valid. It is NaN if that is not known.
+    method, reason : str
+        The explainer's name and, if the result is not valid, why it is not.
     meta : dict
         "method" and the method's own keys. A failure adds "reason".
     original_confidence, confidence : float
-        The target's probability before and after; a softmax for a model that has only scores.
-        NaN for a range, or from labels alone.
+        The model's own probability of the target, before and after. They are NaN if it gives none.
+    scores : (float, float) or None
+        The target's raw score before and after, where the model gives no probability.
     seconds : float
         The time taken, with an equal share of the model calls made for a whole batch.
     model_rows : int
         How many series were scored for it.
     """
-
-    _views: ClassVar[Views]
 
     def to_input(self) -> Any:
         """Return the counterfactual in the container that x came in, ready for the model."""
@@ -76,7 +64,7 @@ class Explanation(Result):
 
         Arrays become lists, NaN None, infinities "Infinity" or "-Infinity", and times ISO text.
         """
-        return self._views.to_dict(self)
+        return plain.to_dict(self)
 
     def to_frame(self) -> "pd.DataFrame":
         """Return a table of channel, time, original, counterfactual and change, a row a point."""
@@ -97,13 +85,15 @@ class Explanation(Result):
 
     def plot(self, ax: Any = None, *, max_channels: int = 6) -> Any:
         """Draw the series and the counterfactual; see `tscf.plotting.plot_explanation`."""
-        return self._views.plot(self, ax, max_channels)
+        from tscf.plotting import plot_explanation  # matplotlib takes a second to import.
+
+        return plot_explanation(self, ax, max_channels=max_channels)
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.counterfactual, self.label, self.meta))
 
     def __str__(self) -> str:
-        return self._views.describe(self)
+        return words.describe(self)
 
     def __repr__(self) -> str:
         return (
@@ -112,4 +102,6 @@ class Explanation(Result):
         )
 
     def _repr_html_(self) -> str:
-        return self._views.to_html(self)
+        from tscf.reporting.page import notebook_view
+
+        return notebook_view(self)

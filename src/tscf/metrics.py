@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 from sklearn.neighbors import LocalOutlierFactor
 
-from tscf.contract.result import Result, as_results
 from tscf.data.arrays import Floats
 from tscf.data.changes import stretches
 from tscf.data.gaps import fill_gaps, to_length
@@ -15,9 +14,10 @@ from tscf.data.labels import matching_labels
 from tscf.data.names import is_default
 from tscf.data.reference import Reference, read_reference
 from tscf.dtw import dtw_distance
-from tscf.reporting import change_summary, names
+from tscf.reporting import change_summary, phrases
 from tscf.reporting.agreement import agreement
 from tscf.reporting.shapes import shape_scores
+from tscf.result import Result, as_results
 
 __all__ = ["evaluate", "rank_changes"]
 
@@ -98,7 +98,7 @@ def evaluate(
     reference = _read(data, results) if data is not None and results else None
     add_measures(["target_distance", "outlier_score"], reference and _nearness(valid, reference))
     add_fields("confidence", "seconds", "name", "method", "model_rows", "robustness")
-    add_measures(["noise_survival"], [result.noise_survival.get() for result in valid])
+    add_measures(["noise_survival"], [result.noise_survival for result in valid])
     add_measures(["other_models"], agreement(valid, models) if models else None)
     add_measures(["shape_score"], reference and shape_scores(valid, reference.observed))
     return table
@@ -222,4 +222,4 @@ def _meets_target(y: Any, result: Result) -> Any:
             f"For a range, y must hold the {np.size(result.label)} true value(s) of each series. "
             "Give those, or data without y."
         )
-    return names.is_inside(result, y.reshape(len(y), -1)).all(axis=1)
+    return phrases.is_inside(result, y.reshape(len(y), -1)).all(axis=1)

@@ -10,10 +10,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from tscf.contract.result import Result, as_results
 from tscf.data.changes import stretches
 from tscf.data.names import is_default
-from tscf.reporting import change_summary, names, scene, words
+from tscf.reporting import change_summary, phrases, scene, words
+from tscf.result import Result, as_results
 from tscf.utils.options import check_count
 
 __all__ = ["plot_change_map", "plot_explanation"]
@@ -70,7 +70,7 @@ def plot_explanation(result: Result, ax: Any = None, *, max_channels: int = 6) -
         times.label(place, place is used[-1], ~result.missing.all(axis=0))
     if outputs is not None and len(places) > len(panels):
         _draw_outputs(places[len(panels)], result, outputs)
-    title = [names.shortened(words.headline(result), 110), scene.caption(result, len(panels))]
+    title = [phrases.shortened(words.headline(result), 110), scene.caption(result, len(panels))]
     places[0].set_title("\n".join(filter(None, title)), loc="left", fontsize="medium", **PLAIN)
     _add_legends(places[: len(panels) + (outputs is not None)])
     return ax
@@ -93,13 +93,13 @@ def plot_change_map(explanations: Iterable[Result], ax: Axes | Figure | None = N
     for direction in shown:
         mean, top = direction.mean_change(), sum(map(len, blocks))
         rows = np.argsort(-np.nansum(mean**2, axis=1), kind="stable")[: MAX_MAP_ROWS // len(shown)]
-        headings[top] = f"{names.shortened(direction.name, 70)}: {len(direction.results)} series"
+        headings[top] = f"{phrases.shortened(direction.name, 70)}: {len(direction.results)} series"
         most = np.nanmax(np.abs(mean))
         headings[top] += f", up to {most:.2g} spreads"
         headings[top] += f"; top {len(rows)} of {len(mean)} channels" * (len(rows) < len(mean))
         for place, row in enumerate(np.sort(rows), top + 1):
             name = direction.channels[row]
-            labels[place] = "" if len(mean) == 1 and name == 0 else names.channel_name(name)
+            labels[place] = "" if len(mean) == 1 and name == 0 else phrases.channel_name(name)
         blocks += [np.full((1, mean.shape[1]), np.nan), mean[np.sort(rows)] / (most or 1.0)]
     grid = np.concatenate(blocks)
     if not isinstance(ax, Axes):
@@ -109,7 +109,9 @@ def plot_change_map(explanations: Iterable[Result], ax: Axes | Figure | None = N
     for place, heading in headings.items():
         look: Any = PLAIN | {"va": "bottom", "fontsize": "small", "weight": "bold"}
         ax.text(0, place + 0.4, heading, transform=ax.get_yaxis_transform(), **look)
-    ax.set_yticks(list(labels), list(map(names.shortened, labels.values())), size="small", **PLAIN)
+    ax.set_yticks(
+        list(labels), list(map(phrases.shortened, labels.values())), size="small", **PLAIN
+    )
     ax.set_ylim(edges[-1], edges[0])
     ax.tick_params(left=False)
     ax.spines[["top", "left", "right"]].set_visible(False)
@@ -155,7 +157,9 @@ class _TimeAxis:
             ax.xaxis.set_major_formatter(matplotlib.dates.ConciseDateFormatter(locator, self._zone))
         elif self._kind == "O":
             shown = range(0, len(self._index), -(-len(self._index) // MAX_TIME_LABELS))
-            labels = [names.shortened(name, 12) for name in names.time_labels(self._index, shown)]
+            labels = [
+                phrases.shortened(name, 12) for name in phrases.time_labels(self._index, shown)
+            ]
             ax.set_xticks(self.centres[shown], labels, size="small", **PLAIN)
         elif self._kind != "f":
             ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
@@ -163,7 +167,7 @@ class _TimeAxis:
         ax.set_xlim(self.edges[runs[0, 0]], self.edges[runs[-1, 1]])
         if show_name:
             ax.set_xlabel(
-                names.shortened(
+                phrases.shortened(
                     self._index.name or ("step" if is_default(self._index) else "time")
                 ),
                 **PLAIN,

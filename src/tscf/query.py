@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tscf.contract.constraint_set import Limits
-from tscf.contract.result import Piece, Status
 from tscf.data.arrays import Bools, Floats, Ints, read_only
 from tscf.data.axes import Axes, Series
 from tscf.models.noisy import unless_refused
 from tscf.models.targets import BARELY, Target
+from tscf.result import Piece, Status
 from tscf.utils.deadline import Budget
 from tscf.utils.options import check_choice
 

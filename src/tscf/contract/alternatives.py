@@ -35,7 +35,7 @@ def find_alternatives(
         return first, []
 
     def is_good(result: Explanation) -> bool:
-        return result.valid and (result.is_firm or not first.is_firm)
+        return result.valid and (result.is_robust or not first.is_robust)
 
     # The first search may have had to compile, which is not held against the others.
     found, weaker, deadline = [first], [], Deadline(seconds - min(first.seconds, 0.75 * seconds))
@@ -92,7 +92,8 @@ def _ranked(found: list[Explanation]) -> list[Explanation]:
         is_proved = result is first and place == 0 and bound == first.lower_bound
         shown = {"lower_bound": bound} if "lower_bound" in result.meta else {}
         status = result.status if is_proved else "found"
-        ranked[place] = replace(result, status=status, lower_bound=bound, meta=result.meta | shown)
+        findings = result.findings._replace(lower_bound=bound)
+        ranked[place] = replace(result, status=status, findings=findings, meta=result.meta | shown)
     return ranked
 
 
@@ -126,4 +127,4 @@ def _differ(one: Explanation, other: Explanation, scale: Floats) -> bool:
 def _cost(result: Explanation) -> tuple[float, float]:
     """Rank by cost. Answers that are less firm than was asked come last, the firmest first."""
     cost = np.linalg.norm(result.change) if result.objective is None else result.objective
-    return 0.0 if result.is_firm else result.required_robustness - result.robustness, float(cost)
+    return 0.0 if result.is_robust else result.required_robustness - result.robustness, float(cost)

@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tscf.constraints import Constraints
-from tscf.contract.result import DataForm
 from tscf.data.arrays import Bools, Floats, not_finite, read_only
 from tscf.data.axes import Series
 from tscf.data.containers import as_pandas
@@ -23,6 +22,7 @@ from tscf.models.model import Model
 from tscf.models.predictor import only_one_class
 from tscf.models.targets import ClassTarget, RangeTarget, all_of
 from tscf.query import Query
+from tscf.result import DataForm
 from tscf.utils.deadline import Budget
 
 # A channel that mostly lies this many spreads outside the data's range is in other units.

@@ -1,21 +1,20 @@
 """Turn what a search returned into an `Explanation`, going by the models' own word alone."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tscf.contract.context import ExplainerContext, Request
-from tscf.contract.result import Deferred, Donor, Status, reaches
-from tscf.data.arrays import Floats, as_float32
+from tscf.data.arrays import Bools, Floats, as_float32
 from tscf.data.axes import Series
 from tscf.data.containers import id_name, is_long
 from tscf.explanation import Explanation
 from tscf.models.model import Model
 from tscf.models.targets import ClassTarget
 from tscf.query import Query, SearchResult
+from tscf.result import Donor, Findings, Question, Status, excerpts_of, reaches
 from tscf.utils.records import amended
 
 # From labels alone, the robustness reached is the highest of these, or the one required, to hold.
@@ -136,36 +135,36 @@ def failed(
         original=series.axes.from_grid(series.values),
         original_label=None,
         target=request.output_range if is_range else request.label,
-        valid=False,
         status="not_found",
-        meta={"method": method, "error": happened, "reason": happened},
-        original_confidence=np.nan,
-        confidence=np.nan,
-        seconds=np.nan,
-        axes=series.axes,
-        editable=np.ones(series.values.shape, dtype=bool),
-        missing=context.missing(series),
-        scale=context.reference.scale,
         method=method,
+        meta={"method": method, "error": happened, "reason": happened},
+        axes=series.axes,
+        question=Question(
+            editable=np.ones(series.values.shape, dtype=bool),
+            missing=context.missing(series),
+            scale=context.reference.scale,
+            classes=() if is_range else tuple(context.model.classes),
+            **_names(context, series),
+        ),
         name=series.name,
-        classes=() if is_range else tuple(context.model.classes),
         reason=happened,
-        error=happened,
         source=series.source,
-        **_names(context, series),
+        form=context.form,
     )
 
 
 def with_noise_survival(
     context: ExplainerContext, request: Request, result: Explanation
 ) -> Explanation:
-    """Return a result that can work out, if asked, the share of its noisy copies that are valid."""
+    """Return a result with the share of its noisy copies that are valid."""
     if not result.valid:
         return result
     answer = result.axes.to_grid(result.counterfactual).copy()
     asked = request._replace(label=None if result.is_range else result.target, y_pred=None)
-    work = partial(_noise_survival, context, asked, answer)
-    return amended(result, noise_survival=Deferred(work=work))
+    try:
+        return amended(result, noise_survival=_noise_survival(context, asked, answer))
+    except ValueError:  # A model may refuse noisy values, which must not cost the answer.
+        return result
 
 
 def _noise_survival(context: ExplainerContext, request: Request, answer: Floats) -> float:
@@ -206,11 +205,6 @@ def _result(
         if (pad := context.reference.pad_value) is not None:
             reason += f" Steps of {pad:g} are padding; pass pad_value=None if they are readings."
         meta["reason"] = reason
-    rows = (
-        found.prototypes
-        if found.prototypes is not None
-        else [p.row for p in found.pieces if p.row is not None]
-    )
     source = series.source
     if source is not None and met.shape[1] > 1:
         source = source._replace(keeps_float32=bool(met[:, 1].all()) or not valid)
@@ -220,47 +214,37 @@ def _result(
         original=series.axes.from_grid(series.values),
         original_label=labels[0],
         target=query.target,
-        valid=valid,
         status=status,
+        method=method,
         meta=meta,
+        axes=series.axes,
+        question=Question(
+            editable=query.constraints.editable | (attempt != query.x),
+            missing=query.missing,
+            scale=query.scale,
+            classes=tuple(part.model.classes) if isinstance(part, ClassTarget) else (),
+            required_robustness=query.required,
+            n_models=len(met),
+            is_graded=query.output_target.is_graded,
+            **_names(context, series),
+        ),
+        findings=_findings(context, found, attempt != query.x),
+        name=series.name,
+        reason=reason,
+        robustness=robustness,
         original_confidence=float(confidence[0]),
         confidence=float(confidence[1]),
         seconds=0.0,
-        axes=series.axes,
-        editable=query.constraints.editable | (attempt != query.x),
-        missing=query.missing,
-        scale=query.scale,
-        method=method,
-        name=series.name,
-        robustness=robustness,
-        required_robustness=query.required,
-        is_graded=query.output_target.is_graded,
-        classes=tuple(part.model.classes) if isinstance(part, ClassTarget) else (),
-        n_models=len(met),
         model_rows=query.budget.n_rows,
-        reason=reason,
-        objective=None if found.objective is None else float(found.objective),
-        lower_bound=None if found.lower_bound is None else float(found.lower_bound),
-        donors=tuple(_donor(context, int(row)) for row in dict.fromkeys(np.ravel(rows).tolist())),
-        weights=found.weights,
-        pieces=tuple(found.pieces),
-        step_weights=found.step_weights,
-        notes=tuple(found.notes),
-        edits=tuple(found.edits),
-        sampling_rate=found.sampling_rate,
         source=source,
-        **_names(context, series),
+        form=context.form,
     )
 
 
 def _names(context: ExplainerContext, series: Series) -> dict[str, Any]:
     reference, template = context.reference, series.source and series.source.template
     own = id_name(template) if is_long(template) else ""
-    return {
-        "form": context.form,
-        "id_name": reference.id_name or own,
-        "output_names": reference.output_names,
-    }
+    return {"id_name": reference.id_name or own, "output_names": reference.output_names}
 
 
 def _bound_holds(found: SearchResult) -> bool:
@@ -269,11 +253,30 @@ def _bound_holds(found: SearchResult) -> bool:
     return bool(0 <= found.objective - found.lower_bound <= found.gap * abs(found.objective))
 
 
-def _donor(context: ExplainerContext, row: int) -> Donor:
-    reference = context.reference
-    times = reference.axes.times if reference.times is None else reference.times[row]
-    name = None if reference.names is None else reference.names[row]
-    return Donor(row, name, reference.observed[row, :, : len(times)].copy(), times)
+def _findings(context: ExplainerContext, found: SearchResult, changed: Bools) -> Findings:
+    reference, donors = context.reference, []
+    rows = found.prototypes
+    if rows is None:
+        rows = [piece.row for piece in found.pieces if piece.row is not None]
+    for rank, row in enumerate(dict.fromkeys(map(int, np.ravel(rows)))):
+        times = reference.axes.times if reference.times is None else reference.times[row]
+        values = reference.observed[row, :, : len(times)]
+        followed = (
+            changed if found.weights is None else changed & (found.weights[rank, :, None] != 0)
+        )
+        name = None if reference.names is None else reference.names[row]
+        donors.append(Donor(row, name, excerpts_of(row, values, times, found.pieces, followed)))
+    return Findings(
+        objective=None if found.objective is None else float(found.objective),
+        lower_bound=None if found.lower_bound is None else float(found.lower_bound),
+        edits=tuple(found.edits),
+        pieces=tuple(found.pieces),
+        donors=tuple(donors),
+        weights=found.weights,
+        step_weights=found.step_weights,
+        sampling_rate=found.sampling_rate,
+        notes=tuple(found.notes),
+    )
 
 
 def _reason(found: SearchResult, broken: list[str], met: NDArray[np.bool_]) -> str:

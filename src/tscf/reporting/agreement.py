@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from tscf.contract.result import DataForm, Result
 from tscf.data.arrays import Floats
 from tscf.data.axes import Series
 from tscf.data.gaps import stack_padded
@@ -14,7 +13,8 @@ from tscf.data.labels import matching_labels
 from tscf.data.reference import Reference
 from tscf.data.series import SeriesReader
 from tscf.models.predictor import Predictor
-from tscf.reporting.names import is_inside
+from tscf.reporting.phrases import is_inside
+from tscf.result import DataForm, Result
 
 # How many results show a model's layout and the meaning of its output.
 N_SAMPLES = 16

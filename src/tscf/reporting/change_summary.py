@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tscf.contract.result import Result
 from tscf.data.arrays import Bools, Floats
 from tscf.data.changes import stretches
-from tscf.reporting import names
+from tscf.reporting import phrases
+from tscf.result import Result
 
 # A point counts as changed from this share of its answer's largest change, both in spreads. Less
 # would count every point of an answer that moves the whole series; more would drop second pieces.
@@ -71,7 +71,7 @@ def directions(results: Sequence[Result]) -> list[Direction]:
 
 def direction_name(result: Result) -> str:
     """Return "from 'a' to 'b'" or, for a range, such words as "up to at least 90"."""
-    target = names.target_text(result)
+    target = phrases.target_text(result)
     if not result.is_range:
         return f"from {result.original_label!r} to {target}"
     low, high = result.range_ends

@@ -11,8 +11,8 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from tscf import plotting
-from tscf.contract.result import Result, as_results
-from tscf.reporting import change_summary, names, svg, words
+from tscf.reporting import change_summary, phrases, svg, words
+from tscf.result import Result, as_results
 from tscf.utils.options import check_count
 from tscf.utils.writing import FilePath, write_whole
 
@@ -114,7 +114,7 @@ def _overview(batch: list[Result]) -> str:
     if moved:
         share = np.median([np.count_nonzero(r.change) / (~r.missing).sum() for r in moved])
         text += f" The median answer changes {float(f'{100 * share:.2g}'):g}% of the points."
-    if n_short := sum(not result.is_firm for result in moved):
+    if n_short := sum(not result.is_robust for result in moved):
         text += f" The robustness asked for was out of reach in {n_short:,}."
     return f"<p>{text}</p>"
 
@@ -148,11 +148,11 @@ def _needs(direction: change_summary.Direction) -> str:
     for need in change_summary.needs(direction)[:MAX_NEEDS]:
         rows.append(
             (
-                names.channel_name(direction.channels[need.channel]),
-                names.span_name(direction.times, need.start, need.stop),
+                phrases.channel_name(direction.channels[need.channel]),
+                phrases.span_name(direction.times, need.start, need.stop),
                 f"{need.share:.0%} of the answers",
                 "up" if need.up > 0.75 else "down" if need.up < 0.25 else "both ways",
-                names.size_text(need.mean_change),
+                phrases.size_text(need.mean_change),
             )
         )
     cells = [
@@ -181,7 +181,7 @@ def _failures(batch: list[Result], failed: list[int], shown: set[int]) -> list[s
 
 
 def _called(row: int, result: Result) -> str:
-    return f"row {row}" if result.name is None else names.series_name(result, result.name)
+    return f"row {row}" if result.name is None else phrases.series_name(result, result.name)
 
 
 def _article(row: int, result: Result) -> str:

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from tscf.contract.result import Result
 from tscf.reporting import words
+from tscf.result import Result
 
-# The version of these keys, and of saved files. It rises when an older reader would go wrong.
+# The version of these keys. It rises when a program that reads the older ones would go wrong.
 FORMAT_VERSION = 1
 
 FIELDS = (
@@ -18,6 +18,7 @@ FIELDS = (
     *("original_label", "target", "label", "original_confidence", "confidence"),
     *("robustness", "required_robustness", "n_models", "objective", "lower_bound"),
     *("seconds", "model_rows", "original", "counterfactual", "change", "pieces", "weights", "meta"),
+    *("scores", "edits", "sampling_rate"),
 )
 
 

@@ -4,11 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tscf.contract.result import Result
 from tscf.data.arrays import Bools, Floats
 from tscf.data.changes import channels_by_change
-from tscf.data.gaps import to_length
-from tscf.reporting import names, words
+from tscf.reporting import phrases, words
+from tscf.result import Result
 
 # Okabe and Ito's colours, which readers with colour blindness can tell apart.
 ORIGINAL, COUNTERFACTUAL, GREY, ALLOWED = "#222222", "#D55E00", "#8A8A8A", "#009E73"
@@ -55,7 +54,7 @@ def panels(result: Result, most: int) -> list[Panel]:
         for label, values in _donors(result, channel):
             colour = followed.setdefault(label, (*DONORS, GREY)[min(len(followed), len(DONORS))])
             label = "other real series" if colour == GREY else label
-            curves.append(Curve(values, names.shortened(label, MAX_LABEL_LENGTH), colour, 0.65))
+            curves.append(Curve(values, phrases.shortened(label, MAX_LABEL_LENGTH), colour, 0.65))
         curves += _pair(result, answer[channel], original[channel])
         shades = [
             Shade(changed, "changed", COUNTERFACTUAL, 0.08),
@@ -109,8 +108,8 @@ def lone_points(values: Floats) -> Bools:
 
 def _pair(result: Result, after: Floats, before: Floats) -> list[Curve]:
     def named(role: str, label: object) -> str:
-        text = names.label_text(result, label) if result.is_range else label
-        return role if label is None else f"{role} ({names.shortened(text)})"
+        text = phrases.label_text(result, label) if result.is_range else label
+        return role if label is None else f"{role} ({phrases.shortened(text)})"
 
     attempt = "counterfactual" if result.valid else "best attempt"
     return [
@@ -121,31 +120,35 @@ def _pair(result: Result, after: Floats, before: Floats) -> list[Curve]:
 
 def _donors(result: Result, channel: int) -> list[tuple[str, Floats]]:
     """Return the real series that a channel follows, moved to the steps at which it does so."""
-    length, found = result.missing.shape[1], []
-    by_row = {donor.row: donor for donor in result.donors}
-    for piece in result.pieces:
-        if piece.channel == channel and piece.row in by_row:
-            taken = by_row[piece.row].values[channel, piece.source_start :][
-                : piece.stop - piece.start
-            ]
-            values = np.full(length, np.nan)
-            values[piece.start : piece.start + len(taken)] = taken
-            found.append((f"follows {words.source_of_piece(result, piece)}", values))
+    original, found = result.curves[0, channel], []
+
+    def placed(start: int, values: Floats) -> Floats:
+        line = np.full(len(original), np.nan)
+        line[start : start + len(values)] = values
+        return line
+
+    for piece in (piece for piece in result.pieces if piece.channel == channel):
+        label = f"follows {words.source_of_piece(result, piece)}"
+        if piece.row is None:
+            own = original[piece.source_start :][: piece.stop - piece.start]
+            found.append((label, placed(piece.start, own)))
+        elif (excerpt := result.excerpt_of(piece)[1]) is not None:
+            found.append((label, placed(excerpt.start, excerpt.values)))
     for rank, donor in enumerate(() if result.pieces else result.donors):
-        name, weight = names.donor_name(result, donor), None
-        if result.weights is not None:
-            weight = result.weights[rank, channel]
-            name += f", weight {weight:.2g}" * (len(result.missing) == 1)
-        if weight != 0:
-            found.append((f"toward {name}", to_length(donor.values[None, [channel]], length)[0, 0]))
+        label = f"toward {phrases.donor_name(result, donor)}"
+        if result.weights is not None and len(result.missing) == 1:
+            label += f", weight {result.weights[rank, channel]:.2g}"
+        found += [
+            (label, placed(e.start, e.values)) for e in donor.excerpts if e.channel == channel
+        ]
     return found
 
 
 def _name(result: Result, channel: int) -> str:
     name = result.axes.channels[channel]
     if len(result.missing) == 1:
-        return "value" if name == 0 else names.shortened(name)
-    label = names.shortened(names.channel_name(name), 20)
+        return "value" if name == 0 else phrases.shortened(name)
+    label = phrases.shortened(phrases.channel_name(name), 20)
     if result.weights is not None and len(result.weights):
         weights = ", ".join(f"{weight:.2g}" for weight in result.weights[:2, channel])
         label += f"\nweight {weights}{', …' * (len(result.weights) > 2)}"

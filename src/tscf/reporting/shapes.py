@@ -12,8 +12,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from sklearn.neighbors import LocalOutlierFactor
 
-from tscf.contract.result import Result
 from tscf.data.arrays import Floats
+from tscf.result import Result
 
 # Longer shapes see slower faults, but have fewer real neighbours, so that spikes stand out less.
 SHAPE_STEPS = 3

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from tscf.contract.result import Result
 from tscf.data.arrays import Floats
 from tscf.data.changes import stretches
-from tscf.reporting import names, scene
+from tscf.reporting import phrases, scene
+from tscf.result import Result
 
 MAX_PANELS = 3
 # In the SVG's own units, which are about a pixel: the area of the curves and the room around it.
@@ -90,12 +90,12 @@ def _panel(
     steps = np.unique(
         np.linspace(0, length - 1, length if length <= 8 else N_TICKS).round().astype(int)
     ).tolist()
-    for step, label in zip(steps, names.time_labels(times, steps) if has_ticks else ()):
+    for step, label in zip(steps, phrases.time_labels(times, steps) if has_ticks else ()):
         x, anchor = (step + 0.5) * width, "middle"
         anchor = "end" if x > 0.97 * WIDTH else anchor
         parts.append(
             f'<path d="M{x:.0f} {HEIGHT}v4" stroke="#999"/><text x="{x:.0f}" y="{HEIGHT + 15}" '
-            f'text-anchor="{anchor}">{escape(names.shortened(label, 26))}</text>'
+            f'text-anchor="{anchor}">{escape(phrases.shortened(label, 26))}</text>'
         )
     frame = f"{-LEFT} {-TOP} {LEFT + WIDTH + RIGHT} {TOP + HEIGHT + (BOTTOM if has_ticks else 2)}"
     return f'<svg viewBox="{frame}" role="img" aria-label="Before and after">{"".join(parts)}</svg>'

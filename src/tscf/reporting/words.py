@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from tscf.contract.result import Piece, Result
 from tscf.data.arrays import Floats
 from tscf.data.changes import channels_by_change, stretches
-from tscf.reporting import names
+from tscf.reporting import phrases
+from tscf.result import Piece, Result
 
 MAX_CHANNELS = 6
 MAX_STRETCHES = 4
@@ -27,8 +27,8 @@ def describe(result: Result) -> str:
 
 def headline(result: Result) -> str:
     """Return the outcome in one line."""
-    name = None if result.name is None else names.series_name(result, result.name)
-    before, target = names.label_text(result, result.original_label), names.target_text(result)
+    name = None if result.name is None else phrases.series_name(result, result.name)
+    before, target = phrases.label_text(result, result.original_label), phrases.target_text(result)
     if result.error:
         return (
             f"This series{f', {name},' if name else ''} could not be explained ({result.method})."
@@ -52,14 +52,18 @@ def headline(result: Result) -> str:
 
 
 def source_of_piece(result: Result, piece: Piece) -> str:
-    """Return the real series that a piece follows and, if that is another time, when."""
-    donor = next((donor for donor in result.donors if donor.row == piece.row), None)
-    if donor is None:
-        return f"reference series {piece.row}"
-    stop = min(piece.source_start + piece.stop - piece.start, len(donor.times))
-    there = names.span_name(donor.times, min(piece.source_start, stop - 1), stop)
-    is_same = there == names.span_name(result.axes.times, piece.start, piece.stop)
-    return names.donor_name(result, donor) + ("" if is_same else f", taken from {there}")
+    """Return the real series that a piece follows and, if that is at another time, when."""
+    times, length = result.axes.times, piece.stop - piece.start
+    if piece.row is None:
+        stop = min(piece.source_start + length, len(times))
+        there = phrases.span_name(times, min(piece.source_start, stop - 1), stop)
+        return f"its own values, taken from {there}"
+    donor, excerpt = result.excerpt_of(piece)
+    if excerpt is None or not len(excerpt.times):
+        return phrases.donor_name(result, donor)
+    there = phrases.span_name(excerpt.times, 0, len(excerpt.times))
+    is_same = there == phrases.span_name(times[piece.start : piece.stop], 0, length)
+    return phrases.donor_name(result, donor) + ("" if is_same else f", taken from {there}")
 
 
 def _changes(result: Result) -> list[str]:
@@ -69,12 +73,12 @@ def _changes(result: Result) -> list[str]:
     lines = [
         f"{'It' if result.valid else 'The best attempt'} changes {np.count_nonzero(change)} of "
         f"{np.count_nonzero(~result.missing)} points{channels}, by "
-        f"{names.size_text(np.sqrt((change**2).sum()))} in Euclidean distance:"
+        f"{phrases.size_text(np.sqrt((change**2).sum()))} in Euclidean distance:"
     ]
     for channel in moved[:MAX_CHANNELS]:
         name = result.axes.channels[channel]
         is_named = len(change) > 1 or isinstance(name, str)
-        lead = f"  {names.channel_name(name)}: " if is_named else "  "
+        lead = f"  {phrases.channel_name(name)}: " if is_named else "  "
         lines += [lead + line for line in _channel(result, channel, change[channel])]
     if len(moved) > MAX_CHANNELS:
         lines.append(f"  and {len(moved) - MAX_CHANNELS} more channel(s), by less")
@@ -110,19 +114,19 @@ def _stretches(change: Floats, times: Any) -> str:
 
 
 def _move(change: Floats, times: Any, start: int, stop: int) -> str:
-    span, peaks = names.span_name(times, start, stop), change[start:stop]
+    span, peaks = phrases.span_name(times, start, stop), change[start:stop]
     ways = sorted([(peaks.max(), "up"), (-peaks.min(), "down")], reverse=True)
     (size, way), (back, other) = ways
     if stop - start == 1:
-        return f"{way} {names.size_text(size)} at {span}"
-    against = f" and {other} {names.size_text(back)}" if back > 0.1 * size else ""
-    return f"{way} as much as {names.size_text(size)}{against} over {span}"
+        return f"{way} {phrases.size_text(size)} at {span}"
+    against = f" and {other} {phrases.size_text(back)}" if back > 0.1 * size else ""
+    return f"{way} as much as {phrases.size_text(size)}{against} over {span}"
 
 
 def _prototypes(result: Result) -> list[str]:
     if not result.donors or result.pieces:
         return []
-    parts = [names.donor_name(result, donor) for donor in result.donors[:MAX_PROTOTYPES]]
+    parts = [phrases.donor_name(result, donor) for donor in result.donors[:MAX_PROTOTYPES]]
     if result.weights is not None:
         most = "up to " if np.count_nonzero(result.weights.any(axis=0)) > 1 else ""
         parts = [f"{name} (weight {most}{w.max():.3g})" for name, w in zip(parts, result.weights)]
@@ -147,16 +151,16 @@ def _values(result: Result) -> list[str]:
     low, high = result.range_ends
 
     def goes(output: int) -> str:
-        first, last = (names.value_text(result, v[output], output) for v in (before, after))
-        return f"{names.output_name(result, output)} goes from {first} to {last}"
+        first, last = (phrases.value_text(result, v[output], output) for v in (before, after))
+        return f"{phrases.output_name(result, output)} goes from {first} to {last}"
 
     if len(before) == 1:
         return [f"With that change, {goes(0)}."]
     outside = np.maximum(low - before, before - high)
     worst = np.argsort(-outside, kind="stable")[: np.count_nonzero(outside > 0)]
-    lines = [f"With that change, the model has {names.label_text(result, after)}:"]
+    lines = [f"With that change, the model has {phrases.label_text(result, after)}:"]
     lines += [
-        f"  {goes(output)} (target: {names.range_text(low[output], high[output])})"
+        f"  {goes(output)} (target: {phrases.range_text(low[output], high[output])})"
         for output in sorted(worst[:MAX_OUTPUTS])
     ]
     n_more = len(worst) - MAX_OUTPUTS
@@ -176,7 +180,7 @@ def _firmness(result: Result) -> list[str]:
         )
     else:
         lines.append("From labels alone, it is not known to hold with a smaller change or noise.")
-    if not result.is_firm:
+    if not result.is_robust:
         short = result.required_robustness - reached
         lines.append(f"That is {short:.2g} short of the {result.required_robustness:g} asked for.")
     if result.n_models > 1:

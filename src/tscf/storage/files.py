@@ -1,23 +1,22 @@
 """Save results as strict JSON, and load them without their model."""
 
 import contextlib
-import dataclasses
 import gc
 import json
 import warnings
 import zlib
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tscf.contract.result import Result, as_results
-from tscf.reporting.plain import FORMAT_VERSION
-from tscf.storage import format_1
-from tscf.storage.encoding import Decoder, Encoder
+from tscf.result import Result, as_results
+from tscf.storage import format_1, format_2
+from tscf.storage.encoding import Decoder
 from tscf.utils.writing import FilePath, write_whole
 
 FORMAT = "tscf results"
-FIELDS = [field.name for field in dataclasses.fields(Result) if field.name != "noise_survival"]
+FORMAT_VERSION = 2
 
 
 @contextlib.contextmanager
@@ -38,22 +37,16 @@ def save(results: Result | Iterable[Result], path: FilePath) -> None:
     A value that is no plain data, such as an object in `meta`, is saved as text, with a warning.
     If the write fails, a file that is already there stays as it was.
     """
-    batch, encode = as_results(results, "results"), Encoder()
-    survivals = [result.noise_survival.get() for result in batch]
+    batch, write = as_results(results, "results"), format_2.Writer()
     with _without_collection():
-        records = [
-            {name: encode(getattr(result, name)) for name in FIELDS}
-            | {"noise_survival": encode(survival)}
-            for result, survival in zip(batch, survivals)
-        ]
-    if encode.lost:
-        kinds = ", ".join(sorted(encode.lost))
+        records = list(map(write, batch))
+    if write.encode.lost:
+        kinds = ", ".join(sorted(write.encode.lost))
         warnings.warn(
             f"Values of type {kinds} are no plain data, and are saved as text.", stacklevel=2
         )
-    body = _dumps(
-        {"results": records[0] if isinstance(results, Result) else records, "shared": encode.shared}
-    )
+    content = {"results": records[0] if isinstance(results, Result) else records}
+    body = _dumps(content | {"tables": write.tables, "shared": write.encode.shared})
     head = _dumps(
         {"format": FORMAT, "format_version": FORMAT_VERSION, "crc32": zlib.crc32(body.encode())}
     )
@@ -83,7 +76,7 @@ def load(path: FilePath) -> Any:
             "Upgrade tscf to read it."
         )
     try:
-        if version != FORMAT_VERSION:
+        if version not in (1, 2):
             raise ValueError(f"its format_version is {version!r}")
         # Text that was only laid out anew, as by a formatter, has the same sum once it is compact.
         written = data.rstrip().partition(b',"content":')[2][:-1]
@@ -91,11 +84,14 @@ def load(path: FilePath) -> Any:
             _dumps(file["content"]).encode()
         ):
             raise ValueError("its content does not match its checksum")
-        records = file["content"]["results"]
-        decode = Decoder(file["content"]["shared"], len(data), format_1.BUILDERS)
-        if isinstance(records, dict):
-            return format_1.read(records, decode)
-        return [format_1.read(record, decode) for record in records]
+        content = file["content"]
+        decode = Decoder(content["shared"], len(data), format_1.BUILDERS)
+        if version == 1:
+            read: Any = partial(format_1.read, decode=decode)
+        else:
+            read = format_2.Reader(content["tables"], decode)
+        records = content["results"]
+        return read(records) if isinstance(records, dict) else list(map(read, records))
     except (
         ValueError,
         TypeError,

@@ -10,20 +10,20 @@ from typing import Any
 
 import numpy as np
 
-from tscf.contract.result import DataForm, Deferred, Donor, Piece
 from tscf.data.axes import Axes
 from tscf.data.containers import Source
 from tscf.data.series import SeriesReader
 from tscf.explanation import Explanation
+from tscf.result import DataForm, Donor, Piece, excerpts_of
 from tscf.storage.encoding import Decoder
 
 # The fields that have the same name and meaning today.
 UNCHANGED = (
-    *("counterfactual", "label", "original", "original_label", "target", "valid", "status", "meta"),
+    *("counterfactual", "label", "original", "original_label", "target", "status", "method"),
     *("original_confidence", "confidence", "seconds", "axes", "editable", "missing", "scale"),
-    *("method", "name", "robustness", "required_robustness", "is_graded", "classes", "n_models"),
-    *("model_rows", "reason", "error", "objective", "lower_bound", "donors", "weights", "pieces"),
-    *("step_weights", "notes", "source", "form", "id_name", "output_names"),
+    *("robustness", "required_robustness", "is_graded", "classes", "n_models", "model_rows"),
+    *("reason", "objective", "lower_bound", "weights", "pieces", "step_weights", "notes"),
+    *("name", "source", "form", "id_name", "output_names", "noise_survival"),
 )
 # The column types of polars and Arrow that were kept. Any other is inferred from its values.
 NUMBERS = ("Float32", "Float64", *(f"{u}Int{bits}" for u in ("", "U") for bits in (8, 16, 32, 64)))
@@ -31,8 +31,20 @@ NUMBERS = ("Float32", "Float64", *(f"{u}Int{bits}" for u in ("", "U") for bits i
 
 def read(record: dict[str, Any], decode: Decoder) -> Explanation:
     """Return the explanation that one record stands for, given a decoder with `BUILDERS`."""
-    fields = {name: decode(record[name]) for name in UNCHANGED}
-    return Explanation(**fields, noise_survival=Deferred(decode(record["noise_survival"])))
+    fields = {name: decode(record[name], True) for name in UNCHANGED}
+    # That release may have made a probability up from raw scores, so it is said as a score.
+    scores = fields["original_confidence"], fields["confidence"]
+    changed = fields["axes"].to_grid(np.abs(fields["counterfactual"] - fields["original"]) > 0)
+    weights, donors = fields["weights"], []
+    for rank, (row, name, values, times) in enumerate(decode(record["donors"], True)):
+        followed = changed if weights is None else changed & (weights[rank, :, None] != 0)
+        donors.append(Donor(row, name, excerpts_of(row, values, times, fields["pieces"], followed)))
+    return Explanation.from_flat(
+        **fields,
+        meta=decode(record["meta"]),
+        donors=tuple(donors),
+        scores=None if np.isnan(scores).any() else scores,
+    )
 
 
 def _axes(shape: Any, channels_last: bool, channels: Any, times: Any, positions: Any) -> Axes:
@@ -49,8 +61,9 @@ def _piece(channel: int, start: int, stop: int, row: int, source_start: int, wei
     return Piece(channel, start, stop, row, source_start, weight)
 
 
-def _donor(row: int, name: Any, values: Any, times: Any) -> Donor:
-    return Donor(row, name, values, times)
+def _donor(row: int, name: Any, values: Any, times: Any) -> Any:
+    """Return a whole reference series, which `read` cuts down to what the answer follows."""
+    return row, name, values, times
 
 
 def _source(template: Any, cells: Any, keeps_float32: bool) -> Source | None:

@@ -18,13 +18,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tscf.contract.result import DataForm, Donor, Piece
-from tscf.data.axes import Axes
-from tscf.data.containers import Source, is_xarray, native_frame
-from tscf.data.series import SeriesReader
+from tscf.data.containers import is_xarray, native_frame
 
 # Values that many results may have in common, and that nothing writes into.
-SHARED = frozenset({"axes", "donor", "form", "source", "index", "range_index", "zone"})
+SHARED = frozenset({"index", "range_index", "zone"})
 # The libraries whose tables are rebuilt through narwhals, and the column types that are kept.
 BACKENDS = {"polars": "polars", "pyarrow": "pyarrow"}
 NUMBERS = ("Float32", "Float64", *(f"{u}Int{bits}" for u in ("", "U") for bits in (8, 16, 32, 64)))
@@ -206,22 +203,12 @@ def _extension(values: Any, dtype: str) -> Any:
     return pd.arrays.ArrowExtensionArray(cells)
 
 
-def _fields(record: Any) -> list[Any]:
-    return [getattr(record, name) for name in record.__dataclass_fields__]
-
-
 def _as_text(value: Any) -> tuple[str]:
     return (str(value),)
 
 
 # For each type: its tag, its parts, and its builder.
 RECORDS: dict[type, tuple[str, Callable[[Any], Any], Callable[..., Any]]] = {
-    Axes: ("axes", _fields, Axes),
-    SeriesReader: ("reader", _fields, SeriesReader),
-    Donor: ("donor", tuple, Donor),
-    Piece: ("piece", tuple, Piece),
-    Source: ("source", tuple, Source),
-    DataForm: ("form", tuple, DataForm),
     tuple: ("tuple", tuple, lambda *items: items),
     dict: (
         "dict",

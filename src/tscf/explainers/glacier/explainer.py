@@ -324,7 +324,9 @@ class Glacier(AnytimeExplainer):
         """Add the keys that rest on the model's own check of the answer."""
         if "step_weights" in result.meta:
             if self.tau is None:
-                shortfall = (result.required_robustness - result.robustness) * (not result.is_firm)
+                shortfall = (result.required_robustness - result.robustness) * (
+                    not result.is_robust
+                )
             else:  # Labels alone show only that the probability is past one half.
                 shortfall = self.tau - np.nan_to_num(result.confidence, nan=0.5 * result.valid)
             share, miss = self.pred_margin_weight, shortfall if self.tau else max(shortfall, 0.0)

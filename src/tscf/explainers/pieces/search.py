@@ -21,7 +21,6 @@ import numpy as np
 
 from tscf.contract.constraint_kinds import KeepTotal
 from tscf.contract.context import no_prototypes
-from tscf.contract.result import Piece
 from tscf.data.arrays import Bools, Floats
 from tscf.data.changes import number_stretches
 from tscf.explainers.anytime import stretch_for_float32
@@ -47,6 +46,7 @@ from tscf.explainers.pieces.surrogate import Fit
 from tscf.models.batching import chunks
 from tscf.models.targets import BARELY
 from tscf.query import Query, SearchResult
+from tscf.result import Piece
 
 # Twice the moves or rounds lower the cost by a tenth, and fit the answer closer to this one model.
 N_ROUNDS, N_MOVES, N_COMBINATIONS = 6, 48, 12

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tscf.contract.result import Donor, Result
 from tscf.data.arrays import Floats
+from tscf.result import Donor, Result
 
 
 def series_name(result: Result, name: Any) -> str:

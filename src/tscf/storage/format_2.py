@@ -1,0 +1,104 @@
+"""Write and read format 2, in which a result is a JSON object of named fields.
+
+The names below are the format. A reader passes over a field that it does not know, and takes the
+default for one that a file lacks, so a release may add fields but never changes their meaning.
+"""
+
+from typing import Any
+
+from tscf.data.axes import Axes
+from tscf.data.containers import Source
+from tscf.data.series import SeriesReader
+from tscf.explanation import Explanation
+from tscf.result import DataForm, Donor, Excerpt, Piece, Result
+from tscf.storage.encoding import Decoder, Encoder
+
+
+def _source(template: Any, **rest: Any) -> Source | None:
+    """Return the record of a container, unless that was saved as text or its library is missing."""
+    return None if template is None or isinstance(template, str) else Source(template, **rest)
+
+
+RESULT = (
+    *("name", "method", "status", "reason", "original_label", "target", "label"),
+    *("original", "counterfactual", "axes", "editable", "missing", "scale", "sampling_rate"),
+    *("robustness", "required_robustness", "noise_survival", "n_models", "is_graded"),
+    *("original_confidence", "confidence", "scores", "classes", "output_names", "id_name"),
+    *("objective", "lower_bound", "edits", "pieces", "donors", "weights", "step_weights", "notes"),
+    *("seconds", "model_rows", "meta", "source", "form"),
+)
+# The fields that hold a list of records: what builds one, and its own fields.
+LISTS: dict[str, tuple[Any, tuple[str, ...]]] = {
+    "pieces": (Piece, ("channel", "start", "stop", "row", "source_start", "weight")),
+    "donors": (Donor, ("row", "name", "excerpts")),
+    "excerpts": (Excerpt, ("channel", "start", "values", "times")),
+}
+# The fields that hold one record, which many results have in common. A file has each such record
+# once, in a table of the field's name, and the field gives its place there.
+TABLES: dict[str, tuple[Any, tuple[str, ...]]] = {
+    "axes": (Axes, ("shape", "channels_last", "channels", "times", "positions")),
+    "source": (_source, ("template", "cells", "keeps_float32")),
+    "form": (DataForm, ("reader", "container", "template", "output", "batch_size")),
+    "reader": (SeriesReader, ("axes", "columns", "any_length", "has_times")),
+}
+
+
+class Writer:
+    """Turns the results of one file into JSON's types.
+
+    Attributes
+    ----------
+    encode : Encoder
+        It holds the values that the records share.
+    tables : dict
+        The records that results have in common, by the field that refers to them.
+    """
+
+    def __init__(self) -> None:
+        self.encode = Encoder()
+        self.tables: dict[str, list[Any]] = {name: [] for name in TABLES}
+        self._by_content: dict[str, int] = {}
+        self._by_id: dict[int, int] = {}
+
+    def __call__(self, result: Result) -> dict[str, Any]:
+        """Return the record of one result, which must outlive this writer."""
+        return self._record(result, RESULT)
+
+    def _record(self, record: Any, names: tuple[str, ...]) -> dict[str, Any]:
+        return {name: self._field(name, getattr(record, name)) for name in names}
+
+    def _field(self, name: str, value: Any) -> Any:
+        if name in LISTS:
+            return [self._record(item, LISTS[name][1]) for item in value]
+        if name not in TABLES or value is None:
+            return self.encode(value)
+        if (place := self._by_id.get(id(value))) is None:
+            record, table = self._record(value, TABLES[name][1]), self.tables[name]
+            place = self._by_id[id(value)] = self._by_content.setdefault(repr(record), len(table))
+            if place == len(table):
+                table.append(record)
+        return place
+
+
+class Reader:
+    """Undoes `Writer`, given the tables and the decoder of a file."""
+
+    def __init__(self, tables: dict[str, list[Any]], decode: Decoder) -> None:
+        self._tables, self._decode = tables, decode
+        self._built: dict[tuple[str, int], Any] = {}
+
+    def __call__(self, record: dict[str, Any]) -> Explanation:
+        """Return the explanation that one record stands for."""
+        return self._record(record, Explanation.from_flat, RESULT)
+
+    def _record(self, record: dict[str, Any], build: Any, names: tuple[str, ...]) -> Any:
+        return build(**{name: self._field(name, record[name]) for name in names if name in record})
+
+    def _field(self, name: str, node: Any) -> Any:
+        if name in LISTS:
+            return tuple(self._record(item, *LISTS[name]) for item in node)
+        if name not in TABLES or node is None:
+            return self._decode(node, name != "meta")
+        if (name, node) not in self._built:
+            self._built[name, node] = self._record(self._tables[name][node], *TABLES[name])
+        return self._built[name, node]
