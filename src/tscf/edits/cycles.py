@@ -1,0 +1,304 @@
+"""Find the cycles of a series, take their median, and lay them out at other times.
+
+Nothing here knows what was recorded. Anchors are proposed in several ways: from the period that the
+autocorrelation shows, which suits smooth waves, and from sharp events at a few widths, which suits
+beats that come unevenly. Each proposal is the peaks of a matched filter (Woody 1967). The one whose
+average cycle explains most of the series is kept, if it explains enough.
+
+A cycle that is longer or shorter than the median one is taken to differ in its quiet part, so a
+heartbeat keeps its shape at any rate. A wave with no quiet part is stretched evenly.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import fft
+from scipy.ndimage import map_coordinates, maximum_filter1d, uniform_filter1d
+
+from tscf.data.arrays import Bools, Floats, Ints
+
+# Fewer cycles, or shorter ones, cannot be told from chance.
+MIN_CYCLES, MIN_PERIOD = 3, 5
+# The share of a channel that its average cycle must explain. Smooth noise seldom reaches it.
+MIN_FIT = 0.55
+# The most that the gaps between anchors may differ from their median, on average.
+MAX_UNEVENNESS = 0.35
+# An event counts if it matches the template this well, as a share of the typical match.
+MIN_MATCH = 0.5
+# A part of the cycle is quiet below this share of the cycle's largest value and slope.
+QUIET = 0.1
+# The points at which a cycle's stretching is worked out. Between them it is even.
+N_KNOTS = 33
+
+
+@dataclass(frozen=True, eq=False)
+class Cycles:
+    """When the cycles of one series come.
+
+    Attributes
+    ----------
+    anchors : ndarray of int
+        The step of each cycle's peak, which is where it is furthest from its median.
+    channels : tuple of int
+        The channels that follow these cycles. The anchors were found in the first.
+    slack : ndarray
+        How readily each part of a cycle stretches, from one anchor to the next.
+    """
+
+    anchors: Ints
+    channels: tuple[int, ...]
+    slack: Floats
+
+    @property
+    def period(self) -> float:
+        """The median number of steps from one anchor to the next."""
+        return float(np.median(np.diff(self.anchors)))
+
+    def knots(self, starts: Floats, lengths: Floats) -> Floats:
+        """Return the times at which cycles of any `lengths` pass the median cycle's even knots."""
+        widths = np.exp(np.linspace(-6, 6, 49)[:, None] * self.slack)
+        table = np.pad(widths.cumsum(axis=1), ((0, 0), (1, 0))) * self.period / len(self.slack)
+        shares = np.array([np.interp(lengths, table[:, -1], c) for c in (table / table[:, -1:]).T])
+        return starts[:, None] + lengths[:, None] * shares.T
+
+    def phases(self, length: int) -> Floats:
+        """Return for each step its cycle's number plus its phase, which is 0 at an anchor."""
+        anchors = continued(self.anchors, self.period, length)
+        knots = self.knots(anchors[:-1], np.diff(anchors))[:, :-1].ravel()
+        return np.interp(np.arange(length), knots, np.arange(len(knots)) / len(self.slack))
+
+    def each(self, series: Floats) -> Floats:
+        """Return the whole cycles of a series, each on the median cycle's steps: ``(n, C, K)``."""
+        knots = self.knots(self.anchors[:-1].astype(float), np.diff(self.anchors).astype(float))
+        places = np.arange(round(self.period)) / round(self.period) * len(self.slack)
+        left, share = places.astype(int), places % 1
+        times = knots[:, left] * (1 - share) + knots[:, left + 1] * share
+        return read_at(series, times).swapaxes(0, 1)
+
+    def shape(self, series: Floats) -> Floats:
+        """Return the ``(C, K)`` median cycle from the anchor on, without the baseline."""
+        return np.median(self.each(series - baseline(series, self.period)), axis=0)
+
+    def repeat(self, shape: Floats, length: int) -> Floats:
+        """Return a series that has a ``(C, K)`` shape in every cycle."""
+        phases, grid = self.phases(length), np.arange(shape.shape[1]) / shape.shape[1]
+        return np.array([np.interp(phases, grid, row, period=1) for row in shape])
+
+
+def find_cycles(series: Floats) -> Cycles | None:
+    """Return the clearest cycles of a ``(C, T)`` or ``(T,)`` series, or None if it has none."""
+    series = np.atleast_2d(series)
+    found = [(*_best_anchors(channel), c) for c, channel in enumerate(series)]
+    _, anchors, lead = max(found, key=lambda item: item[0])
+    if anchors is None:
+        return None
+    swings = series - baseline(series, float(np.median(np.diff(anchors))))
+    others = [c for c, row in enumerate(swings) if c != lead and _fit(row, anchors)[0] > 0.25]
+    even = Cycles(anchors, (lead, *others), np.ones(N_KNOTS - 1))
+    return Cycles(anchors, even.channels, _slack(swings[lead], anchors))
+
+
+def median_cycle(series: Floats, cycles: Cycles) -> tuple[Floats, Floats]:
+    """Return the steps from the peak, and each channel's median value at those, for a picture."""
+    shape = np.median(cycles.each(np.atleast_2d(series)), axis=0)
+    before = shape.shape[1] // 3
+    return np.arange(shape.shape[1], dtype=float) - before, np.roll(shape, before, axis=1)
+
+
+def bring_onto(donor: Floats, its_cycles: Cycles, x: Floats, cycles: Cycles) -> Floats:
+    """Return the cycles of a `donor` at the times of those of `x`, and on the baseline of `x`."""
+    own, lead = cycles.shape(x), list(cycles.channels)
+    turn = best_turn(own[lead], resized(its_cycles.shape(donor), its_cycles, own.shape[1])[lead])
+    anchors = continued(cycles.anchors + turn, cycles.period, x.shape[1])
+    swings = donor - baseline(donor, its_cycles.period)
+    return lay_out(swings, its_cycles, anchors, x.shape[1]) + baseline(x, cycles.period)
+
+
+def lay_out(swings: Floats, cycles: Cycles, anchors: Floats, length: int) -> Floats:
+    """Return a series with the cycles of `swings` at other `anchors`, which must span it.
+
+    Each anchor takes the typical cycle that was nearest to it, so an odd one is left out. Between
+    two anchors, one cycle gives way to the next in the quiet part.
+    """
+    old = cycles.anchors.astype(float)
+    usable = np.flatnonzero(typical_cycles(swings, cycles))
+    nearest = np.abs(np.interp(anchors, old[usable], np.arange(len(usable))).round()).astype(int)
+    # Past either end, the cycles are taken again in turn, so that no one of them fills the rest.
+    nearest += np.trunc((anchors - anchors.clip(old[0], old[-1])) / cycles.period).astype(int)
+    source, gaps = usable[nearest % len(usable)], np.diff(old)
+    after, before = source[:-1].clip(max=len(gaps) - 1), (source[1:] - 1).clip(min=0)
+    steps, knots = np.arange(length), cycles.knots(anchors[:-1], np.diff(anchors)).ravel()
+    leaving, coming = (
+        read_at(swings, np.interp(steps, knots, cycles.knots(old[i], gaps[i]).ravel()))
+        for i in (after, before)
+    )
+    passed = np.append(0, cycles.slack.cumsum()) / cycles.slack.sum()
+    share = np.interp(steps, knots, np.tile((3 * passed - 1).clip(0, 1), len(after)))
+    return leaving + share * (coming - leaving)
+
+
+def typical_cycles(swings: Floats, cycles: Cycles) -> Bools:
+    """Mark the anchors at which the cycles on both sides are whole, and like the others."""
+    each = cycles.each(swings[list(cycles.channels[:1])])[:, 0]
+    errors = ((each - (shape := np.median(each, axis=0))) ** 2).mean(axis=1)
+    is_like = errors <= max(3 * np.quantile(errors, 0.3), 0.1 * shape.var())
+    both = np.append(False, is_like) & np.append(is_like, False)
+    return both if both.any() else np.append(is_like, False)
+
+
+def resized(shape: Floats, cycles: Cycles, size: int) -> Floats:
+    """Return a ``(C, K)`` median cycle as it would be if it took `size` steps."""
+    knots = cycles.knots(np.zeros(1), np.full(1, float(size)))[0]
+    times = np.interp(np.arange(size), knots, np.linspace(0, shape.shape[1], N_KNOTS))
+    return read_at(np.tile(shape, 3), times + shape.shape[1])
+
+
+def best_turn(own: Floats, other: Floats) -> int:
+    """Return the steps by which to roll one median cycle so that it lines up with another."""
+    own, other = (shape - shape.mean(axis=1, keepdims=True) for shape in (own, other))
+    size = own.shape[1]
+    match = fft.irfft((fft.rfft(own) * fft.rfft(other).conj()).sum(axis=0), size)
+    # A spike lines up with one of the other sign, but a wave does not with its own trough.
+    turn = match.argmin() if -match.min() > 1.5 * match.max() else match.argmax()
+    return int((turn + size // 2) % size - size // 2)
+
+
+def continued(anchors: Floats | Ints, period: float, length: int) -> Floats:
+    """Return the anchors, with more at the `period` until they pass both ends of the series."""
+    first, last = anchors[0], anchors[-1]
+    # No cycle was seen between an end and the anchor nearest to it, so none is put there.
+    before = first - max(period, first + 1 if first < 1.5 * period else 0)
+    after = last + max(period, length - last if length - last < 1.5 * period else 0)
+    head = np.arange(before, min(before, 0) - period - 1, -period)[::-1]
+    return np.concatenate([head, anchors, np.arange(after, max(after, length) + period + 1, period)])
+
+
+def baseline(series: Floats, period: float) -> Floats:
+    """Return what is slower than the cycles: a mean over one period, taken twice."""
+    size, length = max(round(period), 1), series.shape[-1]
+    once = uniform_filter1d(series, size)
+    # Within half a period of an end the mean would hold part of a cycle, so the last one stays.
+    whole = np.arange(length).clip(size // 2, max(length - 1 - (size - 1) // 2, size // 2))
+    return uniform_filter1d(once[..., whole.clip(max=length - 1)], size | 1, mode="nearest")
+
+
+def read_at(series: Floats, times: Floats) -> Floats:
+    """Return each channel's values at any times, by a cubic spline, which keeps peaks sharp."""
+    return np.array([map_coordinates(row, times[None], order=3, mode="mirror") for row in series])
+
+
+def correlate(series: Floats, template: Floats) -> Floats:
+    """Return the product of a `template` with the window that is centred on each step."""
+    length, width = series.shape[-1], template.shape[-1]
+    size = fft.next_fast_len(length + width, real=True)
+    full = fft.irfft(fft.rfft(series, size) * fft.rfft(template[..., ::-1], size), size)
+    return full[..., (width - 1) // 2 :][..., :length]
+
+
+def peaks(values: Floats, distance: float) -> Ints:
+    """Return the steps at which `values` are positive, and the highest within a `distance`."""
+    highest = maximum_filter1d(values, 2 * int(distance) + 1, mode="nearest")
+    found = np.flatnonzero((values == highest) & (values > 0))
+    return found[np.diff(found, prepend=-np.inf) > int(distance)]
+
+
+def _best_anchors(channel: Floats) -> tuple[float, Ints | None]:
+    """Return how clear a channel's best cycles are, and their anchors."""
+    best: tuple[float, Ints | None] = (-np.inf, None)
+    if len(channel) < MIN_CYCLES * MIN_PERIOD or not np.ptp(channel):
+        return best
+    channel = (channel - channel.mean()) / channel.std()
+    for anchors in _proposals(channel):
+        if len(anchors) < MIN_CYCLES or (period := np.median(np.diff(anchors))) < MIN_PERIOD:
+            continue
+        gaps = np.diff(anchors, prepend=0, append=len(channel)) / period
+        if np.abs(gaps[1:-1] - 1).mean() > MAX_UNEVENNESS or max(gaps[0], gaps[-1]) > 2.5:
+            continue
+        swings = channel - baseline(channel, period)
+        fit, typical_fit = _fit(swings, anchors)
+        # A faint hum repeats perfectly, and two cycles repeat as well as one does.
+        merit = fit + 0.08 * np.log(swings.var() + 1e-12) - 0.6 / len(anchors)
+        if merit > best[0] and max(fit, typical_fit) >= MIN_FIT:
+            best = merit, _on_peak(swings, anchors, period)
+    return best
+
+
+def _proposals(channel: Floats) -> Iterator[Ints]:
+    length, periods = len(channel), set()
+    for width in 8 * 3 ** np.arange(max(np.log(length / 24) / np.log(3), 0) + 1).astype(int):
+        sharp = uniform_filter1d(channel, width // 8 | 1) - uniform_filter1d(channel, width | 1)
+        if len(events := peaks(np.abs(sharp), width / 2)) >= MIN_CYCLES:
+            # The largest event may be an artefact, so the template is the third.
+            centre = events[np.argsort(-np.abs(sharp[events]))[2 if length > 8 * width else 0]]
+            yield _matches(sharp, centre, width // 2, 0.6 * width, MIN_MATCH)
+        periods.add(_period(sharp))
+    # Where cycles of two humps come unevenly, the autocorrelation shows only the humps.
+    periods |= {plain := _period(channel - baseline(channel, length / 2)), 2 * plain}
+    for period in sorted(p for p in periods if 0 < p < length / 2.4):
+        swings = channel - baseline(channel, period)
+        yield _matches(swings, length // 2, period // 2, 0.65 * period, 0.2)
+
+
+def _period(swings: Floats) -> int:
+    """Return the first lag at which a series is nearly as like itself as at any, or 0."""
+    size = fft.next_fast_len(2 * len(swings), real=True)
+    likeness = fft.irfft(np.abs(fft.rfft(swings, size)) ** 2, size)[: int(len(swings) / 2.4)]
+    lags = peaks(likeness, 2)
+    lags = lags[(lags > np.argmax(likeness < 0)) & (lags >= MIN_PERIOD)]
+    if not len(lags) or likeness[lags].max() < 0.2 * likeness[0]:
+        return 0
+    return int(lags[np.argmax(likeness[lags] >= 0.8 * likeness[lags].max())])
+
+
+def _matches(swings: Floats, centre: int, reach: int, distance: float, least: float) -> Ints:
+    """Return where a series is like the window round `centre`, and then like the mean of those."""
+    found, padded = np.array([centre]), np.pad(swings, reach)
+    for _ in range(2):
+        match = correlate(swings, padded[found[:, None] + np.arange(2 * reach + 1)].mean(axis=0))
+        typical, found = np.median(match[found]), peaks(match, distance)
+        found = found[match[found] >= least * typical]
+        if not len(found):
+            break
+    return found
+
+
+def _fit(swings: Floats, anchors: Ints) -> tuple[float, float]:
+    """Return the share of a channel, and of its typical cycle, that the other cycles foretell."""
+    steps, gaps, fits = np.arange(len(swings)), np.diff(anchors), []
+    owner = np.searchsorted(anchors[:-1] + 0.6 * gaps, steps)
+    since, sizes = steps - anchors[owner], np.bincount(owner, swings**2) + 1e-300
+    stretched = since * np.median(gaps) / gaps[(owner - (since < 0)).clip(0, len(gaps) - 1)]
+    for lags in (since, stretched.round().astype(int)):
+        lags = lags - lags.min()
+        sums, counts = np.bincount(lags, swings)[lags], np.bincount(lags)[lags]
+        errors = np.bincount(owner, (swings - (sums - swings) / np.maximum(counts - 1, 1)) ** 2)
+        fits.append((1 - errors.sum() / sizes.sum(), 1 - float(np.median(errors / sizes))))
+    return max(fits)
+
+
+def _on_peak(swings: Floats, anchors: Ints, period: float) -> Ints | None:
+    """Move anchors to where the mean cycle is furthest from its median, upward if in doubt."""
+    lags = np.arange(int(period)) - int(period) // 2
+    mean = swings[(anchors[:, None] + lags).clip(0, len(swings) - 1)].mean(axis=0)
+    mean -= np.median(mean)
+    moved = anchors + lags[mean.argmin() if -mean.min() > 1.5 * mean.max() else mean.argmax()]
+    moved = moved[(moved >= 0) & (moved < len(swings))]
+    # An end cuts the template, which pulls the match inward.
+    if len(moved) > MIN_CYCLES + 1:
+        is_cut = np.minimum(anchors, len(swings) - 1 - anchors) < min(period / 8, 3)
+        moved = moved[~np.isin(moved, (anchors + moved[1] - anchors[1])[is_cut])]
+    return moved if len(moved) >= MIN_CYCLES else None
+
+
+def _slack(swings: Floats, anchors: Ints) -> Floats:
+    """Return how readily each part of the cycle stretches: most where it is quiet."""
+    size = round(float(np.median(np.diff(anchors))))
+    lags = np.arange(size)
+    times = np.where(lags < 0.6 * size, anchors[:-1, None] + lags, anchors[1:, None] + lags - size)
+    shape = np.median(swings[times.clip(0, len(swings) - 1)], axis=0)
+    sizes = np.abs(shape - np.median(shape))
+    activity = maximum_filter1d(sizes / (sizes.max() or 1), size // 5 | 1, mode="wrap")
+    slack = 0.1 + 1 / (1 + (activity / (QUIET + min(activity.min(), QUIET))) ** 4)
+    slack = np.interp((np.arange(N_KNOTS - 1) + 0.5) / (N_KNOTS - 1), lags / size, slack, period=1)
+    return slack / slack.max()
