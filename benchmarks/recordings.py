@@ -33,9 +33,7 @@ SHAPES = {
     ),
     "load": lambda p, *_: 1.5 * _ring(p, 0.35, 0.08) + 2.2 * _ring(p, 0.75, 0.1),
     "breath": lambda p, *_: 2.4 * np.where(p < 0.35, np.sin(p / 0.7 * np.pi) ** 2, (1 - p) / 0.65),
-    "gait": lambda p, *_: (
-        2 * _ring(p, 0.1, 0.04) - 1.5 * _ring(p, 0.22, 0.05) + _ring(p, 0.6, 0.1)
-    ),
+    "gait": lambda p, *_: 2 * _ring(p, 0.1, 0.04) - 1.5 * _ring(p, 0.22, 0.05) + _ring(p, 0.6, 0.1),
 }
 TUNING, HELD_OUT = ("beats", "machine", "load", "coloured"), ("breath", "gait", "swell")
 CAUSES = (
@@ -91,13 +89,16 @@ def recording(rng, base, causes=(), channel=1, length=LENGTH):
             gain * value("amplitude", (0.9, 1.1), (1.5, 1.9)) * own
             + value("level", (-0.2, 0.2), (0.7, 1.1))
             + value("trend", (-0.3, 0.3), (1.2, 2.0)) * (steps / length - 0.5)
-            + value("band", (0, 0.01), (0.2, 0.3)) * np.sin(0.4613 * np.pi * steps + rng.random() * 7)
+            + value("band", (0, 0.01), (0.2, 0.3))
+            * np.sin(0.4613 * np.pi * steps + rng.random() * 7)
             + value("noise", (0.05, 0.09), (0.2, 0.3)) * rng.normal(size=length)
             + 0.1 * np.sin(steps / rng.uniform(40, 90) + rng.random() * 7)
         )
         if "stretch" in here:
             lag = steps - rng.uniform(0.1, 0.9) * length
-            series[c] += rng.uniform(1.5, 2.2) * _bump(lag, 0, 6) * np.sin(lag * rng.uniform(0.8, 1.2))
+            series[c] += (
+                rng.uniform(1.5, 2.2) * _bump(lag, 0, 6) * np.sin(lag * rng.uniform(0.8, 1.2))
+            )
     return series
 
 
@@ -180,7 +181,9 @@ def freq_shapes_rule(series):
         return -1
     spacing = np.median(np.diff((starts + stops) / 2))
     is_wide = spacing > 13.5
-    return 2 * is_wide + (series[starts[0]] < 0) if abs(spacing - (10, 17)[int(is_wide)]) <= 2 else -1
+    return (
+        2 * is_wide + (series[starts[0]] < 0) if abs(spacing - (10, 17)[int(is_wide)]) <= 2 else -1
+    )
 
 
 TONES = (5, 16, 32, 53)

@@ -13,6 +13,7 @@ SOURCE = Path(tscf.__file__).parent
 LAYERS = [
     ["utils"],
     ["data"],
+    ["edits"],
     ["models"],
     ["result"],
     ["reporting", "plotting"],

@@ -171,7 +171,9 @@ def continued(anchors: Floats | Ints, period: float, length: int) -> Floats:
     before = first - max(period, first + 1 if first < 1.5 * period else 0)
     after = last + max(period, length - last if length - last < 1.5 * period else 0)
     head = np.arange(before, min(before, 0) - period - 1, -period)[::-1]
-    return np.concatenate([head, anchors, np.arange(after, max(after, length) + period + 1, period)])
+    return np.concatenate(
+        [head, anchors, np.arange(after, max(after, length) + period + 1, period)]
+    )
 
 
 def baseline(series: Floats, period: float) -> Floats:
