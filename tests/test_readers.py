@@ -315,15 +315,3 @@ def test_an_outlier_in_the_data_loosens_no_tolerance(scaled):
     copy = read(model, data)
     missed = np.abs(np.diff(copy.scores(X))[:, 0] - model.decision_function(X))
     assert (missed <= copy.error(X)).all() and copy.error(X).max() < 1e-9
-
-
-class LastClassTakesTies(ensemble.RandomForestClassifier):
-    def predict(self, X):
-        return (self.predict_proba(X)[:, 1] >= 0.5).astype(int)
-
-
-def test_a_rule_for_ties_is_trusted_only_if_the_model_follows_it():
-    X, y = bumps(noise=3.0)
-    for kind, follows in ((ensemble.RandomForestClassifier, True), (LastClassTakesTies, False)):
-        copy = read(kind(4, random_state=0).fit(X, y), X)
-        assert copy.exact[copy.forest.feature < 0].all() == copy.exact.any() == follows

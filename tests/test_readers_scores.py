@@ -301,8 +301,12 @@ def test_isolation_forest(options):
         (vote(xgboost(), LINEAR["logistic"]), Y, "mixes trees with linear"),
         (CalibratedClassifierCV(LINEAR["ridge"]), Y, "ensemble=False"),
         (calibrated(LINEAR["ridge"]), np.arange(90) % 3, "more than two classes"),
-        (make_pipeline(FunctionTransformer(csr_matrix), xgboost()), Y, "sparse input"),
-        (CatBoostRegressor(loss_function="RMSEWithUncertainty", **CAT), VALUES[:, 0], "differ"),
+        (make_pipeline(FunctionTransformer(csr_matrix), xgboost()), Y, "FunctionTransformer"),
+        (
+            CatBoostRegressor(loss_function="RMSEWithUncertainty", **CAT),
+            VALUES[:, 0],
+            "its objective",
+        ),
         (svm.SVR(), VALUES[:, 0], "SVR: its kernel"),
         (lgb.LGBMRegressor(reg_sqrt=True, **LIGHT), VALUES[:, 0], "sqrt"),
         (xgb.XGBRegressor(objective="reg:logistic", **XG), Y / 2, "objective"),
@@ -325,16 +329,6 @@ def test_votes_exactly_on_a_moved_threshold_go_where_predict_sends_them(threshol
     assert (model.predict(tied) == copy.tie_order[0]).all()
 
 
-class SquaredThreshold(FixedThresholdClassifier):
-    def predict(self, X):
-        return (self.estimator_.predict_proba(X)[:, 1] ** 2 > self.threshold).astype(int)
-
-
-@pytest.mark.parametrize("family", ["forest", "gradient boosting"])
-def test_a_wrappers_rule_is_asked_for_and_not_assumed(family):
-    assert_follows(fitted(SquaredThreshold(TREES[family], threshold=0.45), X, Y), X)
-
-
 def test_voters_so_sure_that_their_probabilities_round_off_are_refused():
     model = fitted(TWO_CLASSES["two lines"], X, Y)
     for member, point in zip(model.estimators_, (0, 11)):
@@ -351,7 +345,7 @@ def test_very_long_series_are_read_through_pca_and_refused_through_other_mixing(
         read(fitted(make_pipeline(FunctionTransformer(np.diff), RIDGE), data, VALUES[:8]), data)
 
 
-def test_a_slow_step_gets_three_series_before_it_is_refused():
+def test_a_slow_step_is_refused_at_its_first_call():
     counts = []
 
     def spreads(rows):

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from tscf.base import Counterfactual
 from tscf.constraints import Constraints
 from tscf.explanation import Explanation, NoCounterfactualWarning
-from tscf.models.compiled.readers.parsed import UnsupportedModelError
+from tscf.models.compiled.refusal import UnsupportedModelError
 from tscf.query import Query, SearchResult
 
 if TYPE_CHECKING:

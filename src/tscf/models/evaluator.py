@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from tscf.data.arrays import Floats
 from tscf.data.axes import Series
 from tscf.data.layout import Batch
-from tscf.models.compiled.readers.parsed import UnsupportedModelError
+from tscf.models.compiled.refusal import UnsupportedModelError
 from tscf.models.model import Model
 from tscf.utils.deadline import Budget
 

@@ -14,14 +14,14 @@ from tscf.data.axes import Series
 from tscf.data.layout import Batch, Layout
 from tscf.data.reference import Reference
 from tscf.models.checks import check_against_y, check_alone
-from tscf.models.compiled.readers.parsed import UnsupportedModelError, unsupported
+from tscf.models.compiled.refusal import UnsupportedModelError, unsupported
 from tscf.models.declared import has_classes, is_booster
 from tscf.models.predictor import Predictor
 from tscf.models.scores import ScoreSource, describe_scores, find_source, label_probabilities
 from tscf.utils.deadline import Allowance
 
 if TYPE_CHECKING:
-    from tscf.models.compiled.reading import ScoreModel
+    from tscf.models.compiled.score_model import ScoreModel
 
 # Votes are fractions of an ensemble. A probability below this comes from a curve that saturates.
 SMALLEST_VOTE = 1e-3

@@ -14,7 +14,8 @@ import numpy as np
 
 from tscf.data.arrays import FLOAT32_MAX, Bools, Floats, as_float32
 from tscf.models.compiled.nodes import Forest, join_forests
-from tscf.models.compiled.reading import ScoreModel, before_float32
+from tscf.models.compiled.preprocessing import before_float32
+from tscf.models.compiled.score_model import ScoreModel
 
 RELAXED, CAUTIOUS = 1, -1
 

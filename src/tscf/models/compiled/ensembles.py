@@ -1,4 +1,4 @@
-"""Readers for ensembles of whole models. To add one, list it in `ENSEMBLES`."""
+"""Readers for ensembles of whole models, each of which is read as any other model is."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -9,9 +9,9 @@ import numpy as np
 
 from tscf.data.arrays import Floats
 from tscf.models.compiled.preprocessing import Preprocessing
-from tscf.models.compiled.readers.parsed import unsupported
-from tscf.models.compiled.score_model import ScoreModel, combine
-from tscf.models.compiled.thresholds import logistic_curve, probe_margins
+from tscf.models.compiled.refusal import unsupported
+from tscf.models.compiled.score_model import LogModel, ScoreModel, combine
+from tscf.models.compiled.wrappers import logistic_curve, probe_margins
 
 # Each node holds a value for every output. More would take over half a gigabyte.
 MAX_VALUES = 2**26
@@ -49,9 +49,10 @@ def read_voting_classifier(ensemble: Any, read: ReadMember) -> ScoreModel:
         raise unsupported(ensemble, f"it averages the curved probabilities of a {name} with others")
     slopes, precisions = zip(*(logistic_curve(*member) for member in members))
     model = _sum(ensemble, members, [slope / 2 * identity for slope in slopes])
-    first, second = (slope * _margins(member) for slope, member in zip(slopes, members))
+    first, second = (s * probe_margins(*member[1:]) for s, member in zip(slopes, members))
     dispute = (np.minimum(np.abs(first), np.abs(second)) * (first * second < 0)).max()
-    return replace(model, rounding=model.rounding + _flattening(ensemble, max(precisions), dispute))
+    rounding = model.rounding + _flattening(ensemble, max(precisions), dispute)
+    return replace(model, rounding=rounding, is_boundary_only=True)
 
 
 def read_voting_regressor(ensemble: Any, read: ReadMember) -> ScoreModel:
@@ -65,7 +66,7 @@ def read_voting_regressor(ensemble: Any, read: ReadMember) -> ScoreModel:
 def read_multi_output(ensemble: Any, read: ReadMember) -> ScoreModel:
     """Read one regressor for each output."""
     members = [read(estimator) for estimator in ensemble.estimators_]
-    if hasattr(members[0].model, "weights"):
+    if type(members[0].model) not in (ScoreModel, LogModel):
         raise unsupported(ensemble, "its members take medians")
     return _sum(ensemble, members, list(np.eye(len(members))[:, None]))
 
@@ -85,7 +86,7 @@ def read_one_vs_rest(ensemble: Any, read: ReadMember) -> ScoreModel:
     slopes, error = np.ones(len(members)), 0.0
     if not hasattr(first.estimator, "decision_function"):
         slopes, precisions = np.transpose([logistic_curve(*member) for member in members])
-        scores = np.sort([slope * _margins(member) for slope, member in zip(slopes, members)], 0)
+        scores = np.sort([s * probe_margins(*member[1:]) for s, member in zip(slopes, members)], 0)
         error = _flattening(ensemble, precisions.max(), max(scores[-2].max(), 0.0))
     model = _sum(ensemble, members, [np.outer([-1, 1], row) for row in identity * slopes])
     return replace(model, rounding=model.rounding + error)
@@ -100,16 +101,13 @@ def _voters(ensemble: Any, read: ReadMember) -> tuple[list[Member], Floats]:
 
 
 def _sum(ensemble: Any, members: Sequence[Member], matrices: Sequence[Floats]) -> ScoreModel:
+    """Return the sum of each member's scores times its matrix, if the members are of one kind."""
     models = [member.model for member in members]
     if len({(type(model), model.coefficients is None) for model in models}) > 1:
         raise unsupported(ensemble, "it mixes trees with linear models, or different links")
     if sum(len(model.exact) for model in models) * matrices[0].shape[1] > MAX_VALUES:
         raise unsupported(ensemble, f"its nodes times its outputs exceed {MAX_VALUES:,}")
     return combine(models, matrices)
-
-
-def _margins(member: Member) -> Floats:
-    return probe_margins(member.model, member.steps)
 
 
 def _flattening(ensemble: Any, precision: float, log_odds: float) -> float:

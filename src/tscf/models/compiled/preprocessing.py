@@ -10,12 +10,11 @@ import numpy as np
 from tscf.data.arrays import Bools, Floats, Ints
 from tscf.data.layout import Layout
 from tscf.models.batching import call_in_chunks, chunks
-from tscf.models.compiled.readers.parsed import unsupported
+from tscf.models.compiled.refusal import unsupported
+from tscf.models.compiled.steps import checked_transform
 
-# Loose enough for a step that works in float32.
-AFFINE_TOLERANCE = 1e-5
-# Probes go this many ranges beyond the data, where any clipping or curving shows.
-FAR = 100.0
+# A feature follows one point if the others move it by less than this share. Float32 needs as much.
+SOURCE_TOLERANCE = 1e-3
 # The rule for gaps is checked on this many series, from a tenth missing to all.
 N_GAPPED = 16
 # Probing a step that mixes points takes the square of their number: seconds, at this many.
@@ -23,7 +22,10 @@ MAX_MIXED_POINTS = 20_000
 
 
 class Preprocessing:
-    """The affine map from a flat series to an estimator's features, found by probing it.
+    """The affine map from a flat series to an estimator's features.
+
+    Each step is first shown to be linear. The map's slopes are then measured through the real
+    steps, and so is the last float that each threshold of a tree lets through.
 
     Attributes
     ----------
@@ -39,9 +41,9 @@ class Preprocessing:
         self._centre = np.median(probes, axis=0)
         self._span = span + 1e-3 * np.abs(self._centre)
         self._span[self._span == 0] = 1.0
-        for count in range(1, len(steps) + 1):
-            if not self._is_affine(count):
-                raise unsupported(steps[count - 1], "it clips or is otherwise not a linear step")
+        rows = self.estimator_input(np.tile(self._centre, (3, 1)), 0)
+        for step in steps:
+            rows = checked_transform(step, rows)
         self._origin = self.features(self._centre[None])[0]
         self._source, self._slope = self._find_sources()
         shares = np.linspace(0.1, 1.0, N_GAPPED)[:, None]
@@ -63,13 +65,8 @@ class Preprocessing:
 
     def features(self, series: Floats, n_steps: int | None = None) -> Floats:
         """Return `estimator_input` as a flat float array."""
-
-        def transform(part: Floats) -> Floats:
-            rows = self.estimator_input(part, n_steps)
-            rows = rows.toarray() if hasattr(rows, "toarray") else rows
-            return np.asarray(rows, dtype=float).reshape(len(part), -1)
-
-        return call_in_chunks(transform, series)
+        rows = call_in_chunks(lambda part: np.asarray(self.estimator_input(part, n_steps)), series)
+        return rows.astype(float).reshape(len(series), -1)
 
     @cached_property
     def fills(self) -> Floats:
@@ -85,7 +82,9 @@ class Preprocessing:
         whole = self.features(np.where(gaps, self._centre, self.gapped))
         expected = np.where(gaps[:, self._source], fills, whole)
         if not np.allclose(self.features(self.gapped), expected, 1e-12, 0.0, equal_nan=True):
-            raise unsupported(self._imputer(), "it fills a gap from the rest of the series")
+            found = (self.features(self.gapped, count + 1) for count in range(len(self.steps)))
+            imputer = self.steps[np.argmin([np.isnan(rows).any() for rows in found])]
+            raise unsupported(imputer, "it fills a gap from the rest of the series")
         return fills
 
     def pull_back_weights(self, weights: Floats) -> Floats:
@@ -116,9 +115,8 @@ class Preprocessing:
             return points, thresholds, slope < 0
         with np.errstate(all="ignore"):
             guess = self._centre[points] + (thresholds - self._origin[features]) / slope
-        guess[slope == 0] = np.where(self._origin[features] <= thresholds, np.inf, -np.inf)[
-            slope == 0
-        ]
+        is_below = self._origin[features] <= thresholds
+        guess = np.where(slope != 0, guess, np.where(is_below, np.inf, -np.inf))
         near = np.flatnonzero(np.abs(guess) < 1e30)
         near = near[np.lexsort((thresholds[near], features[near], points[near]))]
         is_new = np.ones(len(near), bool)
@@ -164,6 +162,7 @@ class Preprocessing:
         return before_float32(last) if dtype is np.float32 else last
 
     def _by_point(self, amounts: Floats) -> Floats:
+        """Add up ``(scores, features)`` amounts by the point that each feature follows."""
         return np.array([np.bincount(self._source, row, len(self._centre)) for row in amounts])
 
     def _point_effects(self, weights: Floats, values: Floats) -> Floats:
@@ -182,30 +181,6 @@ class Preprocessing:
         """Return the first step that makes one feature of several points."""
         counted = enumerate(self.steps, 1)
         return next(step for count, step in counted if self._find_sources(count)[0] is None)
-
-    def _imputer(self) -> Any:
-        """Return the first step that takes NaN away, or else the last."""
-        for count, step in enumerate(self.steps, 1):
-            if not np.isnan(self.features(self.gapped[:1], count)).any():
-                return step
-        return self.steps[-1]
-
-    def _is_affine(self, n_steps: int) -> bool:
-        steps = np.random.default_rng(0).uniform(-0.5, 0.5, (2, len(self._span))) * self._span
-        # A step that makes features may be slow, and three series on a line give it away.
-        on_line = np.array([[0], [1], [-0.7]])
-        in_plane = np.array([[0, 0], [1, 0], [0, 1], [1, 1], [FAR, 0], [-FAR, 0], [-FAR, FAR]])
-        for shares in (on_line, in_plane):
-            rank = shares.shape[1]
-            try:
-                found = self.features(self._centre + shares @ steps[:rank], n_steps)
-            except ValueError:  # An affine step takes any finite input.
-                return False
-            expected = found[0] + shares @ (found[1 : rank + 1] - found[0])
-            size = np.abs(found[:3]).max(axis=0) * (1 + np.abs(shares).sum(axis=1, keepdims=True))
-            if not (np.abs(found - expected) <= AFFINE_TOLERANCE * size + 1e-9 * size.max()).all():
-                return False
-        return True
 
     @cached_property
     def _bits(self) -> Ints:
@@ -229,7 +204,7 @@ class Preprocessing:
         shifts = found[1:] - found[0]
         source = self._spelled(np.abs(shifts[2:]) > 0.5 * np.abs(shifts[0]))
         expected = moves[1:, source] * shifts[0]
-        if (np.abs(shifts - expected) > 100 * AFFINE_TOLERANCE * np.abs(shifts[0])).any():
+        if (np.abs(shifts - expected) > SOURCE_TOLERANCE * np.abs(shifts[0])).any():
             return None, None
         return source, shifts[0] / self._span[source]
 

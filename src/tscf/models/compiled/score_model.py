@@ -9,10 +9,12 @@ import numpy as np
 from tscf.data.arrays import Bools, Floats
 from tscf.models.batching import chunks
 from tscf.models.compiled.nodes import LEAF, Forest, join_forests
-from tscf.models.compiled.readers.parsed import UnsupportedModelError
+from tscf.models.compiled.refusal import UnsupportedModelError
 
 # The relative error of a long sum in float64.
 FLOAT64_ERROR = 1e-13
+# Class shares that are multiples of one over this add up without rounding, in any order.
+EXACT_SHARES = 1024
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,9 @@ class ScoreModel:
     gap_rule : ndarray, or None
         For trees, whether each node sends NaN to its second child. For a linear model, what NaN
         at each point adds to the scores, as ``(scores, P)``. If None, `gap_refusal` says why.
+    is_boundary_only : bool
+        Whether only the sign of the margin follows the model, as for a vote between two logistic
+        curves. Nothing that depends on the size of the model's own scores can be built on that.
     """
 
     forest: Forest
@@ -58,6 +63,7 @@ class ScoreModel:
     leaf_error: float = 0.0
     gap_rule: Any = None
     gap_refusal: str = ""
+    is_boundary_only: bool = False
 
     def scores(self, batch: Floats) -> Floats:
         """Return the ``(n, scores)`` scores of a batch, in which NaN is a gap."""
@@ -119,6 +125,16 @@ class ScoreModel:
         ranked = np.sort(scores, axis=1)
         is_clear = ranked[:, -1] - ranked[:, -2] > self.error(batch)
         return np.where(is_clear, scores.argmax(axis=1), -1)
+
+    def agrees(self, batch: Floats, found: Any) -> bool:
+        """Tell whether the model's own `predict` gave for a batch what this copy foretells.
+
+        `found` holds a class number for each series, or else its ``(n, outputs)`` values.
+        """
+        if self.tie_order:
+            winners = self.clear_winners(batch)
+            return bool(((winners == found) | (winners < 0)).all())
+        return bool((np.abs(self.scores(batch) - found).max(axis=1) <= self.error(batch)).all())
 
     def additive(self, low: Floats, high: Floats) -> tuple["ScoreModel", Floats, Floats]:
         """Return a plain sum, and the range that it is in when the outputs are in this one."""

@@ -1,4 +1,4 @@
-"""Readers for scikit-learn's tree ensembles and linear models."""
+"""Readers for scikit-learn's tree ensembles and linear models, each listed by its exact class."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,19 +7,16 @@ from typing import Any
 import numpy as np
 
 from tscf.data.arrays import Floats, Ints
-from tscf.models.compiled.readers.parsed import (
-    Link,
-    ParsedModel,
-    Tree,
-    linked,
-    one_column,
-    unsupported,
-)
+from tscf.models.compiled.parsed import Link, ParsedModel, Tree, linked, one_column
+from tscf.models.compiled.refusal import kind_of, named, unsupported
+
+TREES = named("sklearn", "DecisionTreeClassifier DecisionTreeRegressor")
+LINKS: dict[str, Link] = {"IdentityLink": "identity", "LogLink": "log"}
 
 
 def read_forest(model: Any) -> ParsedModel:
     """Read a decision tree, random forest or extra trees: the mean of the leaves."""
-    members = getattr(model, "estimators_", [model])
+    members = _tree_members(model) if hasattr(model, "estimators_") else [model]
     return _averaged(model, [_tree(member, _values(member) / len(members)) for member in members])
 
 
@@ -129,6 +126,7 @@ def read_svm(model: Any) -> ParsedModel:
 
 
 def _averaged(model: Any, trees: list[Tree]) -> ParsedModel:
+    """Return a model whose probabilities, or outputs, are the sum of these scaled trees."""
     if hasattr(model, "classes_"):
         return ParsedModel(model.predict_proba, trees, casts_to_float32=True, is_probability=True)
     return _scored(model, trees, casts_to_float32=True)
@@ -139,15 +137,17 @@ def _scored(model: Any, trees: Sequence[Tree] = (), **fields: Any) -> ParsedMode
     if hasattr(model, "classes_"):
         return ParsedModel(model.decision_function, trees, **fields)
     loss = getattr(model, "_loss", getattr(model, "_base_loss", None))
-    link: Link = "log" if type(getattr(loss, "link", None)).__name__ == "LogLink" else "identity"
+    name = type(loss.link).__name__ if hasattr(loss, "link") else "IdentityLink"
+    if (link := LINKS.get(name)) is None:
+        raise unsupported(model, f"its link, {name}, is neither the identity nor the logarithm")
     return ParsedModel(linked(model.predict, link), trees, link=link, **fields)
 
 
 def _tree_members(model: Any) -> list[Any]:
-    if not all(hasattr(member, "tree_") for member in model.estimators_):
-        raise unsupported(
-            model, f"its members are {type(model.estimators_[0]).__name__}, not trees"
-        )
+    """Return an ensemble's members, or refuse it unless they are plain decision trees."""
+    for member in model.estimators_:
+        if kind_of(member, TREES) is None:
+            raise unsupported(model, f"its members are {type(member).__name__}, not trees")
     return model.estimators_
 
 
@@ -157,7 +157,33 @@ def _values(member: Any) -> Floats:
 
 
 def _tree(member: Any, value: Floats, features: Ints | None = None) -> Tree:
+    """Return one fitted tree with new node values. It may have seen only some `features`."""
     tree = member.tree_
     tested = tree.feature if features is None else features[tree.feature.clip(0)]
     children = tree.children_left, tree.children_right
     return Tree(tested, tree.threshold, *children, tree.missing_go_to_left, value)
+
+
+SKLEARN_READERS = {
+    kind: reader
+    for reader, classes in {
+        read_forest: """DecisionTreeClassifier RandomForestClassifier ExtraTreesClassifier
+            DecisionTreeRegressor RandomForestRegressor ExtraTreesRegressor""",
+        read_bagging: "BaggingClassifier BaggingRegressor",
+        read_adaboost: "AdaBoostClassifier",
+        read_adaboost_regressor: "AdaBoostRegressor",
+        read_gradient_boosting: "GradientBoostingClassifier GradientBoostingRegressor",
+        read_hist_gradient_boosting: "HistGradientBoostingClassifier HistGradientBoostingRegressor",
+        read_isolation_forest: "IsolationForest",
+        read_svm: "SVC NuSVC SVR NuSVR",
+        read_linear: """LogisticRegression LogisticRegressionCV RidgeClassifier RidgeClassifierCV
+            SGDClassifier Perceptron PassiveAggressiveClassifier LinearDiscriminantAnalysis
+            LinearSVC LinearSVR LinearRegression Ridge RidgeCV Lasso LassoCV ElasticNet ElasticNetCV
+            MultiTaskLasso MultiTaskLassoCV MultiTaskElasticNet MultiTaskElasticNetCV Lars LarsCV
+            LassoLars LassoLarsCV LassoLarsIC OrthogonalMatchingPursuit OrthogonalMatchingPursuitCV
+            BayesianRidge ARDRegression HuberRegressor QuantileRegressor TheilSenRegressor
+            SGDRegressor PassiveAggressiveRegressor PoissonRegressor GammaRegressor TweedieRegressor
+            PLSRegression""",
+    }.items()
+    for kind in named("sklearn", classes)
+}

@@ -1,4 +1,4 @@
-"""What a reader returns."""
+"""A bare estimator's trees or weights as its library stores them: what a reader returns."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,10 +10,6 @@ from numpy.typing import ArrayLike
 from tscf.data.arrays import Floats
 
 Link = Literal["identity", "log", "logit"]
-
-
-class UnsupportedModelError(TypeError, ValueError):
-    """PrototypeMIQP cannot write this model as additive trees or as a linear function."""
 
 
 class Tree(NamedTuple):
@@ -45,8 +41,6 @@ class ParsedModel:
         Whether features may be rounded before they are used, and sums after each tree.
     is_probability : bool
         Whether the scores are the model's probabilities, which are the mean over its trees.
-    skips_sparse_zeros : bool
-        Whether a zero in a sparse matrix counts as missing.
     median_weights : ndarray or None
         The trees' weights, if the model takes their median and not their sum.
     """
@@ -58,7 +52,6 @@ class ParsedModel:
     casts_to_float32: bool = False
     adds_in_float32: bool = False
     is_probability: bool = False
-    skips_sparse_zeros: bool = False
     median_weights: Floats | None = None
 
 
@@ -69,20 +62,6 @@ def one_column(values: ArrayLike, column: int, n_columns: int) -> Floats:
     return table
 
 
-def linked(predict: Callable[[Any], Any], link: Link) -> Callable[[Any], Any]:
-    """Return the function that gives a regressor's scores."""
+def linked(predict: Callable[[Any], Any], link: Link | None) -> Callable[[Any], Any]:
+    """Return the function that gives a regressor's scores, which undoes its link."""
     return (lambda rows: np.log(predict(rows), dtype=float)) if link == "log" else predict
-
-
-def lineage(model: Any) -> list[str]:
-    """Return a model's class and its bases as "library.Class", so that none need be imported."""
-    return [f"{kind.__module__.split('.')[0]}.{kind.__name__}" for kind in type(model).__mro__]
-
-
-def unsupported(model: Any, why: str) -> UnsupportedModelError:
-    """Return the error that refuses `model` by name."""
-    name = getattr(model, "__name__", type(model).__name__)
-    return UnsupportedModelError(
-        f"PrototypeMIQP cannot read this {name}: {why}. "
-        "Use Splice or Glacier, which take any model."
-    )
