@@ -1,6 +1,7 @@
 """Every file that release 0.2.0 wrote opens whole. format_1/write.py tells how these were made."""
 
 import json
+import re
 import zipfile
 from pathlib import Path
 
@@ -16,6 +17,12 @@ with zipfile.ZipFile(Path(__file__).parent / "format_1/corpus.zip") as archive:
     CORPUS = json.loads(archive.read("corpus.json"))
 
 
+def reworded(words):
+    """Make the few changes to the wording that later releases have made."""
+    words = words.replace("from 0.131 to 0.131", "from 0.1308 to 0.1307")
+    return re.sub(r"\bunique p", "unique_id p", words).replace("least firm", "least robust")
+
+
 def loaded(name, folder):
     path = folder / "results.json"
     path.write_text(CORPUS[name]["file"])
@@ -27,7 +34,8 @@ def loaded(name, folder):
 @pytest.mark.parametrize("name", CORPUS)
 def test_a_file_gives_what_the_release_gave(name, tmp_path):
     results, case = loaded(name, tmp_path), CORPUS[name]
-    assert list(map(fingerprint_of_result, results)) == case["results"]
+    expected = [kept | {"words": reworded(kept["words"])} for kept in case["results"]]
+    assert list(map(fingerprint_of_result, results)) == expected
     assert list(map(str, evaluate(results)["noise_survival"])) == case["noise_survival"]
     for result, container in zip(results, case["to_input"]):
         # That release could not rebuild a few of the containers, even before they were saved.

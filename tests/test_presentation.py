@@ -2,6 +2,7 @@
 
 import re
 
+import matplotlib.dates
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
@@ -32,7 +33,6 @@ def test_words_say_what_moved_toward_what_and_what_is_proved():
     assert all(f"{NAMES[channel]}: " in words for channel in result.meta["changed_channels"])
     assert f"{np.abs(result.change).max():.3g}" in words
     assert f"toward reference series {result.meta['prototypes'][0]} (weight " in words
-    assert f"from {result.original_confidence:.3f} to {result.confidence:.3f}" in words
     assert "Proved closest" in words and "Not proved" in str(Glacier(MODEL, X).explain(X[0]))
 
 
@@ -113,6 +113,9 @@ DAYS = pd.date_range("2021-03-01", periods=12, unit="ns")
         (pd.timedelta_range(0, periods=12, freq="s"), "over 00:00:02 to 00:00:04"),
         (pd.date_range("2021-03-01", periods=12, freq="250ms"), "00:00:00.500 to 00:00:01.000"),
         (pd.Index(np.arange(12) * 0.1, name="second"), "over second 0.2 to 0.4"),
+        (pd.Index(np.arange(12) / 8, name="second"), "over second 0.25 to 0.5"),
+        (pd.Index(np.arange(1, 13) * 717.1 / 365.25, name="year"), "over year 5.9 to 9.8\n"),
+        (pd.Index(2020 + np.arange(12) / 12, name="year"), "over year 2020.167 to 2020.333\n"),
         (
             pd.date_range("2021-10-31 01:00", periods=12, freq="30min", tz="Europe/Rome"),
             "02:00 CET",
@@ -129,13 +132,54 @@ def test_any_time_index_is_said_and_drawn_in_order(index, said):
     assert result.to_frame()["time"].tolist() == index.tolist()
 
 
+def test_the_words_give_the_models_own_probability_or_else_its_raw_score():
+    result = Splice(MODEL, X).explain(X[0])
+    own = MODEL.predict_proba(flat([X[0], result.counterfactual]))[:, 1]
+    assert "The probability of 1 goes from {:.2f} to {:.2f}.".format(*own) in str(result)
+    barely = altered(result, original_confidence=0.2, confidence=0.5004)
+    assert "from 0.2000 to 0.5004" in str(barely)
+    raw = altered(result, original_confidence=np.nan, confidence=np.nan, scores=(-1.25, 3.5))
+    assert "The score for 1 goes from -1.250 to 3.500." in str(raw) and "probab" not in str(raw)
+
+
+def test_an_id_is_called_as_the_table_calls_it():
+    X, y = bumps(channels=2)
+    table = pumps(X).rename_axis(["unique_id", "ds"])
+    assert " for unique_id 100 " in str(Splice(forest(X, y), table).explain(table.loc[[100]]))
+
+
+def test_escape_characters_never_reach_the_terminal():
+    class Broken(Blend):
+        def search(self, query):
+            return SearchResult(query.x + 0.01, reason=odd, notes=odd, pieces=(piece,))
+
+    odd, piece = "\x1b[2J\x9b\r\u202e\x07", Piece(0, 0, 3, 1, 4, 1.0)
+    X, y = bumps(channels=2)
+    times = pd.Index([f"{odd}{step:02}" for step in range(12)])
+    frames = {f"{odd}{n}": pd.DataFrame(x.T, times, [odd, "b"]) for n, x in enumerate(X)}
+    table = pd.concat(frames, names=[odd, "time"])
+    explainer = Broken(forest(X, np.array([odd, odd + "!"])[y]), table)
+    with pytest.warns(NoCounterfactualWarning) as warned:
+        results = [explainer.explain(table[:12]), *explainer.explain_batch(table[:24])]
+    for text in (*(str(one.message) for one in warned), *map(str, results), *map(repr, results)):
+        assert text.replace("\n", "").isprintable() and r"\x1b[2J" in text
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_zoned_index_is_drawn_without_a_warning():
+    X, y = bumps()
+    x = pd.Series(X[0], pd.date_range("2024", periods=12, tz="Europe/Berlin"))
+    centres = Blend(forest(X, y), X).explain(x).plot().lines[-1].get_xdata()
+    assert matplotlib.dates.num2date(centres[0]) == x.index[0]
+
+
 def test_no_confidence_is_claimed_for_labels_alone():
     for model in (
         KNeighborsClassifier(1).fit(flat(X), y),
         lambda batch: MODEL.predict(flat(batch)),
     ):
         words = str(Splice(model, X).explain(X[0]))
-        assert "labels alone" in words and not re.search("score|nan|typical", words)
+        assert "labels alone" in words and not re.search("score|probab|nan|typical", words)
 
 
 def test_words_and_picture_say_which_stretch_follows_which_series_and_from_when():

@@ -66,9 +66,9 @@ def test_users_text_stays_text(tmp_path):
     results = tscf.Splice(forest(X, labels), table).explain_batch(table[:24])
     results.append(altered(results[0], status="not_found", reason=odd, method=odd, notes=(odd,)))
     page = Page(results, tmp_path, title=odd)
-    assert "u" not in dict(page.tags) and page.text.count(odd) > 10
+    assert "u" not in dict(page.tags) and page.text.count(odd[:-1]) > 10
     picture = ElementTree.fromstring(base64.b64decode(page.values("src")[0].split(",")[1]))
-    assert odd[:-1] + " a" in picture.itertext()
+    assert odd[:-1] + r"\x01a" in picture.itertext()
 
 
 def test_a_long_series_keeps_its_spikes_and_gaps_in_few_points(tmp_path):

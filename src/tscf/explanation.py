@@ -8,6 +8,7 @@ import numpy as np
 
 from tscf.reporting import plain, words
 from tscf.result import Result
+from tscf.utils.text import printable
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -96,10 +97,9 @@ class Explanation(Result):
         return words.describe(self)
 
     def __repr__(self) -> str:
-        return (
-            f"Explanation(original_label={self.original_label!r}, target={self.target!r}, "
-            f"label={self.label!r}, valid={self.valid}, status={self.status!r})"
-        )
+        shown = ("original_label", "target", "label", "valid", "status")
+        text = ", ".join(f"{name}={getattr(self, name)!r}" for name in shown)
+        return "\n".join(map(printable, f"Explanation({text})".split("\n")))
 
     def _repr_html_(self) -> str:
         from tscf.reporting.page import notebook_view

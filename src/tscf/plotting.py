@@ -137,7 +137,7 @@ class _TimeAxis:
             # In UTC, since local time runs backward when the clocks change.
             dates = pd.DatetimeIndex(index)
             self._zone = dates.tz
-            self.centres = matplotlib.dates.date2num(dates.values)
+            self.centres = matplotlib.dates.date2num(np.asarray(dates, f"M8[{dates.unit}]"))
         else:
             self.centres = np.asarray(index if ordered else range(len(index)), dtype=float)
         steps = np.diff(self.centres) if len(index) > 1 else np.ones(1)

@@ -4,6 +4,7 @@ import warnings
 from collections import Counter
 
 from tscf.explanation import Explanation, NoCounterfactualWarning
+from tscf.utils.text import printable
 
 
 def warn_if_failed(result: Explanation) -> None:
@@ -11,7 +12,7 @@ def warn_if_failed(result: Explanation) -> None:
     if not result.valid:
         where = "the range" if result.is_range else "class"
         message = f"No counterfactual in {where} {result.target!r}. {result.reason}"
-        warnings.warn(message, NoCounterfactualWarning, stacklevel=3)
+        warnings.warn(printable(message), NoCounterfactualWarning, stacklevel=3)
 
 
 def warn_of_failures(results: list[Explanation]) -> None:
@@ -24,4 +25,4 @@ def warn_of_failures(results: list[Explanation]) -> None:
             f"{', '.join(map(str, rows[:10]))}{', ...' if len(rows) > 10 else ''}). "
             + " ".join(f"{count} of them: {reason}" for reason, count in reasons)
         )
-        warnings.warn(message, NoCounterfactualWarning, stacklevel=3)
+        warnings.warn(printable(message), NoCounterfactualWarning, stacklevel=3)

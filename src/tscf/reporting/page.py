@@ -185,8 +185,7 @@ def _called(row: int, result: Result) -> str:
 
 
 def _article(row: int, result: Result) -> str:
-    headline = words.headline(result)
-    rest = words.describe(result).removeprefix(headline).lstrip("\n")
+    headline, _, rest = words.describe(result).partition("\n")
     return (
         f'<article id="row-{row}" class="{"valid" if result.valid else "failed"}">'
         f'<h3><a href="#row-{row}">row {row}</a> {escape(headline)}</h3>'

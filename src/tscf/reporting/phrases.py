@@ -9,12 +9,13 @@ import numpy as np
 
 from tscf.data.arrays import Floats
 from tscf.result import Donor, Result
+from tscf.utils.text import printable
 
 
 def series_name(result: Result, name: Any) -> str:
     """Return an id together with what the user's table calls a series, as in "pump 17"."""
     text = " ".join(map(str, name)) if isinstance(name, tuple) else str(name)
-    noun = result.id_name.removesuffix("_id").removesuffix(" id") or "series"
+    noun = result.id_name or "series"
     return text if text.lower().startswith(noun.lower()) else f"{noun} {text}"
 
 
@@ -45,8 +46,10 @@ def time_labels(times: Any, steps: Sequence[int]) -> list[str]:
     labels = [times[step] for step in steps]
     if not isinstance(times[0], datetime):
         return [
-            f"{label:.12g}" if isinstance(label, float) else str(label).removeprefix("0 days ")
-            for label in labels
+            _real_time(times, step)
+            if isinstance(label, float | np.floating)
+            else str(label).removeprefix("0 days ")
+            for step, label in zip(steps, labels)
         ]
     clocks = {stamp.time() for stamp in (*labels, times[min(1, len(times) - 1)])}
     if clocks == {time()}:
@@ -55,6 +58,14 @@ def time_labels(times: Any, steps: Sequence[int]) -> list[str]:
         return [f"{stamp:%Y-%m-%d %H:%M:%S.%f}".removesuffix("000") for stamp in labels]
     form = "%Y-%m-%d %H:%M" + ":%S" * any(clock.second for clock in clocks)
     return [f"{stamp:{form}}" for stamp in labels]
+
+
+def _real_time(times: Any, step: int) -> str:
+    """Return a time to two digits of the gap to its neighbours, or exactly if that is as short."""
+    time, gaps = float(times[step]), np.abs(np.diff(times[max(step - 1, 0) : step + 2]))
+    gap = min(gaps[gaps > 0], default=abs(time) / 1e4 or 1.0)
+    exact, rounded = f"{time:.12g}", f"{round(time, 1 - int(np.floor(np.log10(gap)))):.12g}"
+    return exact if len(exact) <= len(rounded) + 1 else rounded
 
 
 def span_name(times: Any, start: int, stop: int) -> str:
@@ -116,6 +127,16 @@ def range_text(low: float, high: float) -> str:
     return f"between {_number(low, 6)} and {_number(high, 6)}"
 
 
+def pair_text(before: float, after: float, decimals: int, marks: Sequence[float] = ()) -> str:
+    """Return "from 0.03 to 0.95", with more decimals if the two would read alike, or as a mark."""
+    for shown in range(decimals, decimals + 7):
+        rounded = [round(value, shown) for value in (before, after)]
+        is_alike = rounded[0] == rounded[1] and before != after
+        if not is_alike and all(a == b or a not in marks for a, b in zip(rounded, (before, after))):
+            break
+    return f"from {before:.{shown}f} to {after:.{shown}f}"
+
+
 def size_text(size: float) -> str:
     """Return the size of a change to three digits, without an exponent for thousands."""
     return f"{size:.0f}" if 999 < abs(size) < 1e9 else f"{size:.3g}"
@@ -123,7 +144,7 @@ def size_text(size: float) -> str:
 
 def shortened(name: Any, length: int = 40) -> str:
     """Return a name on one line and no longer than `length`, for a picture."""
-    text = "".join(char if char.isprintable() else " " for char in str(name)[: length + 1])
+    text = printable(str(name)[: length + 1])
     return text if len(text) <= length else text[: length - 1] + "…"
 
 

@@ -8,6 +8,7 @@ from tscf.data.arrays import Floats
 from tscf.data.changes import channels_by_change, stretches
 from tscf.reporting import phrases
 from tscf.result import Piece, Result
+from tscf.utils.text import printable
 
 MAX_CHANNELS = 6
 MAX_STRETCHES = 4
@@ -17,12 +18,12 @@ MAX_OUTPUTS = 3
 
 
 def describe(result: Result) -> str:
-    """Return what changed and toward what, what the model then says, how firmly, and the proof."""
-    lines = [headline(result), result.reason]
+    """Return what changed, what the model then says, how robust that is, and what is proved."""
+    lines = [headline(result), *result.reason.split("\n")]
     if result.change.any():
         lines += _changes(result) + _prototypes(result) + _outcome(result)
-        lines += _firmness(result) + _proof(result) if result.valid else []
-    return "\n".join(filter(None, [*lines, *result.notes]))
+        lines += _robustness(result) + _proof(result) if result.valid else []
+    return "\n".join(printable(line) for line in [*lines, *result.notes] if line)
 
 
 def headline(result: Result) -> str:
@@ -76,10 +77,7 @@ def _changes(result: Result) -> list[str]:
         f"{phrases.size_text(np.sqrt((change**2).sum()))} in Euclidean distance:"
     ]
     for channel in moved[:MAX_CHANNELS]:
-        name = result.axes.channels[channel]
-        is_named = len(change) > 1 or isinstance(name, str)
-        lead = f"  {phrases.channel_name(name)}: " if is_named else "  "
-        lines += [lead + line for line in _channel(result, channel, change[channel])]
+        lines += _channel(result, channel, change[channel])
     if len(moved) > MAX_CHANNELS:
         lines.append(f"  and {len(moved) - MAX_CHANNELS} more channel(s), by less")
     return lines
@@ -87,17 +85,20 @@ def _changes(result: Result) -> list[str]:
 
 def _channel(result: Result, channel: int, change: Floats) -> list[str]:
     """Return a line for each piece in one channel, and one for whatever else changes there."""
-    times, rest = result.axes.times, change.copy()
+    times, rest, name = result.axes.times, change.copy(), result.axes.channels[channel]
+    is_named = len(result.missing) > 1 or isinstance(name, str)
+    lead = f"  {phrases.channel_name(name)}: " if is_named else "  "
     pieces = [p for p in result.pieces if p.channel == channel and change[p.start : p.stop].any()]
     pieces.sort(key=lambda piece: -(change[piece.start : piece.stop] ** 2).sum())
     lines = []
     for piece in sorted(pieces[:MAX_PIECES]):
         rest[piece.start : piece.stop] = 0
-        lines.append(
-            f"{_move(change, times, piece.start, piece.stop)}\n"
-            f"    follows {source_of_piece(result, piece)} (weight {piece.weight:.2g})"
-        )
-    return [*lines, _stretches(rest, times)] if rest.any() else lines
+        lines += [lead + _move(change, times, piece.start, piece.stop), _follows(result, piece)]
+    return [*lines, lead + _stretches(rest, times)] if rest.any() else lines
+
+
+def _follows(result: Result, piece: Piece) -> str:
+    return f"    follows {source_of_piece(result, piece)} (weight {piece.weight:.2g})"
 
 
 def _stretches(change: Floats, times: Any) -> str:
@@ -138,11 +139,15 @@ def _outcome(result: Result) -> list[str]:
     if result.is_range:
         return _values(result)
     lines = [] if result.valid else [f"The model predicts {result.label!r} for it."]
-    if not np.isnan(result.confidence + result.original_confidence):
+    probabilities = result.original_confidence, result.confidence
+    if result.scores is not None:
         lines.append(
-            f"The score for {result.target!r} goes from {result.original_confidence:.3f} to "
-            f"{result.confidence:.3f}."
+            f"The score for {result.target!r} goes {phrases.pair_text(*result.scores, 3)}."
         )
+    elif not np.isnan(probabilities).any():
+        # A probability of 0.504 is not to read as 0.50, which would leave the class open.
+        move = phrases.pair_text(*probabilities, 2, marks=[0.5])
+        lines.append(f"The probability of {result.target!r} goes {move}.")
     return lines
 
 
@@ -167,25 +172,25 @@ def _values(result: Result) -> list[str]:
     return lines + [f"  and {n_more} more output(s) were out of range, by less"] * (n_more > 0)
 
 
-def _firmness(result: Result) -> list[str]:
-    reached, lines = result.robustness, []
+def _robustness(result: Result) -> list[str]:
+    robustness, lines = result.robustness, []
     if result.is_graded:
         edge = "the range's end" if result.is_range else "the boundary"
         typical = "series in range" if result.is_range else f"series of class {result.target!r}"
-        lines.append(f"Its robustness is {reached:.2f}: 0 is {edge}, and 1 a typical {typical}.")
-    elif reached >= 0.005:
+        lines.append(f"Its robustness is {robustness:.2f}: 0 is {edge}, and 1 a typical {typical}.")
+    elif robustness >= 0.005:
         lines.append(
-            f"Its robustness is {reached:.2f}, from labels alone: it still holds with "
-            f"{1 / (1 + reached):.0%} of the change."
+            f"Its robustness is {robustness:.2f}, from labels alone: it still holds with "
+            f"{1 / (1 + robustness):.0%} of the change."
         )
     else:
         lines.append("From labels alone, it is not known to hold with a smaller change or noise.")
     if not result.is_robust:
-        short = result.required_robustness - reached
+        short = result.required_robustness - robustness
         lines.append(f"That is {short:.2g} short of the {result.required_robustness:g} asked for.")
     if result.n_models > 1:
         lines.append(
-            f"It holds for all {result.n_models} models; the least firm gives that figure."
+            f"It holds for all {result.n_models} models; the least robust gives that figure."
         )
     return lines
 
