@@ -8,6 +8,7 @@ CHANNELS = ["volts", "amps", "gear", "watts"]
 KINDS = (
     *("frozen_channels", "window", "lower", "direction", "max_change", "max_channels"),
     *("max_stretches", "max_points", "step", "max_rate", "keep_total", "derive"),
+    "channels",
 )
 
 
@@ -21,6 +22,23 @@ def sensors(rng, n=30, length=10):
     X[:, 2] = X[:, 2].round()
     X[:, 3] = X[:, 0] * X[:, 1]
     return X
+
+
+def with_invariants(rng, n=30, length=10):
+    """Return constant volts, smooth amps, a whole-number gear, and watts that are linear in two."""
+    X = sensors(rng, n, length)
+    X[:, 0] = X[:, 0, -1:]
+    X[:, 3] = 2 * X[:, 1] - X[:, 2] + 7
+    return X
+
+
+def broken_invariants(series):
+    """Return which of the two in `with_invariants` a (C, T) series breaks, gaps aside."""
+    found = {"constant"} if len({value for value in series[0] if value == value}) > 1 else set()
+    for _, amps, gear, power in series.T:
+        if abs(2 * amps - gear + 7 - power) > 1e-8:
+            found.add("relation")
+    return found
 
 
 def draw_rules(rng, kinds, length):
@@ -38,6 +56,7 @@ def draw_rules(rng, kinds, length):
         "max_rate": {"volts": 0.5, "gear": 1},
         "keep_total": [["amps"], ["gear", "volts"]][rng.integers(2)],
         "derive": {"watts": watts},
+        "channels": [["volts", "amps"], ["amps", "gear", "watts"]][rng.integers(2)],
     }
     return {kind: rules[kind] for kind in kinds}
 
@@ -46,6 +65,8 @@ def broken(rules, X, x, series):
     """Return the names of the rules that a (C, T) series breaks."""
     found, (start, stop) = set(), rules.get("window", (0, x.shape[1]))
     changed = [[a != b and a == a for a, b in zip(*rows)] for rows in zip(x, series)]
+    values = np.concatenate([*X, x], axis=1)
+    ends = list(zip(np.nanmin(values, axis=1), np.nanmax(values, axis=1)))
     for (c, name), t in itertools.product(enumerate(CHANNELS), range(x.shape[1])):
         old, new = x[c, t], series[c, t]
 
@@ -54,10 +75,11 @@ def broken(rules, X, x, series):
 
         checks = {"gap": (old == old) == (new == new)}
         if changed[c][t]:
-            seen = [value for value in [*X[:, c].ravel(), *x[c]] if value == value]
+            seen = ends[c]
             step = rule("step", float(name == "gear"))
             checks |= {
                 "frozen": name not in rules.get("frozen_channels", ()) and start <= t < stop,
+                "channels": name in [*rules.get("channels", CHANNELS), *rules.get("derive", ())],
                 "range": min(rule("lower", min(seen)), old) <= new <= max(seen),
                 "direction": (new - old) * rule("direction", 0) >= 0,
                 "max_change": abs(new - old) <= rule("max_change", np.inf),

@@ -71,7 +71,7 @@ def test_whole_numbers_stay_whole_for_a_subclass_that_knows_nothing_of_them():
     assert (explainer.explain(X[0], constraints=Constraints(step=0)).counterfactual[2] % 1).any()
 
 
-@pytest.mark.parametrize("kind", obeys.KINDS[5:])
+@pytest.mark.parametrize("kind", obeys.KINDS[5:-1])
 def test_the_base_class_catches_a_subclass_that_ignores_a_limit(kind):
     class Careless(Counterfactual):
         def search(self, query):
@@ -139,6 +139,11 @@ def test_a_label_that_names_no_channel_is_an_error():
             range(9, 12),
         ),
         (pd.RangeIndex(2000, 2012), (4, 7), range(4, 7)),
+        (
+            pd.Index(pd.date_range("2024-05-01", periods=12).date),
+            (datetime.date(2024, 5, 9), "2024-05-11"),
+            range(8, 10),
+        ),
     ],
 )
 def test_a_window_takes_time_labels(times, window, steps):
@@ -151,6 +156,8 @@ def test_a_window_takes_time_labels(times, window, steps):
     ("options", "message"),
     [
         ({"max_channels": 0}, "max_channels"),
+        ({"channels": ["speed"]}, "channels must hold"),
+        ({"editable": {"amps": True}}, r"channels=\['amps'\]"),
         ({"max_points": 2.5}, "max_points"),
         ({"step": -1}, "step must hold"),
         ({"step": [1, 2]}, "step must be one number"),

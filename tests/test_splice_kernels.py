@@ -13,6 +13,7 @@ from tscf.explainers.pieces.donors import Donors
 from tscf.explainers.pieces.moves import Proposer, combine
 from tscf.explainers.pieces.surrogate import Fit
 
+pytestmark = pytest.mark.filterwarnings("ignore::tscf.NoCounterfactualWarning")
 X, y = bumps(channels=3, length=40, noise=0.05)
 NO_LIMIT = np.array([np.inf, np.inf])
 
@@ -21,12 +22,10 @@ def question(x=X[0], **rules):
     class Spy(Counterfactual):
         def search(self, query):
             queries.append(query)
-            return query.prototypes[0]
+            return query.constraints.clip(query.prototypes[0])
 
     queries = []
-    with np.testing.suppress_warnings() as quiet:
-        quiet.filter(UserWarning)
-        Spy(forest(X, y), X).explain(x, constraints=Constraints(**rules))
+    Spy(forest(X, y), X).explain(x, constraints=Constraints(**rules))
     query = queries[0]
     donors = Donors(query.donors[:8].copy(), query.prototypes[:8], query.prototype_rows[:8], None)
     return query, gather(query, query.x, donors)

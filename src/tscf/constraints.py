@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,10 @@ from numpy.typing import ArrayLike
 
 from tscf.contract import constraint_kinds as kinds
 from tscf.contract.constraint_set import Limits
+from tscf.data import invariants
 from tscf.data.arrays import Bools, Floats, read_only
 from tscf.data.axes import Axes, Series
+from tscf.data.changes import stretch_starts
 from tscf.data.containers import as_pandas
 from tscf.data.reference import Reference
 from tscf.data.windows import in_window, is_window, window_error
@@ -58,6 +60,14 @@ class Constraints:
         That channel is not searched, and moves by as much as the function does.
     linked_channels : sequence of sequences of channels
         Groups that change over the same steps, from the same real series, such as a one-hot code.
+    channels : sequence of int or str, optional
+        The only channels that may change. Those in `derive` follow them without being listed.
+
+    Notes
+    -----
+    What holds in every reference series and in ``x`` is kept without being asked for: whole
+    numbers, a channel that is constant, and, in all built-in explainers but `PrototypeMIQP`, a
+    linear relation between channels.
 
     Examples
     --------
@@ -81,9 +91,12 @@ class Constraints:
     keep_total: bool | Sequence[Any] = False
     derive: Mapping[Any, Callable[[Any], Any]] | None = None
     linked_channels: Sequence[Sequence[Any]] = ()
+    channels: Sequence[Any] | None = None
 
     def __post_init__(self) -> None:
         self._set("frozen_channels", _as_channels(self.frozen_channels))
+        if self.channels is not None:
+            self._set("channels", _as_channels(self.channels))
         if not isinstance(self.keep_total, bool | np.bool_):
             self._set("keep_total", _as_channels(self.keep_total))
         groups = _as_channels(self.linked_channels)
@@ -123,51 +136,70 @@ class Constraints:
     @cached_property
     def given(self) -> list[str]:
         """The names of the fields that are set."""
-        values = ((field.name, getattr(self, field.name)) for field in fields(self))
-        return [
-            name
-            for name, value in values
-            if value is not None
-            and (not isinstance(value, tuple | dict | bool | np.bool_) or value)
-        ]
+        names = [field.name for field in fields(self) if getattr(self, field.name) is not None]
+        may_be_empty = ("frozen_channels", "keep_total", "derive", "linked_channels")
+        return [name for name in names if name not in may_be_empty or getattr(self, name)]
 
     def resolve(self, x: Floats, series: Series, missing: Bools, reference: Reference) -> Limits:
         """Return the limits round `x`, whose `missing` points hold no value and never change."""
-        axes = series.axes
+        axes, gaps = series.axes, np.isnan(series.values)
         self._check_positions(series)
         derived = {axes.channel_number(c, "derive"): f for c, f in (self.derive or {}).items()}
-        may_move = self._editable(axes, reference.reader.any_length) & ~missing
-        box = self._box(x, axes, may_move, missing, reference)
-        is_searched = np.array([[channel not in derived] for channel in range(len(x))])
-        editable = may_move & is_searched
-        is_whole = reference.is_whole & is_searched[:, 0]
-        if is_whole.any():
-            is_whole = is_whole & ((x % 1 == 0) | missing).all(axis=1)
-        asked = (
-            np.full(len(x), np.nan) if self.step is None else axes.per_channel(self.step, "step")
+        is_searched = np.array([channel not in derived for channel in range(len(x))])
+        has_one_point = np.zeros(len(x), dtype=bool)
+        if axes.positions is not None:
+            has_one_point = (axes.positions >= 0).sum(axis=1) == 1
+        may_move = ~missing & self._editable(
+            axes, reference.reader.any_length, is_searched, has_one_point
         )
+        box = self._box(x, axes, may_move, missing, reference)
+        constant = (reference.is_constant | has_one_point) & is_searched
+        if constant.any():
+            constant &= invariants.is_flat(np.where(missing, np.nan, x))
+            box, may_move = self._as_a_whole(box, may_move, constant[:, None] & ~missing)
+        editable = may_move & is_searched[:, None]
+        lower = np.where(editable, box.lower, x) if derived else box.lower
+        upper = np.where(editable, box.upper, x) if derived else box.upper
+
+        asked = np.full(len(x), np.nan)
+        if self.step is not None:
+            asked = axes.per_channel(self.step, "step")
+        is_whole = reference.is_whole & is_searched & np.isnan(asked)
+        if is_whole.any():
+            is_whole &= ((x % 1 == 0) | missing).all(axis=1)
         step = np.where(np.isnan(asked), is_whole, asked)[:, None]
-        inferred = np.where(np.isnan(asked), is_whole, 0.0)[:, None]
-        kept = [box, *self._further_rules(x, axes, missing, reference, step)]
-        pad = reference.pad_value
-        # Only rounding or clipping can land on the pad value exactly.
-        if (
-            pad is not None
-            and ((step > 0) | (box.lower == pad) | (box.upper == pad))[:, ~missing[0]]
-            .all(axis=0)
-            .any()
-        ):
-            kept.insert(1 + bool(step.any()), kinds.NoPadding(x, pad))
-        kept += [kinds.Derived(x, axes.channels, derived, ~missing)] if derived else []
+
+        tied = (lower < upper) & (constant & ~has_one_point)[:, None]
+        rules = [box, *self._further_rules(box, axes, missing, reference, step, tied)]
+        if derived:
+            rules.append(kinds.Derived(x, axes.channels, derived, ~missing | gaps, ~missing))
+        is_free = (lower < upper).any(axis=1)
+        is_named = constant & ~has_one_point & (reference.range[0] < reference.range[1])[:, 0]
+        readings = invariants.describe(is_whole & is_free, is_named, (), axes.channels)
+        if self.window is not None and (is_out := has_one_point & is_searched & ~is_free).any():
+            readings.append(
+                f"There is only one value{invariants.in_channels(is_out, axes.channels)}, which "
+                "stands for all steps, so it changes only if the window holds them all."
+            )
+        if gaps.any():
+            readings.append("The gaps of x stay gaps: no value is filled in, and none is removed.")
+        if (pad := reference.pad_value) is not None:
+            readings.append(
+                f"Steps of {pad:g} are padding; pass pad_value=None if they are readings."
+            )
         return Limits(
             x,
-            read_only(np.where(editable, box.lower, x) if derived else box.lower),
-            read_only(np.where(editable, box.upper, x) if derived else box.upper),
+            read_only(lower),
+            read_only(upper),
             read_only(editable),
             step,
             reference.scale,
-            tuple(kept),
-            kinds.Step(x, inferred) if inferred.any() else None,
+            tuple(rules),
+            kinds.Step(x, 1.0 * is_whole[:, None]) if is_whole.any() else None,
+            constant,
+            tuple(self.given),
+            tuple(readings),
+            partial(_related, x, missing, is_searched, reference, axes.channels),
         )
 
     def _check_positions(self, series: Series) -> None:
@@ -202,29 +234,69 @@ class Constraints:
             lower, upper = np.where(direction > 0, x, lower), np.where(direction < 0, x, upper)
         return kinds.Box(x, np.where(editable, lower, x), np.where(editable, upper, x))
 
-    def _editable(self, axes: Axes, any_length: bool) -> Bools:
+    def _editable(
+        self, axes: Axes, any_length: bool, is_searched: Bools, has_one_point: Bools
+    ) -> Bools:
+        """Mark the points that the user lets change."""
         editable = np.ones(axes.grid, dtype=bool)
         if self.editable is not None:
             editable &= self._spread("editable", axes, 1) > 0
+        is_listing = isinstance(self.editable, dict) and 0 < len(self.editable) < len(editable)
+        if is_listing and editable.all():
+            raise ValueError(
+                "editable leaves the channels that it does not name free, so this one freezes "
+                f"nothing. To let only some change, use channels={list(self.editable)}."  # type: ignore[arg-type]
+            )
         if self.max_change is not None:
             editable &= self._spread("max_change", axes, np.inf) > 0
         for channel in self.frozen_channels:
             editable[axes.channel_number(channel, "frozen_channels")] = False
+        if self.channels is not None:
+            listed = [axes.channel_number(channel, "channels") for channel in self.channels]
+            editable[is_searched & ~np.isin(np.arange(len(editable)), listed)] = False
         if self.window is not None:
-            editable &= in_window(self.window, axes.times, any_length)
+            inside = in_window(self.window, axes.times, any_length)
+            editable[~has_one_point] &= inside
+            # A lone value belongs to all steps. A derived one follows its function.
+            editable[has_one_point & is_searched] &= inside.all()
         return editable
 
+    def _as_a_whole(self, box: kinds.Box, may_move: Bools, tied: Bools) -> tuple[kinds.Box, Bools]:
+        """Give the `tied` points of each channel the room that they all have."""
+        is_stuck = (tied & ~may_move).any(axis=1) | (tied.sum(axis=1) > (self.max_points or np.inf))
+        is_stuck |= stretch_starts(tied).sum(axis=1) > (self.max_stretches or np.inf)
+        may_move = may_move & ~is_stuck[:, None]
+        lower = np.where(tied, box.lower.max(1, where=tied, initial=-np.inf)[:, None], box.lower)
+        upper = np.where(tied, box.upper.min(1, where=tied, initial=np.inf)[:, None], box.upper)
+        box = kinds.Box(box.x, np.where(may_move, lower, box.x), np.where(may_move, upper, box.x))
+        return box, may_move
+
     def _further_rules(
-        self, x: Floats, axes: Axes, missing: Bools, reference: Reference, step: Floats
+        self,
+        box: kinds.Box,
+        axes: Axes,
+        missing: Bools,
+        reference: Reference,
+        step: Floats,
+        tied: Bools,
     ) -> Iterator[kinds.Constraint]:
         """Yield the rules beyond the box. Each later one disturbs the earlier ones least."""
+        x, pad = box.x, reference.pad_value
+        if tied.any():
+            yield kinds.Constant(x, tied)
         if step.any():
             yield kinds.Step(x, step)
+        if pad is not None:  # Only rounding or clipping can land on the pad value exactly.
+            may_land = (step > 0) | (box.lower == pad) | (box.upper == pad)
+            if may_land[:, ~missing[0]].all(axis=0).any():
+                yield kinds.NoPadding(x, pad)
         if self.linked_channels:
             yield self._linked(x, axes, reference, step)
         for kind in (kinds.MaxChannels, kinds.MaxStretches, kinds.MaxPoints):
             if (most := getattr(self, kind.name)) is not None:
                 yield kind(x, most)
+        if tied.any() and (self.linked_channels or self.max_stretches or self.max_points):
+            yield kinds.Constant(x, tied, spreads=False)
         total = None
         if self.keep_total:
             channels = self.keep_total if isinstance(self.keep_total, tuple) else axes.channels
@@ -281,6 +353,28 @@ class Constraints:
             self._set(name, {channel: checked(value) for channel, value in given.items()})
         elif given is not None:
             self._set(name, checked(given))
+
+
+def _related(
+    x: Floats, missing: Bools, is_searched: Bools, reference: Reference, names: tuple[Any, ...]
+) -> tuple[list[kinds.Related], list[str]]:
+    """Return a rule for each group of channels whose relations x keeps too, and their readings."""
+    kept, groups = [], np.arange(len(x))
+    for relation in reference.relations:
+        holds_at = ~missing[relation.channels].any(axis=0)
+        error = relation.errors(x).max(where=holds_at, initial=0.0)
+        size = np.abs(relation.weights) @ np.abs(reference.range)[:, relation.channels].max(0)[:, 0]
+        # x may be rounded a little worse than the data happens to be, or be in float32.
+        if error <= 2 * relation.tolerance + 1e-6 * size and is_searched[relation.channels].all():
+            tolerance = max(relation.tolerance, error) + kinds.TOLERANCE * size
+            kept.append((relation._replace(tolerance=tolerance), holds_at))
+            groups[np.isin(groups, groups[relation.channels])] = relation.channels[0]
+    rules = []
+    for group in np.flatnonzero(np.bincount(groups) > 1):
+        relations, steps = zip(*(pair for pair in kept if groups[pair[0].channels[0]] == group))
+        rules.append(kinds.Related(x, np.flatnonzero(groups == group), relations, np.array(steps)))
+    nothing = np.zeros(len(x), dtype=bool)
+    return rules, invariants.describe(nothing, nothing, [pair[0] for pair in kept], names)
 
 
 def _is_several(channels: Any) -> bool:

@@ -12,6 +12,7 @@ import numpy as np
 
 from tscf.data.arrays import Bools, Floats, Ints
 from tscf.data.changes import stretch_starts
+from tscf.data.invariants import Relation
 
 # Sums and differences are exact to this share of the values in them.
 TOLERANCE = 1e-11
@@ -30,6 +31,8 @@ class Room(Protocol):
     def step(self) -> Floats: ...
     @property
     def scale(self) -> Floats: ...
+    @property
+    def constant(self) -> Bools: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +48,10 @@ class Constraint(ABC):
 
     @abstractmethod
     def project(self, batch: Floats, room: Room) -> Floats:
-        """Return nearby series that obey it, and that change no point which these do not."""
+        """Return nearby series that obey it.
+
+        They change no point which these do not, unless the rule ties such a point to a changed one.
+        """
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,6 +146,114 @@ class Step(ChannelRule):
     def nearest(self, values: Floats) -> Floats:
         """Return the nearest multiples, whatever the bounds."""
         return np.where(self.step > 0, _nearest(values, self.step + (self.step == 0)), values)
+
+
+@dataclass(frozen=True, eq=False)
+class Constant(ChannelRule):
+    """The `tied` points of a channel, which are equal in x, stay equal to each other.
+
+    Projecting gives them their mean or, unless it `spreads` the change, undoes it.
+    """
+
+    name = "a channel that is constant within every series"
+    tied: Bools
+    spreads: bool = True
+
+    @property
+    def applies(self) -> Bools:
+        return np.asarray(self.tied.any(axis=1))
+
+    def holds(self, values: Floats, channels: Ints) -> Bools:
+        tied = self.tied[channels]
+        first = np.take_along_axis(values, tied.argmax(axis=1)[:, None], axis=1)
+        return _rows((values == first) | ~tied)
+
+    def mend(self, lines: Lines) -> Floats:
+        tied = self.tied[lines.channels]
+        mean = _total((lines.values - lines.x) * tied) / _total(tied)
+        return np.clip(lines.x + self.spreads * mean * tied, lines.lower, lines.upper)
+
+
+@dataclass(frozen=True, eq=False)
+class Related(Constraint):
+    """The channels of one group keep the linear relations between them.
+
+    Projecting makes the least correction at each step that breaks one. Unless it `spreads` the
+    change, it corrects only the points that have changed already.
+
+    Attributes
+    ----------
+    channels : ndarray of shape (m,)
+    relations : tuple of k Relation
+        Each has a tolerance that x meets.
+    holds_at : ndarray of bool, of shape (k, T)
+        False where x has no value in one of a relation's channels.
+    """
+
+    name = "a linear relation between channels"
+    channels: Ints
+    relations: tuple[Relation, ...]
+    holds_at: Bools
+    spreads: bool = True
+
+    def allows(self, batch: Floats) -> Bools:
+        return _rows(~self._broken(batch))
+
+    def project(self, batch: Floats, room: Room) -> Floats:
+        rows, steps = np.nonzero(self._broken(batch))
+        if not len(rows):
+            return batch
+        # Each broken step becomes a row, with a column for each channel of the group.
+        places = rows[:, None], self.channels, steps[:, None]
+        x, lower, upper = (part[places[1:]] for part in (self.x, room.lower, room.upper))
+        values, step = batch[places], room.step[self.channels, 0]
+        is_free = (lower < upper) & (self.spreads | (values != x))
+        if not (is_constant := room.constant[self.channels]).all():
+            is_free &= ~is_constant
+        # A point that is pressed against a bound is left there, if the others can make up for it.
+        is_inside = is_free & (values > lower) & (values < upper)
+        change = values - x
+        for may_move in (is_inside, is_free):
+            change = self._corrected(change, may_move * room.scale[self.channels, 0], steps)
+        change[np.abs(change) < TOLERANCE * np.abs(values - x).max(axis=1, keepdims=True)] = 0.0
+        with np.errstate(divide="ignore", invalid="ignore"):
+            shares = np.where(change == 0, 1.0, (np.where(change > 0, upper, lower) - x) / change)
+        change *= np.minimum(shares.min(axis=1, keepdims=True), 1.0)
+        if step.any():  # Each relation's last channel makes up for the rounding of the others.
+            is_last = np.isin(self.channels, [each.channels[-1] for each in self.relations])
+            change = self._corrected(_on_grid(x, change, step), 1.0 * (is_free & is_last), steps)
+            change = _on_grid(x, change, step)
+        mended = batch.copy()
+        mended[places] = np.clip(x + change, lower, upper)
+        is_left = self._broken(mended)[rows, steps]
+        mended[places] = np.where(is_left[:, None], x, mended[places])
+        return mended
+
+    def _broken(self, batch: Floats) -> Bools:
+        """Mark the steps of each series at which some relation fails."""
+        broken = np.zeros((len(batch), batch.shape[2]), dtype=bool)
+        for relation, holds_at in zip(self.relations, self.holds_at):
+            broken |= (relation.errors(batch) > relation.tolerance) & holds_at
+        return broken
+
+    def _corrected(self, change: Floats, units: Floats, steps: Ints) -> Floats:
+        """Return the nearest changes that cancel in each relation, with distances in `units`.
+
+        A point whose unit is zero stays as it is.
+        """
+        weights = np.zeros((len(self.relations), len(self.x)))
+        for row, relation in zip(weights, self.relations):
+            row[relation.channels] = relation.weights
+        weights, holds_at = weights[:, self.channels], self.holds_at[:, steps].T
+        # Steps with the same free points and the same gaps share one linear map.
+        patterns = np.packbits(np.hstack([units > 0, holds_at]), axis=1)
+        _, firsts, kinds = np.unique(_keys(patterns), return_index=True, return_inverse=True)
+        corrected = change.copy()
+        for kind, first in enumerate(firsts):
+            active, rows = weights[holds_at[first]], kinds == kind
+            inverse = units[first, :, None] * np.linalg.pinv(active * units[first])
+            corrected[rows] -= change[rows] @ (inverse @ active).T
+        return corrected
 
 
 @dataclass(frozen=True, eq=False)
@@ -300,11 +414,16 @@ class KeepTotal(ChannelRule):
 
 @dataclass(frozen=True, eq=False)
 class Derived(Constraint):
-    """Some channels move by as much as a function of the series does."""
+    """Some channels move by as much as a function of the series does.
+
+    The function sees the points that `exist`, which are all but padding and the lags that a table
+    has no column for. Of those, the ones that are not `present` are gaps, and never move.
+    """
 
     name = "derive"
     names: tuple[Any, ...]
     functions: Mapping[int, Callable[[Any], Any]]
+    exist: Bools
     present: Bools
 
     def allows(self, batch: Floats) -> Bools:
@@ -314,7 +433,7 @@ class Derived(Constraint):
     def project(self, batch: Floats, room: Any = None) -> Floats:
         derived = np.concatenate([self.x[None], batch])
         for channel, function in self.functions.items():
-            values = self._apply(function, derived)
+            values = self._apply(function, derived, channel)
             with np.errstate(invalid="ignore"):
                 # Where x itself holds the function's value, the answer does so exactly.
                 moved = values + (self.x[channel] - values[0])
@@ -322,15 +441,20 @@ class Derived(Constraint):
             derived[:, channel] = np.where(stays, self.x[channel], moved)
         return derived[1:]
 
-    def _apply(self, function: Callable[[Any], Any], batch: Floats) -> Floats:
+    def _apply(self, function: Callable[[Any], Any], batch: Floats, channel: int) -> Floats:
+        """Return the function's ``(n, T)`` values for a channel."""
+        seen = [batch[:, c, exist] for c, exist in enumerate(self.exist)]
         try:
             with np.errstate(all="ignore"):
-                values = [function(dict(zip(self.names, series))) for series in batch.copy()]
+                found = [function(dict(zip(self.names, series))) for series in zip(*seen)]
         except KeyError as error:
             raise ValueError(f"derive reads {error}, but the channels are {self.names}.") from None
-        if np.shape(values[0]) != batch.shape[2:]:
-            raise ValueError(f"derive must give one value a step; got shape {np.shape(values[0])}.")
-        return np.array(values, dtype=float)
+        shape, exist, values = np.shape(found[0]), self.exist[channel], batch[:, channel].copy()
+        is_one_value = shape == () and len(set(self.x[channel, exist])) == 1
+        if not (is_one_value or shape in (exist.shape, (exist.sum(),))):
+            raise ValueError(f"derive must give one value a step; got shape {shape}.")
+        values[:, exist | (shape == exist.shape)] = np.reshape(found, (len(batch), -1))
+        return values
 
 
 @dataclass(frozen=True, eq=False)
@@ -360,7 +484,7 @@ class Linked(Constraint):
             if codes is None:
                 fits = (changed | self.shared[group]).all(axis=1)
             else:
-                fits = np.isin(_keys(batch[:, group].swapaxes(1, 2)), _keys(codes))
+                fits = np.isin(_keys(batch[:, group].swapaxes(1, 2) + 0.0), _keys(codes + 0.0))
             broken[:, group] = (changed.any(axis=1) & ~fits)[:, None]
         return broken
 
@@ -391,6 +515,12 @@ def _nearest(values: Floats, step: Floats) -> Floats:
     return np.where(step < 1, counts / (1 / step), counts * step) + 0.0
 
 
+def _on_grid(x: Floats, change: Floats, step: Floats) -> Floats:
+    """Return the change that takes each moved point to the nearest multiple of its step."""
+    rounded = _nearest(x + change, step + (step == 0)) - x
+    return np.where((step > 0) & (change != 0), rounded, change)
+
+
 def _shared_out(amount: Floats, shares: Floats, step: Floats) -> Floats:
     """Split each row's amount in proportion to `shares`, and in whole steps where it has one."""
     parts = amount * shares / np.maximum(_total(shares), 1e-300)
@@ -407,7 +537,7 @@ def _envelope(values: Floats, up: Floats, down: Floats) -> Floats:
     return np.minimum(forward, backward)
 
 
-def _keys(codes: Floats) -> Any:
+def _keys(codes: Any) -> Any:
     """Return each row along the last axis as one value that can be compared."""
-    rows = np.ascontiguousarray(codes + 0.0)
-    return rows.view(f"V{rows.shape[-1] * 8}")[..., 0]
+    rows = np.ascontiguousarray(codes)
+    return rows.view(f"V{rows.shape[-1] * rows.itemsize}")[..., 0]

@@ -1,5 +1,6 @@
 """All constraints on one series, and the projection onto them together."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -7,11 +8,13 @@ import numpy as np
 
 from tscf.contract.constraint_kinds import (
     Box,
+    Constant,
     Constraint,
     Derived,
     MaxChannels,
     MaxPoints,
     MaxStretches,
+    Related,
     Step,
 )
 from tscf.data.arrays import Bools, Floats
@@ -37,6 +40,13 @@ class Limits:
         In the order in which they are projected. The first is the box.
     rounding : Step or None
         The steps that come from the data and not from the user. Any answer is rounded to them.
+    constant : ndarray of bool, of shape (C,)
+        The channels that only change as a whole, since they are constant or have one point.
+    given : tuple of str
+        The names of the constraints that the user set. A reason blames no others.
+    readings : tuple of str
+        Sentences on what else narrows the question, because the data or x shows it: whole numbers,
+        constant channels, relations between channels, gaps and padding.
     """
 
     x: Floats = field(repr=False)
@@ -46,7 +56,12 @@ class Limits:
     step: Floats
     scale: Floats
     rules: tuple[Constraint, ...]
-    rounding: Step | None = None
+    rounding: Step | None
+    constant: Bools
+    given: tuple[str, ...]
+    readings: tuple[str, ...]
+    # Returns the rules for `with_relations`, and their readings. Only that pays for finding them.
+    _find_relations: Callable[[], tuple[list[Related], list[str]]] | None = field(repr=False)
 
     @property
     def is_box(self) -> bool:
@@ -71,6 +86,29 @@ class Limits:
     def find(self, kind: type[Constraint]) -> Any:
         """Return the rule of one kind, or None."""
         return next((rule for rule in self.rules if isinstance(rule, kind)), None)
+
+    def with_relations(self) -> "Limits":
+        """Return these limits with the linear relations that hold in all the data and in x too.
+
+        They are no part of the plain limits, since a method that treats each channel on its own
+        could then give no answer.
+        """
+        if self._find_relations is None:
+            return self
+        related, readings = self._find_relations()
+        box, *others = self.rules
+        # The first projection may change further points, so it comes before those that count them.
+        first = [rule for rule in others if isinstance(rule, Constant) and rule.spreads]
+        last = [rule for rule in others if isinstance(rule, Derived)]
+        others = [rule for rule in others if rule not in first + last]
+        is_disturbed = any(not isinstance(rule, Step) for rule in others)
+        again = [replace(rule, spreads=False) for rule in related if is_disturbed]
+        return replace(
+            self,
+            rules=(box, *first, *related, *others, *again, *last),
+            readings=(*self.readings, *readings),
+            _find_relations=None,
+        )
 
     def allows(self, batch: Floats) -> Bools:
         """Tell, for a series or for each of a batch, whether it obeys all constraints."""
@@ -111,17 +149,31 @@ class Limits:
     clip = project
 
     def rounded(self, batch: Floats) -> Floats:
-        """Return a series or batch with whole numbers in the channels that hold them."""
-        if self.rounding is None:
+        """Return a series or batch that is constant, and whole, in the channels where the data is.
+
+        This is applied to whatever a search tries or returns, so that it need not know of either.
+        """
+        rules = [rule for rule in (self.find(Constant), self.rounding) if rule is not None]
+        if not rules:
             return batch
         # A value outside the box is the caller's to answer for, so it is not moved back in.
         inside = (batch >= self.lower) & (batch <= self.upper)
-        rounded = self.rounding.project(self._as_rows(batch), self).reshape(batch.shape)
-        return np.where(inside, rounded, batch)
+        rounded = self._as_rows(batch)
+        for rule in rules:
+            rounded = rule.project(rounded, self)
+        return np.where(inside, rounded.reshape(batch.shape), batch)
+
+    def levelled(self, prototypes: Floats) -> Floats:
+        """Return prototypes whose constant channels stay so where a gap gave them x's value."""
+        if (rule := self.find(Constant)) is None:
+            return prototypes
+        furthest = np.abs(prototypes - self.x).argmax(axis=2, keepdims=True)
+        return np.where(rule.tied, np.take_along_axis(prototypes, furthest, axis=2), prototypes)
 
     def freeze(self, x: Floats, frozen: Bools) -> "Limits":
         """Return these limits with the `frozen` points fixed at `x` as well."""
         frozen, box = frozen & self.editable, self.find(Box)
+        frozen |= self.editable & (self.constant & frozen.any(axis=1))[:, None]
         box = Box(x, np.where(frozen, x, box.lower), np.where(frozen, x, box.upper))
         return replace(
             self,

@@ -21,6 +21,7 @@ from tscf.data.containers import (
     split_rows,
 )
 from tscf.data.gaps import fill_gaps, find_padding, missing_points, resample, stack_padded
+from tscf.data.invariants import Relation, constant_channels, linear_relations
 from tscf.data.names import is_default, is_text
 from tscf.data.series import SeriesReader, has_time_rows, refuse_long_columns, table_values
 
@@ -108,6 +109,16 @@ class Reference:
         whole = ~(self.observed[0] % 1 > 0).any(axis=1)  # Most data fails on its first series.
         whole[whole] = ~(self.observed[:, whole] % 1 > 0).any(axis=(0, 2))
         return whole
+
+    @cached_property
+    def is_constant(self) -> Bools:
+        """Whether each channel is constant within every series."""
+        return constant_channels(self.observed)
+
+    @cached_property
+    def relations(self) -> tuple[Relation, ...]:
+        """The linear relations between channels that hold at every step of every series."""
+        return linear_relations(self.observed)
 
     def combinations(self, channels: tuple[int, ...]) -> Floats:
         """Return the distinct rows of values that these channels take together at one step."""

@@ -10,7 +10,12 @@ from tscf.data.arrays import Bools
 from tscf.data.names import is_default, is_text, is_time_like
 
 
+class WindowOutsideSeriesError(ValueError):
+    """A window misses the times of one series, though it may suit others in the same batch."""
+
+
 def is_window(window: Any) -> bool:
+    """Tell whether something has the form of a window, whatever the series."""
     if not isinstance(window, tuple | list | np.ndarray) or len(window) != 2:
         return False
     if not all(end is None or isinstance(end, Integral) for end in window):
@@ -20,6 +25,7 @@ def is_window(window: Any) -> bool:
 
 
 def window_error(window: Any) -> ValueError:
+    """Return the error for a window that has the wrong form."""
     return ValueError(
         "window must be (start, stop): integers with 0 <= start < stop, or time labels of x; "
         f"got {window!r}."
@@ -39,7 +45,8 @@ def in_window(window: Any, times: Any, any_length: bool) -> Bools:
         if min(ends) >= 0 and (
             is_default(times) or not (isinstance(first, Real) and first <= min(ends) <= last)
         ):
-            raise ValueError(f"window={window} runs past the series' length, {len(times)}.")
+            kind = WindowOutsideSeriesError if any_length else ValueError
+            raise kind(f"window={window} runs past the series' length, {len(times)}.")
     if is_default(times):
         raise window_error(window)
     try:
@@ -47,13 +54,17 @@ def in_window(window: Any, times: Any, any_length: bool) -> Bools:
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"window={window} does not fit x's times, {times[0]!r}: {error}") from None
     if not inside.any():
-        raise ValueError(f"window={window} holds none of x's times, {times[0]} to {times[-1]}.")
+        raise WindowOutsideSeriesError(
+            f"window={window} holds none of x's times, {times[0]} to {times[-1]}."
+        )
     return inside
 
 
 def _between_labels(start: Any, stop: Any, times: Any) -> Bools:
     import pandas as pd
 
+    if isinstance(times[0], datetime.date):  # pandas holds plain dates as objects.
+        times = pd.DatetimeIndex(times)
     if is_text(times):  # Names have no order but their own.
         values = np.arange(len(times))
         start, stop = (None if end is None else times.get_loc(end) for end in (start, stop))

@@ -24,7 +24,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.ndimage import maximum_filter1d, uniform_filter1d
 
-from tscf.contract.constraint_kinds import Derived, Linked
+from tscf.contract.constraint_kinds import Derived, Linked, Related
 from tscf.data.arrays import Bools, Floats
 from tscf.explainers.pieces.donors import Donors
 from tscf.explainers.pieces.surrogate import stump_evidence, stump_table, two_groups
@@ -53,8 +53,10 @@ PIECE = np.dtype(
 _FIELDS = "x", "lower", "upper", "price", "slope", "centre", "width", "is_open", "is_jump"
 POINT = np.dtype([(name, "f8") for name in _FIELDS])
 # `linked` is the next channel of a group, or -1. A code, such as one-hot, is copied, not blended.
-# `count` is how many channels move when this one does, derived ones included.
-CHANNEL = np.dtype([(name, "i8") for name in ("linked", "leader", "is_code", "count")])
+# `count` is how many channels move when this one does, derived ones included. A constant channel
+# has only one piece, from `start` to `stop`; for any other, both are 0.
+_CHANNEL_FIELDS = "linked", "leader", "is_code", "count", "start", "stop"
+CHANNEL = np.dtype([(name, "i8") for name in _CHANNEL_FIELDS])
 # What describes a piece: the cost's three sums, the surrogate's two, and its peak weight.
 SQUARES, POINTS, COUNT, STUMPS, LINEAR, PEAK = range(6)
 SIZES, TERMS = slice(SQUARES, STUMPS), slice(STUMPS, PEAK)
@@ -72,26 +74,19 @@ class Material(NamedTuple):
 
 def gather(query: Query, x: Floats, donors: Donors) -> Material:
     """Return what the kernels need to put pieces of the donors into `x`, an allowed series."""
-    limits = query.constraints
-    points, channels = np.zeros(x.shape, POINT), np.zeros(len(x), CHANNEL)
+    limits, points, values = query.constraints, np.zeros(x.shape, POINT), donors.values.copy()
     points["x"], points["lower"], points["upper"] = x, limits.lower, limits.upper
     # A piece runs across a gap, where no seam can show, but ends at any other frozen point.
     points["is_open"] = limits.editable | query.gaps & limits.editable.any(axis=1, keepdims=True)
-    groups = two_groups(query, x)
-    points["slope"], points["centre"], points["width"], stumps = stump_table(
-        x, query.scale, *groups
-    )
-    points["price"] = _prices(x, np.concatenate([groups[0], groups[1][:-1]]), query.scale)
-    channels["linked"], channels["leader"] = -1, range(len(x))
-    channels["count"], derived, linked = 1, limits.find(Derived), limits.find(Linked)
-    for c in range(len(x)) if derived and (limits.max_points or limits.max_stretches) else ():
-        moved = np.where(np.arange(len(x))[:, None] == c, donors.on_steps[:1], x)
-        channels["count"][c] = max((derived.project(moved) != x).any(axis=2).sum(), 1)
-    for group, codes in zip(linked.groups, linked.codes) if linked else ():
-        channels["linked"][group[:-1]], channels["leader"][group] = group[1:], group[0]
-        channels["is_code"][group] = codes is not None
-        if codes is not None:  # A frozen member only rules out the codes that would change it.
-            points["is_open"][group] = points["is_open"][group].any(axis=0)
+    wanted, others = two_groups(query, x)
+    table = stump_table(x, query.scale, wanted, others)
+    points["slope"], points["centre"], points["width"], stumps = table
+    points["price"] = _prices(x, np.concatenate([wanted, others[:-1]]), query.scale)
+    channels = _channels(query, x, donors.on_steps[:1])
+    for leader in set(channels["leader"][channels["is_code"] > 0]):
+        # A frozen member only rules out the codes that would change it.
+        group = channels["leader"] == leader
+        points["is_open"][group] = points["is_open"][group].any(axis=0)
     real = _roughness(donors.on_steps, query)
     steps = np.pad(np.abs(np.diff(x)), ((0, 0), (1, 1)))
     beside = np.minimum(steps[:, :-2], steps[:, 2:])
@@ -99,7 +94,41 @@ def gather(query: Query, x: Floats, donors: Donors) -> Material:
     own = np.maximum(real, _roughness(x, query))
     # Whole numbers move by a step at once.
     tapers = TAPER_LIMITS * np.maximum(own, np.maximum(3 * limits.step, 1e-9 * query.scale))
-    return Material(points, channels, np.ascontiguousarray(donors.values), tapers, stumps)
+    # A constant channel has no edge to taper, and has its value even at a donor's gaps.
+    tapers[:, limits.constant] = np.inf
+    values[:, limits.constant] = np.fmax.reduce(values[:, limits.constant], 2, keepdims=True)
+    return Material(points, channels, values, tapers, stumps)
+
+
+def _channels(query: Query, x: Floats, nearest: Floats) -> Records:
+    """Return which channels move together, and how. `nearest` is a batch of one donor."""
+    limits, channels, leaders = query.constraints, np.zeros(len(x), CHANNEL), np.arange(len(x))
+    channels["linked"], channels["count"], derived = -1, 1, limits.find(Derived)
+    for c in range(len(x)) if derived and (limits.max_points or limits.max_stretches) else ():
+        moved = np.where(np.arange(len(x))[:, None] == c, nearest, x)
+        channels["count"][c] = max((derived.project(moved) != x).any(axis=2).sum(), 1)
+    groups = []
+    if linked := limits.find(Linked):
+        groups += linked.groups
+        for group, codes in zip(linked.groups, linked.codes):
+            channels["is_code"][group] = codes is not None
+    # The same blend in all its channels keeps a relation. Elsewhere, the projection restores it.
+    most = min(limits.max_channels or len(x), limits.max_stretches or len(x))
+    for rule in limits.rules:
+        if isinstance(rule, Related):
+            free = rule.channels[limits.editable[rule.channels].any(axis=1)]
+            parts = free[limits.constant[free]], free[~limits.constant[free]]
+            groups += [part for part in parts if 1 < len(part) <= most]
+    for group in groups:
+        leaders[np.isin(leaders, leaders[group])] = leaders[group].min()
+    for leader in np.flatnonzero(np.bincount(leaders) > 1):
+        group = np.flatnonzero(leaders == leader)
+        channels["linked"][group[:-1]] = group[1:]
+    channels["leader"] = leaders
+    for c in np.flatnonzero(limits.constant & limits.editable.any(axis=1)):
+        steps = np.flatnonzero(limits.editable[c])
+        channels["start"][leaders[c]], channels["stop"][leaders[c]] = steps[0], steps[-1] + 1
+    return channels
 
 
 def _prices(x: Floats, real: Floats, scale: Floats) -> Floats:

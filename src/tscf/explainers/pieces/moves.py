@@ -163,6 +163,9 @@ def _vary(piece: Any, kind: int, draws: Floats, shortest: int, material: Materia
         piece.shift = int(size * size * size * width) if draws[2] < SHIFTED else 0
     piece.start = min(max(piece.start, 0), length - shortest)
     piece.stop = min(max(piece.stop, piece.start + shortest), length)
+    channel = material.channels[piece.channel]
+    if channel["stop"] > 0:
+        piece.start, piece.stop, piece.shift = channel["start"], channel["stop"], 0
     piece.shift = max(min(piece.shift, width - piece.stop), -piece.start)
     if piece.shift and fits_worse(piece, material):
         piece.shift = 0

@@ -15,6 +15,7 @@ Following a real series of the other class over one window is the idea of Native
 Greene and Keane, 2021).
 """
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,6 +44,7 @@ from tscf.explainers.pieces.blending import (
 from tscf.explainers.pieces.donors import ITSELF, Donors, allowed_robustness, choose_donors
 from tscf.explainers.pieces.moves import Proposer, combine
 from tscf.explainers.pieces.surrogate import Fit
+from tscf.explainers.pruning import drop_spare_parts, undo_spare_stretches
 from tscf.models.batching import chunks
 from tscf.models.targets import BARELY
 from tscf.query import Query, SearchResult
@@ -69,8 +71,6 @@ SHORTFALL = 14.0
 TRUST = 0.7
 # Shares to take off all weights, the most telling first, in case the budget ends.
 CUTS = np.array([16, 35, 6, 25, 50, 10, 3, 20, 42, 13, 65]) / 100
-# Undoing runs one at a time takes their number squared in rows, so more than this are left.
-MAX_RUNS = 24
 
 
 def search_pieces(
@@ -95,6 +95,7 @@ def search_pieces(
     """
     if not len(query.prototypes):
         return SearchResult(None, meta=pieces_meta(()), reason=no_prototypes(query))
+    query = replace(query, constraints=query.constraints.with_relations())
     start, notes = query.x if start is None else start, []
     donors = choose_donors(query, start, query.prototype_robustness, from_itself)
     found = _Search(query, start, donors).run()
@@ -116,7 +117,12 @@ def search_pieces(
             notes = ["No answer with tapered edges was found, so these stretches have none."]
     series, factor = found.series, 1.0
     if found.is_valid:
-        series, factor = stretch_for_float32(query, found.without_spare_runs())
+        # Rounding or a bound may have broken the pieces up, into runs that are not all needed.
+        moved = (series != start) & query.constraints.editable
+        n_runs = len(np.unique(number_stretches(moved | query.gaps)[moved]))
+        if n_runs > len(found.report(series, 1.0)) and start is query.x:
+            series = undo_spare_stretches(query, series, found.required)[0]
+        series, factor = stretch_for_float32(query, series)
     pieces = found.report(series, factor)
     return SearchResult(
         series,
@@ -142,10 +148,10 @@ def _why_not(query: Query) -> str:
             "No reference series meets the target under all of the models, and no blend of them "
             "was found that does. Add such series to data, or drop a model from also_valid_for."
         )
-    return (
-        "No blend of real series that the constraints allow met the target. Loosen them, add "
-        "reference series nearer to x, or try Glacier, which is not bound to real series."
-    )
+    advice = "reference series nearer to x, or try Glacier, which is not bound to real series."
+    if not query.constraints.given:
+        return f"No blend of real series met the target. Add {advice}"
+    return f"No blend that the constraints allow met the target. Loosen them, add {advice}"
 
 
 class _Candidate(NamedTuple):
@@ -243,25 +249,6 @@ class _Search:
             self._prune()
         return self
 
-    def without_spare_runs(self) -> Floats:
-        """Return the best series, less the needless runs of pieces that a constraint broke up."""
-        query, series, is_split = self.query, self.series, False
-        while True:
-            moved = (series != self.start) & query.constraints.editable
-            runs = number_stretches(moved | query.gaps)
-            numbers = np.unique(runs[moved])
-            is_split = is_split or len(numbers) > len(self.best.pieces)
-            if not (is_split and 1 < len(numbers) <= min(self.affordable, MAX_RUNS)):
-                return series
-            trials = np.where(runs == numbers[:, None, None], self.start, series)
-            trials = query.constraints.project(trials)
-            robustness = query.measure(trials)
-            is_smaller = (trials != self.start).sum(axis=(1, 2)) < (series != self.start).sum()
-            robustness[~is_smaller] = -np.inf
-            if robustness.max() < self.required:
-                return series
-            series = trials[robustness.argmax()]
-
     def report(self, series: Floats, factor: float) -> tuple[Piece, ...]:
         """Return a piece for each channel that moved in `series`, cut down to where it did.
 
@@ -342,13 +329,9 @@ class _Search:
 
     def _prune(self) -> None:
         """Take out pieces until each one that is left is needed."""
-        while len(pieces := self.best.pieces) > 1:
-            without = ~np.eye(len(pieces), dtype=bool)
-            robustness = self._score(pieces, without)[0]
-            spare = np.argsort(-robustness)[: (robustness >= self.required).sum()]
-            self._score(pieces, np.logical_and.accumulate(without[spare])[1:])
-            if self.best.pieces is pieces:
-                break
+        pieces = self.best.pieces
+        alone = np.eye(len(pieces), dtype=bool)
+        drop_spare_parts(alone, lambda sets: self._score(pieces, sets)[0], self.required)
 
     def _try(self, pieces: Records, sets: Bools) -> Floats:
         """Score some sets of pieces, go on from the best, and return the robustness of each."""

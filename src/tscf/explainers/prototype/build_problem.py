@@ -66,9 +66,11 @@ def build_problem(query: Query, settings: Settings, grid: Grid) -> tuple[Problem
     (x, lower, upper, *_), limits = grid, query.constraints
     # The candidates are those of the whole question, so that its bound holds for the parts too.
     whole = query.whole or query
-    prototypes, rows = whole.prototypes.reshape(-1, len(x)).copy(), whole.prototype_rows
+    prototypes = limits.levelled(whole.prototypes).reshape(-1, len(x)).copy()
+    rows = whole.prototype_rows
     if not (lower < upper).all():
-        share = _ramp(limits.lower < limits.upper, settings.taper).ravel()
+        is_free = limits.lower < limits.upper
+        share = np.where(limits.constant[:, None], is_free, _ramp(is_free, settings.taper)).ravel()
         prototypes = np.where(share == 1, prototypes, x + share * (prototypes - x))
     weight = np.repeat(settings.channel_weights, query.x.shape[1])
     if len(rows) and not weight.all():
