@@ -9,7 +9,7 @@ A cycle that is longer or shorter than the median one is taken to differ in its 
 heartbeat keeps its shape at any rate. A wave with no quiet part is stretched evenly.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -55,6 +55,14 @@ class Cycles:
         """The median number of steps from one anchor to the next."""
         return float(np.median(np.diff(self.anchors)))
 
+    def followed_into(self, series: Floats) -> "Cycles":
+        """Return these cycles for an edited series, or its own if an edit has moved them."""
+        lead = series[self.channels[0]]
+        if _fit(lead - baseline(lead, self.period), self.anchors)[1] >= MIN_FIT:
+            return self
+        moved = find_cycles(lead) or self
+        return Cycles(moved.anchors, self.channels, moved.slack)
+
     def knots(self, starts: Floats, lengths: Floats) -> Floats:
         """Return the times at which cycles of any `lengths` pass the median cycle's even knots."""
         widths = np.exp(np.linspace(-6, 6, 49)[:, None] * self.slack)
@@ -80,23 +88,30 @@ class Cycles:
         """Return the ``(C, K)`` median cycle from the anchor on, without the baseline."""
         return np.median(self.each(series - baseline(series, self.period)), axis=0)
 
+    def rest(self, size: int) -> Floats:
+        """Return weights for a mean over the quiet part of a cycle of `size` steps."""
+        weights = self.slack[np.arange(size) * len(self.slack) // size] ** 2
+        return weights / weights.sum()
+
     def repeat(self, shape: Floats, length: int) -> Floats:
         """Return a series that has a ``(C, K)`` shape in every cycle."""
         phases, grid = self.phases(length), np.arange(shape.shape[1]) / shape.shape[1]
         return np.array([np.interp(phases, grid, row, period=1) for row in shape])
 
 
-def find_cycles(series: Floats) -> Cycles | None:
-    """Return the clearest cycles of a ``(C, T)`` or ``(T,)`` series, or None if it has none."""
+def find_cycles(series: Floats, leads: Sequence[int] | None = None) -> Cycles | None:
+    """Return the clearest cycles of a ``(C, T)`` or ``(T,)`` series, or None if it has none.
+
+    They are sought in the channels given as `leads`, or else in all.
+    """
     series = np.atleast_2d(series)
-    found = [(*_best_anchors(channel), c) for c, channel in enumerate(series)]
+    found = [(*_best_anchors(series[c]), c) for c in leads or range(len(series))]
     _, anchors, lead = max(found, key=lambda item: item[0])
     if anchors is None:
         return None
     swings = series - baseline(series, float(np.median(np.diff(anchors))))
     others = [c for c, row in enumerate(swings) if c != lead and _fit(row, anchors)[0] > 0.25]
-    even = Cycles(anchors, (lead, *others), np.ones(N_KNOTS - 1))
-    return Cycles(anchors, even.channels, _slack(swings[lead], anchors))
+    return Cycles(anchors, (lead, *others), _slack(swings[lead], anchors))
 
 
 def median_cycle(series: Floats, cycles: Cycles) -> tuple[Floats, Floats]:

@@ -1,0 +1,175 @@
+"""The amplitude of one band of frequencies: that of a single tone with the same power.
+
+No band is fixed beforehand. Bands are taken from where the spectrum of `x` differs from those of
+the target, most of all where other series like `x` differ in the same way. A single tone is fitted
+and taken out as a sine, which leaves the frequencies beside it as they are.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+from scipy import fft
+
+from tscf.data.arrays import Floats, Ints
+from tscf.edits.traits import ODD, Comparison, Examples, Measure, Trait, centre_and_spread
+from tscf.edits.trend import line
+from tscf.edits.words import Record, Words
+
+PRICE = 1.2
+# The tones and the wider bands to try, and the fewest steps that have a spectrum worth comparing.
+N_TONES, N_BANDS, MIN_LENGTH = 4, 4, 16
+# Wider bands are joined from about this many parts: half even in width, and half in ratio.
+N_PARTS = 64
+# Slower waves are left to the level, the trend and stretches.
+FIRST_BIN = 2
+
+
+def traits(case: Comparison) -> Iterator[Trait]:
+    if (length := case.x.shape[1]) < MIN_LENGTH:
+        return
+    scores = _contrast(case, _amplitudes, 0.3)
+    for _ in range(N_TONES):
+        channel, place = np.unravel_index(np.abs(scores).argmax(), scores.shape)
+        if abs(score := scores[channel, place]) < ODD / 2:
+            break
+        yield _tone(case, int(channel), FIRST_BIN + int(place), score > 0)
+        beside = scores[:, max(place - 1, 0) : place + 2]
+        beside[beside * score > 0] = 0.0
+    scores, edges = _contrast(case, _parts, 0.1), _edges(length)
+    for _ in range(N_BANDS):
+        channel, place = np.unravel_index(np.abs(scores).argmax(), scores.shape)
+        if abs(score := scores[channel, place]) < ODD / 2:
+            break
+        is_out = np.append(scores[channel] / score < min(0.5, ODD / abs(score)), True)
+        stop = place + is_out[place:].argmax()
+        start = place + 1 - np.append(is_out[place::-1], True).argmax()
+        yield _band(case, int(start), int(stop), edges)
+        scores[:, start:stop] = 0.0
+
+
+def say(edit: Record, words: Words) -> str:
+    low, high = edit["band"]
+    if "frequency" not in edit:
+        return words.moves(f"the band from {words.frequencies(low, high)}")
+    return words.moves(f"the tone at {words.frequencies(edit['frequency'])}")
+
+
+def _contrast(case: Comparison, measure: Measure, floor: float) -> Floats:
+    """Return how far the spectrum of x lies above the target's, in standard deviations."""
+    tiny = 1e-4 * case.scale[:, None]
+    own = np.log(measure(case.x) + tiny)
+    (centre, spread), (others, _) = (
+        examples.get(_log_spread, measure, tuple(tiny.ravel()))
+        for examples in (case.wanted, case.unwanted)
+    )
+    mine, shared = own - centre, others - centre
+    # One series alone has peaks and dips by chance, so a difference that its like share counts more.
+    shared = np.clip(shared, np.minimum(mine, 0), np.maximum(mine, 0))
+    return np.asarray(
+        (0.25 * mine + 0.75 * shared) / np.maximum(spread, floor) * case.free[:, None]
+    )
+
+
+def _log_spread(
+    examples: Examples, measure: Measure, tiny: tuple[float, ...]
+) -> tuple[Floats, Floats]:
+    return centre_and_spread(np.log(examples.measured(measure) + np.array(tiny)[:, None]))
+
+
+def _swings(series: Floats) -> Floats:
+    return series - line(series)
+
+
+def _amplitudes(series: Floats) -> Floats:
+    length = series.shape[-1]
+    return np.abs(fft.rfft(_swings(series))[..., FIRST_BIN:]) * 2 / length
+
+
+def _tone(case: Comparison, channel: int, place: int, is_own: bool) -> Trait:
+    length, wanted = case.x.shape[1], case.wanted.measured(_swings)
+    # A tone that is put in is like that of the target's median series, in frequency and in phase.
+    sizes = case.wanted.measured(_amplitudes)[:, channel, place - FIRST_BIN]
+    model = _swings(case.x) if is_own else wanted[np.argsort(sizes)[len(sizes) // 2]]
+    frequency = _exact_bin(model[channel], place) / length
+    waves = np.exp(2j * np.pi * frequency * np.arange(length))
+    basis = np.array([waves.real, waves.imag])
+    fit = np.linalg.pinv(basis, 0.1)
+
+    def measure(series: Floats) -> Floats:
+        return np.linalg.norm(_swings(series) @ fit, axis=-1)
+
+    def with_tone(series: Floats, amplitudes: Floats) -> Floats:
+        present, lent = _swings(series) @ fit, model @ fit
+        is_faint = np.linalg.norm(present, axis=1) < amplitudes / 3
+        phases = np.where(is_faint[:, None], lent, present)
+        phases /= np.linalg.norm(phases, axis=1, keepdims=True) + 1e-300
+        return series + (amplitudes[:, None] * phases - present) @ basis
+
+    others = (np.linalg.norm(s @ fit, axis=-1) for s in (wanted, case.unwanted.measured(_swings)))
+    band = tuple(case.rate * min(frequency + side / length, 0.5) for side in (-0.5, 0.5))
+    details = {"band": band, "frequency": case.rate * frequency}
+    values = measure(case.x), next(others), next(others)
+    return Trait("band", values, measure, with_tone, 1e-3 * case.scale, True, details=details)
+
+
+def _exact_bin(swings: Floats, place: int) -> float:
+    """Return a tone's frequency between the bins, unless other tones are too near to tell."""
+    length = len(swings)
+    turned = swings * np.exp(-2j * np.pi * place * np.arange(length) / length)
+    # Sums over blocks keep all that lies near the tone, so the cost does not grow with the length.
+    starts = np.unique(np.arange(128) * length // 128)
+    sums, times = np.add.reduceat(turned, starts), (starts + np.append(starts[1:], length) - 1) / 2
+    offsets = np.arange(-80, 81) / 80
+    power = np.abs(np.exp(-2j * np.pi * offsets[:, None] * times / length) @ sums) ** 2
+    around = np.abs(np.exp(-2j * np.pi * np.arange(-2, 3)[:, None] * times / length) @ sums) ** 2
+    best = power.argmax()
+    is_alone = (
+        power[best] > 0.7 * around.sum() and abs(offsets[best]) < 1 and place < length / 2 - 1
+    )
+    return place + float(offsets[best]) * is_alone
+
+
+def _edges(length: int) -> Ints:
+    """Return the first bin of each part of the spectrum, and the end of the last."""
+    last = length // 2 + 1
+    ratio, step = (last / FIRST_BIN) ** (2 / N_PARTS), last / (N_PARTS / 2)
+    edges = [FIRST_BIN]
+    while edges[-1] < last - 2:
+        edges.append(edges[-1] + max(2, round(min(edges[-1] * (ratio - 1), step))))
+    return np.array([*edges[:-1], last])
+
+
+def _parts(series: Floats) -> Floats:
+    """Return the amplitude in each part of the spectrum."""
+    length = series.shape[-1]
+    # Only the ends are tapered, so that an event counts alike almost anywhere.
+    from_end = np.minimum(np.arange(length), np.arange(length)[::-1]) + 0.5
+    window = np.sin(np.pi / 2 * np.minimum(from_end / (0.1 * length), 1)) ** 2
+    power = np.abs(fft.rfft(_swings(series) * window)) ** 2 * 4 / (length * (window @ window))
+    return np.sqrt(np.add.reduceat(power, _edges(length)[:-1], axis=-1))
+
+
+def _band(case: Comparison, start: int, stop: int, edges: Ints) -> Trait:
+    length = case.x.shape[1]
+    low, high = edges[start] - 0.5, min(edges[stop] - 0.5, length / 2)
+    # The cosine transform has two terms a bin, and does not wrap one end round to the other.
+    bins, soft = np.arange(length) / 2, 1 + 0.03 * (high - low)
+    inside = np.clip(1.25 + np.minimum(bins - low, high - bins) / soft, 0, 1) * (bins >= 1)
+    joined = partial(_joined, start=start, stop=stop)
+
+    def measure(series: Floats) -> Floats:
+        return joined(_parts(series))
+
+    def with_band(series: Floats, amplitudes: Floats) -> Floats:
+        gains = np.minimum(amplitudes / (measure(series) + 1e-300), 1e3)[:, None] ** inside
+        return np.asarray(series + fft.idct(fft.dct(_swings(series)) * (gains - 1)))
+
+    own, wanted, unwanted = map(joined, case.measured(_parts))
+    details = {"band": (case.rate * low / length, case.rate * high / length)}
+    values = own, wanted, unwanted
+    return Trait("band", values, measure, with_band, 1e-3 * case.scale, True, details=details)
+
+
+def _joined(parts: Floats, start: int, stop: int) -> Floats:
+    return np.linalg.norm(parts[..., start:stop], axis=-1)

@@ -1,0 +1,123 @@
+"""How late a series is, in seconds or steps.
+
+Where the target's series are aligned in time, lateness is measured against their mean, for each
+channel and for all together. Where they are not, it is measured for one channel against the channel
+that it goes with most closely. Both are the peak of a cross-correlation.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import numpy as np
+from scipy import fft
+
+from tscf.data.arrays import Floats, Ints
+from tscf.edits.stretch import replaced
+from tscf.edits.traits import Comparison, Examples, Trait
+from tscf.edits.trend import line
+from tscf.edits.words import Record, Words
+
+PRICE = 1.1
+# The longest delay as a share of the series, and the fewest steps in which to look for one.
+LONGEST, MIN_LENGTH = 0.25, 12
+# Two channels go together if their mean correlation reaches this at some lag.
+TOGETHER = 0.3
+# Partners are chosen from this many series. The cost grows with the square of the channels.
+N_PAIRED, MAX_CHANNELS = 8, 32
+
+
+def traits(case: Comparison) -> Iterator[Trait]:
+    n_channels, length = case.x.shape
+    if length < MIN_LENGTH:
+        return
+    channels, aligned = np.flatnonzero(case.free), case.is_aligned
+    if aligned.any():
+        yield _trait(case, "whole", [channels])
+    if n_channels > 1 and aligned.any():
+        yield _trait(case, "each", channels[aligned[channels], None])
+    if 1 < n_channels <= MAX_CHANNELS and not aligned.all():
+        has_partner = case.wanted.get(_partners)[0] != np.arange(n_channels)
+        # Of two channels, either could be the late one, so the first sets the time.
+        yield _trait(case, "pair", channels[(has_partner & ~aligned)[channels], None][::-1])
+
+
+def say(edit: Record, words: Words) -> str:
+    shift = edit["after"] - edit["before"]
+    what = (
+        words.where.removeprefix(" in ")
+        if words.where.startswith(" in ")
+        else f"the series{words.when}"
+    )
+    against = " against the other channels" * (len(edit["channels"]) < len(words.axes.channels))
+    return f"move {what} {words.times(abs(shift))} {'later' if shift > 0 else 'earlier'}{against}"
+
+
+def _trait(case: Comparison, way: str, groups: Sequence[Sequence[int]] | Ints) -> Trait:
+    def measure(series: Floats) -> Floats:
+        return _lags(Examples(series[None]), case.wanted, way)[0] / case.rate
+
+    own = measure(case.x)
+    wanted, unwanted = (
+        e.get(_lags, case.wanted, way) / case.rate for e in (case.wanted, case.unwanted)
+    )
+    with_delay = partial(_with_delay, own, case.rate)
+    return Trait(
+        "delay", (own, wanted, unwanted), measure, with_delay, 0.6 / case.rate, groups=list(groups)
+    )
+
+
+def _with_delay(own: Floats, rate: float, series: Floats, delays: Floats) -> Floats:
+    shifts, moved, length = (
+        np.round((delays - own) * rate).astype(int),
+        series.copy(),
+        series.shape[1],
+    )
+    for shift in set(shifts.clip(-length // 3, length // 3).tolist()) - {0}:
+        rows, size = shifts.clip(-length // 3, length // 3) == shift, abs(shift)
+        # The steps that come in at one end are taken from elsewhere in the series.
+        rolled = series[rows][:, (np.arange(length) - shift).clip(0, length - 1)]
+        hole = (0, size) if shift > 0 else (length - size, length)
+        moved[rows] = replaced(rolled, *hole, max(min(2 * size, length // 6), 2))[0]
+    return moved
+
+
+def _spectra(examples: Examples) -> Floats:
+    swings = examples.series - line(examples.series)
+    swings /= np.linalg.norm(swings, axis=2, keepdims=True) + 1e-300
+    return np.asarray(fft.rfft(swings, 2 * fft.next_fast_len(swings.shape[2], real=True)))
+
+
+def _correlations(products: Floats, length: int) -> Floats:
+    """Return correlations from the products of spectra, at each lag from the earliest on."""
+    reach = int(LONGEST * length)
+    return np.asarray(fft.irfft(products)[..., np.arange(-reach, reach + 1)])
+
+
+def _partners(wanted: Examples) -> tuple[Ints, Floats, Ints]:
+    """Return each channel's partner or else itself, the sign of their likeness, and its lag."""
+    spectra, length = wanted.get(_spectra)[:N_PAIRED], wanted.series.shape[2]
+    found = []
+    for channel in range(spectra.shape[1]):
+        likeness = _correlations((spectra[:, [channel]] * spectra.conj()).mean(axis=0), length)
+        likeness[channel] = 0.0
+        likeness[channel, likeness.shape[1] // 2] = TOGETHER
+        partner, place = np.unravel_index(np.abs(likeness).argmax(), likeness.shape)
+        found.append((partner, np.sign(likeness[partner, place]), place - likeness.shape[1] // 2))
+    partners, signs, lags = map(np.array, zip(*found))
+    return partners, signs, lags
+
+
+def _lags(examples: Examples, wanted: Examples, way: str) -> Floats:
+    """Return the ``(n, C)`` steps by which each channel of each series is late."""
+    spectra, length = examples.get(_spectra), examples.series.shape[2]
+    if way == "pair":
+        partners, signs, usual = wanted.get(_partners)
+        products = signs[:, None] * spectra * spectra[:, partners].conj()
+    else:
+        products, usual = spectra * wanted.get(_spectra).mean(axis=0).conj(), np.zeros(1, int)
+        products = products.sum(axis=1, keepdims=True) if way == "whole" else products
+    likeness = _correlations(products, length)
+    lags = np.arange(likeness.shape[2]) - likeness.shape[2] // 2
+    # A series with cycles matches at many lags, of which the nearest is meant.
+    best = (likeness * (1 - np.abs(lags - usual[:, None]) / length)).argmax(axis=2)
+    return np.broadcast_to(lags[best], spectra.shape[:2]).astype(float)

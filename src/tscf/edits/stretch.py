@@ -1,0 +1,181 @@
+"""A stretch that is taken from a real series, or from elsewhere in `x`.
+
+Stretches of real series have a search of their own. This module finds the plainer case, in which
+`x` has an event that the target's series lack: a burst, a spike, an odd cycle. The event is
+replaced whole by the stretch of `x` whose surroundings are most like its own.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from scipy.ndimage import uniform_filter1d
+
+from tscf.data.arrays import Floats
+from tscf.edits.cycles import Cycles, baseline, correlate
+from tscf.edits.traits import ODD, Comparison, Examples, Trait
+from tscf.edits.words import Record, Words, up_or_down
+
+PRICE = 1.3
+# The events to try for each way of finding them, and the fewest steps in which to look for one.
+N_EVENTS, MIN_LENGTH = 3, 24
+# An event is at most this share of the series, and at least this many times its usual activity.
+LONGEST, PROMINENCE = 0.3, 2.0
+
+
+def traits(case: Comparison) -> Iterator[Trait]:
+    if case.x.shape[1] < MIN_LENGTH:
+        return
+    for activity in (_roughness, _excursion):
+        wanted, unwanted = (e.get(_highest, activity) for e in (case.wanted, case.unwanted))
+        yield from _events(case, activity, wanted, unwanted, 0)
+    for cycles in case.rhythms:
+        wanted, unwanted = (
+            e.get(_highest_misfit, cycles.channels[0]) for e in (case.wanted, case.unwanted)
+        )
+
+        def misfit(series: Floats, cycles: Cycles = cycles) -> Floats:
+            return _misfit(series, cycles) * np.isin(range(len(series)), cycles.channels)[:, None]
+
+        yield from _events(case, misfit, wanted, unwanted, round(cycles.period))
+
+
+def say(edit: Record, words: Words) -> str:
+    start, length = edit["source_start"], edit["stop"] - edit["start"]
+    if edit["row"] is None:
+        source = f"its own {words.span(start, start + length)}"
+    else:
+        source = f"reference series {edit['row']}"
+    return (
+        f"follow {source}{words.when or ' throughout'}: {words.by_channel(up_or_down)} at the most"
+    )
+
+
+def at_largest_change(x: Floats, answer: Floats, start: int, stop: int) -> Floats:
+    """Return each channel's values before and after, at the step where a stretch changes it most."""
+    steps = start + np.abs(answer - x)[:, start:stop].argmax(axis=1)
+    return np.array([series[np.arange(len(x)), steps] for series in (x, answer)])
+
+
+def replaced(series: Floats, start: int, stop: int, reach: int) -> tuple[Floats, int]:
+    """Return a series with some steps taken from elsewhere in it, and where those began.
+
+    The source is where the `reach` steps on either side are matched best, up to an offset.
+    """
+    length, fade = series.shape[1], max(min(reach, stop - start) // 4, 1)
+    first, last = max(start - reach, 0), min(stop + reach, length)
+    steps = np.arange(first, last)
+    is_around = 1.0 * ((steps < start) | (steps >= stop))
+    scaled = series - series.mean(axis=1, keepdims=True)
+    scaled /= scaled.std(axis=1, keepdims=True) + 1e-300
+    around = scaled[:, first:last]
+    around = (around - (around @ is_around / is_around.sum())[:, None]) * is_around
+    # Each sum is over the window that starts at that step.
+    sums, squares, products = (
+        correlate(a, b)[:, len(steps) // 2 :][:, : length - len(steps) + 1]
+        for a, b in ((scaled, is_around), (scaled**2, is_around), (scaled, around))
+    )
+    errors = (squares - sums**2 / is_around.sum() - 2 * products).sum(axis=0)
+    errors[np.abs(np.arange(len(errors)) - first) < stop - start] = np.inf
+    shift = int(errors.argmin()) - first
+    change = series[:, first + shift : last + shift] - series[:, first:last]
+    sides = [side for side in (steps < start, steps >= stop) if side.any()]
+    offsets = np.array([change[:, side].mean(axis=1) for side in sides])
+    change -= offsets[0][:, None] + np.outer(
+        offsets[-1] - offsets[0], np.linspace(0, 1, len(steps))
+    )
+    shares = 1 - np.maximum(start - steps, steps + 1 - stop).clip(0, fade + 1) / (fade + 1)
+    mended = series.copy()
+    mended[:, first:last] += change * shares**2 * (3 - 2 * shares)
+    return mended, start + shift
+
+
+def _local_size(values: Floats, width: int) -> Floats:
+    return np.sqrt(np.abs(uniform_filter1d(values**2, max(width, 3))))
+
+
+def _roughness(series: Floats) -> Floats:
+    bends = np.pad(np.diff(series, 2), [(0, 0)] * (series.ndim - 1) + [(1, 1)])
+    return _local_size(bends, series.shape[-1] // 40)
+
+
+def _excursion(series: Floats) -> Floats:
+    return _local_size(series - np.median(series, axis=-1, keepdims=True), series.shape[-1] // 40)
+
+
+def _misfit(series: Floats, cycles: Cycles) -> Floats:
+    expected = cycles.repeat(cycles.shape(series), series.shape[1])
+    return _local_size(
+        series - baseline(series, cycles.period) - expected, round(cycles.period / 3)
+    )
+
+
+def _highest(examples: Examples, activity: Any) -> Floats:
+    return np.asarray(activity(examples.series).max(axis=2))
+
+
+def _highest_misfit(examples: Examples, lead: int) -> Floats:
+    found = [_misfit(*pair).max(axis=1) for pair in examples.cycles(lead)]
+    return np.array(found or [np.zeros(examples.series.shape[1])])
+
+
+def _events(
+    case: Comparison, activity: Any, wanted: Floats, unwanted: Floats, period: int
+) -> Iterator[Trait]:
+    sizes, length = activity(case.x), case.x.shape[1]
+    usual = np.median(sizes, axis=1, keepdims=True) + 1e-3 * case.scale[:, None]
+    bar = np.maximum(np.quantile(wanted, 0.75, axis=0)[:, None], PROMINENCE * usual)
+    excess = sizes / bar * case.free[:, None]
+    for _ in range(N_EVENTS):
+        channel, middle = np.unravel_index(excess.argmax(), excess.shape)
+        if excess[channel, middle] <= 1:
+            return
+        edge = max(np.sqrt(usual[channel, 0] * sizes[channel, middle]), sizes[channel, middle] / 5)
+        is_calm = np.append(sizes[channel] < edge, True)
+        stop = middle + is_calm[middle:].argmax()
+        start = middle + 1 - np.append(is_calm[middle::-1], True).argmax()
+        margin = max((stop - start) // 6, period // 6, 1)
+        start, stop = int(max(start - margin, 0)), int(min(stop + margin, length))
+        excess[:, start:stop] = 0.0
+        if stop - start <= LONGEST * length:
+            trait = _event(case, activity, sizes, wanted, unwanted, start, stop, period)
+            if trait.oddness(trait.values[0]).max() >= ODD:
+                yield trait
+
+
+def _event(
+    case: Comparison,
+    activity: Any,
+    sizes: Floats,
+    wanted: Floats,
+    unwanted: Floats,
+    start: int,
+    stop: int,
+    period: int,
+) -> Trait:
+    length = case.x.shape[1]
+    reach = max(min(period or (stop - start), length // 10), 2)
+    mended, source = replaced(case.x, start, stop, reach)
+    change = mended - case.x
+    moved = np.flatnonzero(change.any(axis=0)) if change.any() else np.array([start, stop - 1])
+    steps, least = np.abs(change).argmax(axis=1), np.median(wanted, axis=0)
+
+    def measure(series: Floats) -> Floats:
+        return np.asarray(np.maximum(activity(series)[:, start:stop].max(axis=1), least))
+
+    return Trait(
+        "stretch",
+        (np.maximum(sizes[:, start:stop].max(axis=1), least), wanted, unwanted),
+        measure,
+        lambda series, _: series + change,
+        0.005 * case.scale,
+        is_size=True,
+        details={
+            "start": case.start + int(moved[0]),
+            "stop": case.start + int(moved[-1]) + 1,
+            "row": None,
+            "source_start": case.start + source - start + int(moved[0]),
+        },
+        is_event=True,
+        shown=lambda series: series[np.arange(len(series)), steps],
+    )

@@ -1,0 +1,273 @@
+"""What every kind of edit is made from: a trait of a series, and the real series to compare with.
+
+A kind says how to measure its trait and how to set it. This module does the rest, once for all
+kinds: it finds where the series of the target have that trait, how odd `x` is among them, and which
+channels to move together.
+"""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+
+from tscf.data.arrays import Bools, Floats, Ints
+from tscf.edits.cycles import Cycles, find_cycles
+
+# An edit takes a trait at least to the first of these quantiles of the target's series, counted
+# from the side of x, and at most to the second. Going further outlasts more models.
+NEAR, FAR = 0.3, 0.97
+# A trait is odd this many standard deviations from the target's median.
+ODD = 2.0
+# The most channels to try alone for one trait, and the most sets of cycles in one series.
+N_SINGLES, N_RHYTHMS = 3, 3
+# The series that are searched for cycles first. If most have none, the others are not searched.
+N_SCOUTS = 6
+
+Value = TypeVar("Value")
+Measure = Callable[[Floats], Floats]
+
+
+class Examples:
+    """Some ``(n, C, T)`` real series, which remember what has been worked out from them."""
+
+    def __init__(self, series: Floats) -> None:
+        self.series, self._known = series, dict[Hashable, Any]()
+
+    def get(self, work: Callable[..., Value], *arguments: Hashable) -> Value:
+        """Return ``work(self, *arguments)``, which is worked out only once."""
+        if (key := (work, *arguments)) not in self._known:
+            self._known[key] = work(self, *arguments)
+        return self._known[key]  # type: ignore[no-any-return]
+
+    def measured(self, measure: Measure) -> Floats:
+        """Return the result of a module's function of the whole batch."""
+        return self.get(_measured, measure)
+
+    def cycles(self, channel: int, count: int | None = None) -> list[tuple[Floats, Cycles]]:
+        """Return those of the first `count` series that have cycles in a channel, with these."""
+        found = [self.get(_cycles, row, channel) for row in range(len(self.series))[:count]]
+        return [(series, cycles) for series, cycles in zip(self.series, found) if cycles]
+
+
+def _measured(examples: Examples, measure: Measure) -> Floats:
+    return measure(examples.series)
+
+
+def _cycles(examples: Examples, row: int, channel: int) -> Cycles | None:
+    cycles = find_cycles(examples.series[row, channel])
+    return cycles and Cycles(cycles.anchors, (channel,), cycles.slack)
+
+
+def alignment(series: Floats) -> Floats:
+    """Return the share of each channel's swings that all series have at the same time."""
+    centred = series - series.mean(axis=2, keepdims=True)
+    shared = centred.mean(axis=0).var(axis=1) / (centred.var(axis=2).mean(axis=0) + 1e-300)
+    return np.asarray(shared - (1 - shared) / max(len(series) - 1, 1))
+
+
+@dataclass(frozen=True, eq=False)
+class Comparison:
+    """The part of a series that may change, beside real series over the same steps.
+
+    Attributes
+    ----------
+    x : ndarray of shape (C, T)
+    wanted, unwanted : Examples
+        Series that meet the target, and series of which the model says what it says of `x`. If no
+        series meets the target, they are the same object.
+    free : ndarray of bool, of shape (C,)
+        The channels that an edit may act on.
+    scale : ndarray of shape (C,)
+        Each channel's spread in the data.
+    rate : float
+        The steps in a second, or 1 if that is not known.
+    start : int
+        The step of the whole series at which this part starts.
+    is_whole : bool
+        Whether the part is the whole series, so that its ends may move.
+    """
+
+    x: Floats
+    wanted: Examples
+    unwanted: Examples
+    free: Bools
+    scale: Floats
+    rate: float
+    start: int
+    is_whole: bool
+    rng: np.random.Generator
+
+    @cached_property
+    def rhythms(self) -> list[Cycles]:
+        """The cycles of `x`, for each set of free channels that has them in the target too."""
+        least = min(N_SCOUTS, len(self.wanted.series)) / 2
+        channels, found = np.flatnonzero(self.free).tolist(), list[Cycles]()
+        has_some = {c for c in channels if len(self.wanted.cycles(c, N_SCOUTS)) >= least}
+        while len(found) < N_RHYTHMS and (leads := has_some.intersection(channels)):
+            cycles = find_cycles(self.x, sorted(leads))
+            if cycles is None:
+                break
+            followers = tuple(c for c in cycles.channels if c in channels)
+            found.append(Cycles(cycles.anchors, followers, cycles.slack))
+            channels = [c for c in channels if c not in followers]
+        return found
+
+    @cached_property
+    def is_aligned(self) -> Bools:
+        """The channels in which the target's series do much the same at the same time."""
+        return self.wanted.measured(alignment) > 0.3
+
+    def measured(self, measure: Measure) -> tuple[Floats, Floats, Floats]:
+        """Return a function of a batch for `x`, for the wanted series, and for the unwanted."""
+        return measure(self.x[None])[0], *(
+            e.measured(measure) for e in (self.wanted, self.unwanted)
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Trait:
+    """One number for each channel of a series, which an edit can set.
+
+    Attributes
+    ----------
+    kind : str
+    values : (ndarray of shape (C,), ndarray of shape (n, C), ndarray of shape (m, C))
+        The trait in `x`, in the wanted series and in the unwanted ones.
+    measure : callable
+        Returns the ``(C,)`` trait of a ``(C, T)`` series, in the user's units.
+    set : callable
+        Takes a series and ``(C,)`` values, and returns the series with its trait at those.
+    resolution : float or ndarray of shape (C,)
+        A difference that is too small to matter, however well the real series agree.
+    is_size : bool
+        Whether the trait is a size, so that it is compared by its ratio.
+    groups : sequence of sequences of int, optional
+        The sets of channels to try. The default is each odd one alone, and all together.
+    details : dict
+        What else the edit's record holds, such as its band.
+    is_event : bool
+        Whether the edit must be made whole or not at all.
+    shown : callable, optional
+        What the record gives as `before` and `after`, if that is not `measure`.
+    """
+
+    kind: str
+    values: tuple[Floats, Floats, Floats]
+    measure: Measure
+    set: Callable[[Floats, Floats], Floats]
+    resolution: Floats | float
+    is_size: bool = False
+    groups: Sequence[Sequence[int]] | None = None
+    details: dict[str, Any] = field(default_factory=dict)
+    is_event: bool = False
+    shown: Measure | None = None
+
+    def oddness(self, values: Floats) -> Floats:
+        """Return how many standard deviations ``(C,)`` values lie from the wanted median."""
+        centre, spread, _ = self._spreads
+        return np.asarray(np.abs(self._scaled(values) - centre) / spread)
+
+    def edits(self, case: Comparison) -> Iterator["TraitEdit"]:
+        """Yield the edits that take this trait to where the wanted series have it."""
+        own, wanted, unwanted = self.values
+        low, near_low, median, near_high, high = quantiles(
+            wanted, 1 - FAR, NEAR, 0.5, 1 - NEAR, FAR
+        )
+        is_up, is_blind = median > own, case.wanted is case.unwanted
+        ends = np.where(is_up, near_low, near_high), median, np.where(is_up, high, low)
+        aims = [] if is_blind else [(self.oddness(own), ends)]
+        # The target may be of several kinds, of which only one has the trait at an extreme.
+        for end in () if self.is_event else (low, high):
+            beyond = np.abs(self._scaled(end) - self._scaled(own)) / self._spreads[2]
+            is_new = (end < unwanted.min(axis=0)) | (end > unwanted.max(axis=0))
+            is_tail = is_new & (beyond > 2 * ODD) & (self.oddness(own) < 1) | is_blind
+            aims.append((np.minimum(beyond / 2, ODD) * is_tail, (own, end, end)))
+        for oddness, (near, aim, far) in aims:
+            moves = aim - own
+            oddness = np.where(case.free & (np.abs(moves) > self.resolution), oddness, 0.0)
+            for channels in self._groups(oddness, case.free):
+                lead = channels[oddness[channels].argmax()]
+                least, most = ((end[lead] - own[lead]) / moves[lead] for end in (near, far))
+                span = (1.0, 1.0) if self.is_event else (max(least, 0.0), most)
+                yield TraitEdit(self, channels, own, moves, *span, float(oddness[lead]))
+
+    def _groups(self, oddness: Floats, free: Bools) -> list[Ints]:
+        groups = self.groups
+        if groups is None:
+            singles = np.argsort(-oddness, kind="stable")[:N_SINGLES, None]
+            everything = np.flatnonzero(free) if oddness.max() >= ODD else []
+            groups = [*singles, np.flatnonzero(oddness >= ODD), everything]  # type: ignore[list-item]
+        unique = dict.fromkeys(tuple(sorted(group)) for group in groups)
+        return [np.array(group) for group in unique if oddness[list(group)].any()]
+
+    def _scaled(self, values: Floats) -> Floats:
+        return np.log(values + self.resolution) if self.is_size else values
+
+    @cached_property
+    def _spreads(self) -> tuple[Floats, Floats, Floats]:
+        """The median and spread of the wanted series, and the spread of the unwanted ones."""
+        (centre, spread), (_, other) = (centre_and_spread(self._scaled(v)) for v in self.values[1:])
+        floor = 0.03 if self.is_size else self.resolution
+        return centre, np.maximum(spread, 0.3 * other) + floor, other + floor
+
+
+@dataclass(frozen=True, eq=False)
+class TraitEdit:
+    """The edit that moves a `trait` in some `channels` from its `own` values by `moves`.
+
+    An amount of 1 is that whole move. From the `least` amount on, the trait is like the target's,
+    and past the `most` it is beyond theirs. `oddness` is that of `x`, in its oddest channel.
+    """
+
+    trait: Trait
+    channels: Ints
+    own: Floats
+    moves: Floats
+    least: float
+    most: float
+    oddness: float
+
+    def apply(self, series: Floats, amount: float) -> Floats:
+        """Return the series with an `amount` of this edit."""
+        values, changed = self.own.copy(), series.copy()
+        wanted = self.trait.values[1]
+        # The amount is bounded for the oddest channel, so the others are bounded here.
+        low, high = np.minimum(wanted.min(axis=0), values), np.maximum(wanted.max(axis=0), values)
+        values[self.channels] = np.clip(self.own + amount * self.moves, low, high)[self.channels]
+        changed[self.channels] = self.trait.set(series, values)[self.channels]
+        return changed
+
+
+def quantiles(values: Floats, *shares: float) -> Floats:
+    """Return quantiles along the first axis, several times faster than NumPy does for few values."""
+    ranked, places = np.sort(values, axis=0), np.array(shares) * (len(values) - 1)
+    below, above = ranked[np.floor(places).astype(int)], ranked[np.ceil(places).astype(int)]
+    return below + (above - below) * (places % 1).reshape(-1, *[1] * (values.ndim - 1))
+
+
+def centre_and_spread(values: Floats) -> tuple[Floats, Floats]:
+    """Return the median along the first axis, and a standard deviation that outliers leave."""
+    low, median, high = quantiles(values, 0.16, 0.5, 0.84)
+    return median, (high - low) / 2
+
+
+def of_cycles(
+    case: Comparison, cycles: Cycles, number: Callable[[Cycles], float]
+) -> tuple[tuple[Floats, Floats, Floats], Measure]:
+    """Return the values and the measure of a trait that is one `number` of a series' cycles."""
+    lead, ones = cycles.channels[0], np.ones(len(case.x))
+    wanted, unwanted = (
+        np.outer(examples.get(_numbers, lead, number) or [number(cycles)], ones)
+        for examples in (case.wanted, case.unwanted)
+    )
+
+    def measure(series: Floats) -> Floats:
+        return number(find_cycles(series[lead]) or cycles) * ones
+
+    return (number(cycles) * ones, wanted, unwanted), measure
+
+
+def _numbers(examples: Examples, lead: int, number: Callable[[Cycles], float]) -> list[float]:
+    return [number(cycles) for _, cycles in examples.cycles(lead)]

@@ -1,0 +1,126 @@
+"""Say the record of an edit in words, in the user's units."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tscf.data.axes import Axes
+from tscf.edits.kinds import KINDS, module_of
+
+MAX_CHANNELS = 4
+# Each unit of time in seconds, and the least time that is given in it.
+UNITS = (("days", 86400, 172800), ("h", 3600, 3600), ("min", 60, 120), ("s", 1, 0.01))
+
+Record = Mapping[str, Any]
+
+
+def say(
+    edit: Record,
+    axes: Axes,
+    sampling_rate: float | None,
+    span_name: Callable[[int, int], str] | None = None,
+) -> str:
+    """Return one entry of ``meta["edits"]`` as a line of text.
+
+    `span_name` names the steps from a start to a stop by the user's labels. Without it, they are
+    given in seconds or by their positions.
+    """
+    words = Words(edit, axes, sampling_rate, span_name)
+    if edit["kind"] in KINDS:
+        return str(module_of(edit["kind"]).say(edit, words))
+    return f"{edit['kind']} by {number(edit['after'])}{words.where}"
+
+
+@dataclass(frozen=True)
+class Words:
+    """The phrases that the kinds share, for one `edit`."""
+
+    edit: Record
+    axes: Axes
+    rate: float | None
+    span_name: Callable[[int, int], str] | None
+
+    @property
+    def where(self) -> str:
+        """The channels and the steps, as in " in II over 2 to 5 s", unless they are all there is."""
+        names = self._names
+        if len(names) == len(self.axes.channels) > 1:
+            return " in all channels" + self.when
+        return (f" in {_listed(names, ' and ')}" if names[0] else "") + self.when
+
+    @property
+    def when(self) -> str:
+        """The steps, as in " over 2 to 5 s", unless they are the whole series."""
+        start, stop = self.edit["start"], self.edit["stop"]
+        return "" if stop - start == len(self.axes.times) else f" over {self.span(start, stop)}"
+
+    def span(self, start: int, stop: int) -> str:
+        """Return some steps by their labels or, if they have none, by their times."""
+        if self.rate and isinstance(self.axes.times[0], int | np.integer):
+            return self.times(start / self.rate, stop / self.rate)
+        return self.span_name(start, stop) if self.span_name else f"steps {start} to {stop - 1}"
+
+    def by_channel(self, phrase: Callable[[float, float], str], joint: str = " ") -> str:
+        """Return a `phrase` about the trait before and after in each channel, the largest first."""
+        pairs = sorted(zip(self._names, self.edit["by_channel"]), key=lambda p: -np.ptp(p[1]))
+        return _listed([(name and name + joint) + phrase(*pair) for name, pair in pairs], ", ")
+
+    def moves(self, what: str, unit: str = "", factor: float = 1.0) -> str:
+        """Return, for example, "lower the level in II from 0.9 to 0.1"."""
+
+        def phrase(before: float, after: float) -> str:
+            return from_to(factor * before, factor * after) + unit
+
+        ways = {"raise" if b > a else "lower" for a, b in self.edit["by_channel"]}
+        verb = ways.pop() if len(ways) == 1 else "change"
+        if len(self._names) == 1:
+            return f"{verb} {what}{self.where} {phrase(*self.edit['by_channel'][0])}"
+        return f"{verb} {what}{self.when}: {self.by_channel(phrase)}"
+
+    def times(self, *values: float) -> str:
+        """Return one time or two in the unit that suits them, as in "0.06 to 0.22 s"."""
+        largest = max(map(abs, values))
+        name, size = next(((n, s) for n, s, least in UNITS if largest >= least), ("ms", 1e-3))
+        if not self.rate:
+            name, size = "step" if values == (1,) else "steps", 1
+        return f"{' to '.join(number(value / size) for value in values)} {name}"
+
+    def frequencies(self, *values: float) -> str:
+        """Return one frequency or two, with their periods where those are easier to picture."""
+        text = " to ".join(number(value, 4 if len(values) == 1 else 3) for value in values)
+        if self.rate and max(values) >= 0.05:
+            return f"{text} Hz"
+        periods = self.times(*sorted(1 / value for value in values))
+        unit = "Hz" if self.rate else "cycles a step"
+        return f"{text} {unit} ({'a period' if len(values) == 1 else 'periods'} of {periods})"
+
+    @property
+    def _names(self) -> list[str]:
+        names = [self.axes.channels[channel] for channel in self.edit["channels"]]
+        unnamed = "channel {}" if len(self.axes.channels) > 1 else ""
+        return [unnamed.format(n) if isinstance(n, int | np.integer) else str(n) for n in names]
+
+
+def number(value: float, digits: int = 3) -> str:
+    """Return a value to some digits, without an exponent for thousands."""
+    return f"{value:.0f}" if 10**digits - 1 < abs(value) < 1e9 else f"{value + 0.0:.{digits}g}"
+
+
+def from_to(before: float, after: float) -> str:
+    """Return two values with enough digits to show how far apart they are."""
+    ratio = max(abs(before), abs(after)) / abs(after - before) if after != before else 1.0
+    digits = int(np.clip(np.log10(ratio) + 2.5, 2, 12))
+    return f"from {number(before, digits)} to {number(after, digits)}"
+
+
+def up_or_down(before: float, after: float) -> str:
+    """Return, for example, "down 0.19"."""
+    return f"{'up' if after > before else 'down'} {number(abs(after - before), 2)}"
+
+
+def _listed(parts: list[str], last_joint: str) -> str:
+    if len(parts) > MAX_CHANNELS:
+        return f"{', '.join(parts[: MAX_CHANNELS - 1])} and {len(parts) - MAX_CHANNELS + 1} more"
+    return last_joint.join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
