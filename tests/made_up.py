@@ -51,6 +51,16 @@ def altered(result, **changes):
     return Explanation.from_flat(**fields)
 
 
+def answered(x, answer, **fields):
+    """Return the valid result that takes a ``(C, T)`` series x to a given answer."""
+
+    def model(batch):
+        return (np.nansum(np.abs(batch - answer), axis=(1, 2)) == 0).astype(int)
+
+    result = Blend(model, np.array([x, answer]), constraints=UNBOUNDED).check(x, answer)
+    return altered(result, **fields)
+
+
 def flat(X):
     return np.reshape(X, (len(X), -1))
 

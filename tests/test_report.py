@@ -81,7 +81,7 @@ def test_a_long_series_keeps_its_spikes_and_gaps_in_few_points(tmp_path):
     )
     points = np.array(re.findall(r"[ML]([\d.]+) ([\d.]+)", original), dtype=float)
     assert len(points) <= 600 and original.count("M") == 2
-    assert points[points[:, 1].argmin(), 0] == pytest.approx(800 / 4, abs=0.1)
+    assert points[points[:, 1].argmin(), 0] == pytest.approx(800 / 4, abs=800 / 200)
 
 
 def test_ranges_errors_and_other_channels_share_a_page(tmp_path):

@@ -84,11 +84,11 @@ class Explanation(Result):
             return table
         return table[np.ravel(self.axes.positions >= 0)].reset_index(drop=True)
 
-    def plot(self, ax: Any = None, *, max_channels: int = 6) -> Any:
+    def plot(self, ax: Any = None, *, max_channels: int = 6, view: str = "auto") -> Any:
         """Draw the series and the counterfactual; see `tscf.plotting.plot_explanation`."""
         from tscf.plotting import plot_explanation  # matplotlib takes a second to import.
 
-        return plot_explanation(self, ax, max_channels=max_channels)
+        return plot_explanation(self, ax, max_channels=max_channels, view=view)
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.counterfactual, self.label, self.meta))

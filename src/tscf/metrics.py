@@ -1,4 +1,4 @@
-"""Measure explanations: one row for each, or one for each stretch that the model needs changed."""
+"""Measure explanations: one row for each, or one for each change that many of them have."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -33,7 +33,7 @@ _CHANGE_COLUMNS = (
 )
 _RANK_COLUMNS = (
     *("direction", "answers", "channel", "first", "last"),
-    *("share", "channel_share", "mean_change", "up"),
+    *("share", "channel_share", "mean_change", "up", "edit", "before", "after"),
 )
 
 
@@ -105,32 +105,44 @@ def evaluate(
 
 
 def rank_changes(explanations: Result | Iterable[Result]) -> pd.DataFrame:
-    """Return the stretches that valid answers change, the most often changed first.
+    """Return the stretches and the named edits of the valid answers, the commonest first.
 
     Each direction, from one class to another or into a range, is ranked apart. A point counts as
-    changed from 40% of its answer's largest change, both in the channels' spreads.
+    changed from 40% of its answer's largest change, both in the channels' spreads. A named edit is
+    one row for each of its channels, however many points it moves.
+
+    Parameters
+    ----------
+    explanations : Explanation or iterable of them
 
     Returns
     -------
     pandas.DataFrame
+        The last three columns are there only if an answer has a named edit.
+
         ======================= ==================================================================
         direction, answers      Such as "from 'worn' to 'ok'", and how many answers go that way
-        channel, first, last    The stretch, by its first and last time label; by step numbers if
-                                the series have different times
-        share                   The share of those answers that change the stretch
+        channel, first, last    Where it acts, by its first and last time label; by step numbers
+                                if the series have different times
+        share                   The share of those answers that have it
         channel_share           The share that change the channel, anywhere
-        mean_change, up         The mean change of the changed points, and the share that go up
+        mean_change, up         The mean change of the changed points or of the edit's trait, and
+                                the share of them that go up
+        edit                    "stretch", or the edit's kind with its band or part of the cycle
+        before, after           The mean of the edit's trait
         ======================= ==================================================================
     """
+    found = change_summary.directions(as_results(explanations, "explanations"))
     rows = [
         (
             *(direction.name, len(direction.results), direction.channels[channel]),
             *(direction.times[start], direction.times[stop - 1], *figures),
         )
-        for direction in change_summary.directions(as_results(explanations, "explanations"))
-        for channel, start, stop, *figures in change_summary.needs(direction)
+        for direction in found
+        for channel, start, stop, *figures in change_summary.common_changes(direction)
     ]
-    return pd.DataFrame(rows, columns=_RANK_COLUMNS)
+    table = pd.DataFrame(rows, columns=_RANK_COLUMNS)
+    return table if any(direction.has_named_edits for direction in found) else table.iloc[:, :-3]
 
 
 def _measure_change(result: Result) -> list[float]:

@@ -1,6 +1,8 @@
 """Pictures of one explanation and of a batch. Names from the data are never parsed as markup."""
 
 from collections.abc import Iterable
+from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
 import matplotlib.dates
@@ -10,11 +12,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from tscf.data.arrays import Floats
 from tscf.data.changes import stretches
-from tscf.data.names import is_default
-from tscf.reporting import change_summary, phrases, scene, words
+from tscf.reporting import change_summary, phrases, scene, views, words
 from tscf.result import Result, as_results
-from tscf.utils.options import check_count
+from tscf.utils.options import check_choice, check_count
 
 __all__ = ["plot_change_map", "plot_explanation"]
 
@@ -26,92 +28,91 @@ LEGEND_ORDER = {"original": 0, "counterfactual": 1, "best": 1, "follows": 2, "to
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 
-def plot_explanation(result: Result, ax: Any = None, *, max_channels: int = 6) -> Any:
+def plot_explanation(
+    result: Result, ax: Any = None, *, max_channels: int = 6, view: str = "auto"
+) -> Any:
     """Draw the series and its counterfactual, in the channels that changed most.
 
     Changed stretches are shaded and frozen ones hatched. The real series that it follows are thin
-    lines, and a strip marks where Glacier's step weights are low. A model's several values get a
-    last panel, which has them before and after, against the range.
+    lines, and a strip marks where Glacier's step weights are low. A series that is too long for
+    lines is drawn as the band that it fills, with a close-up of the change. A model's several
+    values get a last panel, which has them before and after, against the range.
 
     Parameters
     ----------
     result : Explanation
     ax : Figure, Axes or sequence of Axes, optional
-        Where to draw. A sequence takes one channel each, and the values if one is left over. A
-        single Axes stacks the channels.
+        Where to draw. A sequence takes one channel each, and the further panels if any are left
+        over. A single Axes stacks the channels.
     max_channels : int
         The most channels drawn.
+    view : {"auto", "series", "spectrum", "cycle"}
+        Whether to draw the values over time, the amplitude at each frequency, or the median cycle.
+        "auto" takes the spectrum for a change to a band or to the noise, the cycle for a change to
+        every cycle, and otherwise the series.
 
     Returns
     -------
     Axes, or an array of them if several were made or given.
+
+    Raises
+    ------
+    ValueError
+        If `view` is "cycle", and the series shows no cycles.
     """
-    panels = scene.panels(result, check_count("max_channels", max_channels))
-    outputs = scene.outputs(result)
-    if ax is None or isinstance(ax, Figure):
-        count = len(panels) + (outputs is not None)
-        ax = _figure(ax, 10, 2.4 + 1.2 * count).subplots(count)
-        for upper in np.ravel(ax)[: len(panels) - 1]:
-            upper.sharex(ax[len(panels) - 1])
-            upper.tick_params(labelbottom=False)
-    places, times = list(np.ravel(ax)), _TimeAxis(result.axes.times)
-    if len(places) == 1 < len(panels):
-        for rank, panel in enumerate(panels[::-1]):
-            _draw(places[0], panel, times, (rank, len(panels)))
-        labels = [panel.name for panel in panels[::-1]]
-        places[0].set_yticks(np.arange(len(panels)) + 0.5, labels, **PLAIN)
-        places[0].set_ylim(0, len(panels))
+    view, most = check_choice("view", view, views.VIEWS), check_count("max_channels", max_channels)
+    is_new = ax is None or isinstance(ax, Figure)
+    panels, caption = views.picture(result, view, most, None if is_new else np.size(ax))
+    if is_new:
+        ax = _figure(ax, 10, 2.4 + 1.2 * len(panels)).subplots(len(panels))
+    places = list(np.ravel(ax))[: len(panels)]
+    if len(places) < len(panels):
+        _draw_stacked(places[0], panels)
     else:
-        panels = panels[: len(places)]
-        for place, panel in zip(places, panels):
-            _draw(place, panel, times)
-    used = places[: len(panels)]
-    for place in used:
-        times.label(place, place is used[-1], ~result.missing.all(axis=0))
-    if outputs is not None and len(places) > len(panels):
-        _draw_outputs(places[len(panels)], result, outputs)
-    title = [phrases.shortened(words.headline(result), 110), scene.caption(result, len(panels))]
+        for _, rows in groupby(zip(places, panels), lambda row: id(row[1].axis)):
+            _draw_above_each_other(list(rows), is_new)
+    title = [phrases.shortened(words.headline(result), 110), caption]
     places[0].set_title("\n".join(filter(None, title)), loc="left", fontsize="medium", **PLAIN)
-    _add_legends(places[: len(panels) + (outputs is not None)])
+    _add_legends(places)
     return ax
 
 
 def plot_change_map(explanations: Iterable[Result], ax: Axes | Figure | None = None) -> Axes:
-    """Draw where the model needs change: a signed map by channel and time for each direction.
+    """Draw what has to change: a signed map by channel and time for each direction.
 
     A direction is from one class to another, or from one side into a range. The six with most
-    answers are drawn, one below the other. Each has the mean of its valid changes, in each
-    channel's spread, and its heading gives the value of full colour.
-    Of many channels, it has those that change most.
+    answers are drawn, one below the other. Each named edit has a row, whose colour is the share of
+    the answers that raise or lower its trait. The other rows have the mean change of the stretches,
+    in each channel's spread, and the heading gives the value of full colour. Of many channels, it
+    has those that change most.
+
+    Parameters
+    ----------
+    explanations : iterable of Explanation
+    ax : Axes or Figure, optional
+        Where to draw.
+
+    Returns
+    -------
+    Axes
     """
     found = change_summary.directions(as_results(explanations, "explanations"))
     if not found:
         raise ValueError("explanations must hold at least one valid change to map.")
-    shown, times = found[:MAX_DIRECTIONS], _TimeAxis(found[0].times)
-    blocks: list[Any] = []
-    headings, labels = {}, {}
+    shown, rows, headings, labels = found[:MAX_DIRECTIONS], [], {}, {}  # type: ignore[var-annotated]
     for direction in shown:
-        mean, top = direction.mean_change(), sum(map(len, blocks))
-        rows = np.argsort(-np.nansum(mean**2, axis=1), kind="stable")[: MAX_MAP_ROWS // len(shown)]
-        headings[top] = f"{phrases.shortened(direction.name, 70)}: {len(direction.results)} series"
-        most = np.nanmax(np.abs(mean))
-        headings[top] += f", up to {most:.2g} spreads"
-        headings[top] += f"; top {len(rows)} of {len(mean)} channels" * (len(rows) < len(mean))
-        for place, row in enumerate(np.sort(rows), top + 1):
-            name = direction.channels[row]
-            labels[place] = "" if len(mean) == 1 and name == 0 else phrases.channel_name(name)
-        blocks += [np.full((1, mean.shape[1]), np.nan), mean[np.sort(rows)] / (most or 1.0)]
-    grid = np.concatenate(blocks)
+        headings[len(rows)], own = _map_rows(direction, MAX_MAP_ROWS // len(shown))
+        labels |= {place: label for place, (label, _) in enumerate(own, len(rows) + 1)}
+        rows += [np.full(len(direction.times), np.nan), *(values for _, values in own)]
     if not isinstance(ax, Axes):
-        ax = _figure(ax, 9, 1.5 + 0.22 * len(grid)).add_subplot()
-    edges = np.arange(len(grid) + 1) - 0.5
-    mesh = ax.pcolormesh(times.edges, edges, grid, cmap="RdBu_r", vmin=-1, vmax=1, rasterized=True)
+        ax = _figure(ax, 9, 1.5 + 0.22 * len(rows)).add_subplot()
+    times = _Positions(scene.time_axis(found[0].times, found[0].results[0].sampling_rate))
+    edges = np.arange(len(rows) + 1) - 0.5
+    mesh = ax.pcolormesh(times.edges, edges, rows, cmap="RdBu_r", vmin=-1, vmax=1, rasterized=True)
     for place, heading in headings.items():
         look: Any = PLAIN | {"va": "bottom", "fontsize": "small", "weight": "bold"}
         ax.text(0, place + 0.4, heading, transform=ax.get_yaxis_transform(), **look)
-    ax.set_yticks(
-        list(labels), list(map(phrases.shortened, labels.values())), size="small", **PLAIN
-    )
+    ax.set_yticks(list(labels), list(labels.values()), size="small", **PLAIN)
     ax.set_ylim(edges[-1], edges[0])
     ax.tick_params(left=False)
     ax.spines[["top", "left", "right"]].set_visible(False)
@@ -120,16 +121,40 @@ def plot_change_map(explanations: Iterable[Result], ax: Axes | Figure | None = N
     if len(found) > len(shown):
         title += f", in the {len(shown)} commonest of {len(found)} directions"
     ax.set_title(title, loc="left", fontsize="medium")
-    bar = ax.figure.colorbar(mesh, ax=ax, label="mean change", shrink=min(1.0, 12 / len(grid)))
+    bar = ax.figure.colorbar(mesh, ax=ax, label="mean change", shrink=min(1.0, 12 / len(rows)))
     bar.set_ticks([-1, 0, 1], labels=["down", "none", "up"])
     return ax
 
 
-class _TimeAxis:
-    """Where each time step is drawn: at its own value if that is a rising number or date."""
+def _map_rows(direction: change_summary.Direction, most: int) -> tuple[str, list[Any]]:
+    """Return a direction's heading, and a label and values from -1 to 1 for each of its rows."""
+    mean, steps = direction.mean_change(), np.arange(len(direction.times))
+    names = [phrases.shortened(phrases.channel_name(name)) for name in direction.channels]
+    names = [""] if direction.channels == (0,) else names
+    heading = f"{phrases.shortened(direction.name, 70)}: {len(direction.results)} series"
+    largest, rows = np.nanmax(np.abs(mean)), []
+    changes = change_summary.common_changes(direction) if direction.has_named_edits else []
+    for change in [c for c in changes if c.edit != "stretch"][: most // 2 if largest else most]:
+        label = f"{names[change.channel]}: {phrases.shortened(change.edit)}".removeprefix(": ")
+        covered = (change.start <= steps) & (steps < change.stop)
+        rows.append((f"{label} ({change.share:.0%})", covered * change.share * (2 * change.up - 1)))
+    if largest:
+        sizes = np.nansum(mean**2, axis=1)
+        top = np.argsort(-sizes, kind="stable")[: most - len(rows)]
+        heading += f", {'stretches ' * bool(rows)}up to {largest:.2g} spreads"
+        heading += f"; top {len(top)} of {len(mean)} channels" * (len(top) < len(mean))
+        form = "{}: stretches" if rows else "{}"
+        top = np.sort(top[sizes[top] > 0] if rows else top)
+        rows += [(form.format(names[c]).removeprefix(": "), mean[c] / largest) for c in top]
+    return heading, rows
 
-    def __init__(self, times: Any) -> None:
-        self._index = index = pd.Index(times)
+
+class _Positions:
+    """Where each point of an axis is drawn: at its own label if that is a rising number or date."""
+
+    def __init__(self, axis: scene.Axis) -> None:
+        self._name, self._index = axis.name, pd.Index(axis.labels)
+        index = self._index
         index = index.to_timestamp() if isinstance(index, pd.PeriodIndex) else index
         ordered = index.dtype.kind in "iufM" and index.is_monotonic_increasing and index.is_unique
         self._kind = index.dtype.kind if ordered else "O"
@@ -149,29 +174,23 @@ class _TimeAxis:
         ends = self.edges[stretches(marked)]
         return np.column_stack([ends[:, 0], ends[:, 1] - ends[:, 0]])
 
-    def label(self, ax: Axes, show_name: bool, present: Any = None) -> None:
-        """Set the ticks, and limits that leave out the steps before and after those `present`."""
+    def label(self, ax: Axes, show_name: bool, panels: Iterable[scene.Panel] = ()) -> None:
+        """Set the ticks, and limits that leave out the ends at which the `panels` have no value."""
         if self._kind == "M":
             locator = matplotlib.dates.AutoDateLocator(self._zone, maxticks=MAX_TIME_LABELS + 1)
             ax.xaxis.set_major_locator(locator)
             ax.xaxis.set_major_formatter(matplotlib.dates.ConciseDateFormatter(locator, self._zone))
         elif self._kind == "O":
             shown = range(0, len(self._index), -(-len(self._index) // MAX_TIME_LABELS))
-            labels = [
-                phrases.shortened(name, 12) for name in phrases.time_labels(self._index, shown)
-            ]
+            labels = [phrases.shortened(t, 12) for t in phrases.time_labels(self._index, shown)]
             ax.set_xticks(self.centres[shown], labels, size="small", **PLAIN)
         elif self._kind != "f":
             ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+        present = np.isfinite([c.values for panel in panels for c in panel.curves]).any(axis=0)
         runs = stretches(present) if np.any(present) else np.array([[0, -1]])
         ax.set_xlim(self.edges[runs[0, 0]], self.edges[runs[-1, 1]])
         if show_name:
-            ax.set_xlabel(
-                phrases.shortened(
-                    self._index.name or ("step" if is_default(self._index) else "time")
-                ),
-                **PLAIN,
-            )
+            ax.set_xlabel(phrases.shortened(self._name), **PLAIN)
 
 
 def _figure(figure: Figure | None, width: float, height: float) -> Figure:
@@ -184,43 +203,72 @@ def _figure(figure: Figure | None, width: float, height: float) -> Figure:
     return figure
 
 
-def _draw(
-    ax: Axes, panel: scene.Panel, times: _TimeAxis, band: tuple[int, int] | None = None
-) -> None:
-    """Draw a panel over the whole Axes, or scaled into band ``(number, of how many)``."""
-    lines = np.array([curve.values for curve in panel.curves])
-    bottom, height = (band[0] / band[1], 1 / band[1]) if band else (0.0, 1.0)
-    if band:
-        lines -= np.nanmin(lines)
-        lines = band[0] + 0.08 + 0.84 * lines / (np.nanmax(lines) or 1.0)
-    else:
+def _draw_above_each_other(rows: list[tuple[Axes, scene.Panel]], is_new: bool) -> None:
+    """Draw panels that have the same axis, which only the last one names."""
+    last, positions = rows[-1][0], _Positions(rows[0][1].axis)
+    for ax, panel in rows:
+        if is_new and ax is not last:
+            ax.sharex(last)
+            ax.tick_params(labelbottom=False)
+        ax.set_yscale("log" if panel.is_log else "linear")
         ax.set_ylabel(panel.name, fontsize="small", **PLAIN)
-    width = 1.6 if lines.shape[1] <= 400 else 1.0
-    for line, (_, label, colour, share) in zip(lines, panel.curves):
-        lone = scene.lone_points(line)
-        dots: dict[str, Any] = {"marker": ".", "markevery": lone.tolist()} if lone.any() else {}
-        ax.plot(times.centres, line, color=colour, lw=width * share, label=label, **dots)
-    ax.fill_between(times.centres, *lines[-2:], color=scene.COUNTERFACTUAL, alpha=0.25, lw=0)
+        _draw(ax, panel, positions)
+        if panel.allowed is not None:
+            _draw_range(ax, panel, positions)
+        positions.label(ax, ax is last, [panel for _, panel in rows])
+
+
+def _draw_stacked(ax: Axes, panels: list[scene.Panel]) -> None:
+    """Draw all panels in one Axes, each scaled into a band of its own."""
+    positions, panels = _Positions(panels[0].axis), panels[::-1]
+    for rank, panel in enumerate(panels):
+        curves = [
+            curve._replace(
+                values=rank + panel.heights(curve.values),
+                lower=None if curve.lower is None else rank + panel.heights(curve.lower),
+            )
+            for curve in panel.curves
+        ]
+        _draw(ax, replace(panel, curves=curves), positions, rank / len(panels), 1 / len(panels))
+    ax.set_yticks(np.arange(len(panels)) + 0.5, [panel.name for panel in panels], **PLAIN)
+    ax.set_ylim(0, len(panels))
+    positions.label(ax, True, panels)
+
+
+def _draw(
+    ax: Axes, panel: scene.Panel, positions: _Positions, bottom: float = 0.0, height: float = 1.0
+) -> None:
+    """Draw a panel's curves, and its shades over a share of the Axes' height."""
+    x, (after, before) = positions.centres, panel.curves[-2:]
+    width = 1.6 if len(x) <= 400 else 1.0
+    for curve in panel.curves:
+        look: dict[str, Any] = {"color": curve.colour, "zorder": 3 if curve is after else 2}
+        if curve.lower is not None:
+            ax.fill_between(x, curve.lower, curve.values, alpha=scene.BAND_OPACITY, lw=0, **look)
+            ax.plot(x, curve.lower, lw=width * curve.width, **look)
+        if (lone := scene.lone_points(curve.values)).any():
+            look |= {"marker": ".", "markevery": lone.tolist()}
+        ax.plot(x, curve.values, lw=width * curve.width, label=curve.label, **look)
+    if after.lower is None:
+        ax.fill_between(x, after.values, before.values, color=after.colour, alpha=0.2, lw=0)
     for shade in panel.shades:
-        look: dict[str, Any] = {"facecolor": shade.colour}
+        look = {"facecolor": shade.colour}
         if shade.is_hatched:
             look = {"facecolor": "none", "edgecolor": shade.colour, "hatch": "///"}
         look |= {"alpha": shade.opacity, "label": shade.label, "lw": 0, "zorder": 0}
-        place = times.spans(shade.marked), (bottom, height * shade.height)
+        place = positions.spans(shade.marked), (bottom, height * shade.height)
         ax.broken_barh(*place, transform=ax.get_xaxis_transform(), **look)
 
 
-def _draw_outputs(ax: Axes, result: Result, panel: scene.Panel) -> None:
-    outputs = _TimeAxis(pd.Index(result.output_names or range(len(result.label)), name="output"))
-    _draw(ax, panel, outputs)
+def _draw_range(ax: Axes, panel: scene.Panel, positions: _Positions) -> None:
     for line in ax.lines:
-        line.set_marker("." if len(result.label) <= 50 else "")
-    bottom, top = scene.output_limits(result)
-    low, high = np.repeat(np.clip(result.range_ends, bottom, top), 2, axis=1)
-    look = {"color": scene.ALLOWED, "alpha": 0.15, "lw": 0, "zorder": 0, "label": "allowed range"}
-    ax.fill_between(np.repeat(outputs.edges, 2)[1:-1], low, high, **look)  # type: ignore[arg-type]
-    ax.set_ylim(bottom, top)
-    outputs.label(ax, True)
+        line.set_marker("." if len(positions.centres) <= 50 else "")
+    low, high = panel.limits
+    room = 0.1 * (high - low) or 1.0
+    ends: Floats = np.clip(np.array(panel.allowed), low - room, high + room).repeat(2, axis=1)
+    look: Any = {"color": scene.ALLOWED, "alpha": 0.15, "lw": 0, "zorder": 0}
+    ax.fill_between(np.repeat(positions.edges, 2)[1:-1], *ends, label="allowed range", **look)
+    ax.set_ylim(low - room, high + room)
 
 
 def _add_legends(places: list[Axes]) -> None:
@@ -234,7 +282,8 @@ def _add_legends(places: list[Axes]) -> None:
         if order:
             legend = place.legend(
                 [entries[label] for label in order],
-                [scene.wrapped(label) for label in order],
+                # The time from which a piece is taken has its own line, to keep the legend narrow.
+                [label.replace(", taken from ", ",\ntaken from ", 1) for label in order],
                 loc="upper left",
                 bbox_to_anchor=(1.01, 1),
                 fontsize="small",

@@ -1,5 +1,6 @@
-"""What a batch of answers says about the model: where it needs change, for each direction."""
+"""What a batch of answers says about the model: what has to change, for each direction."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -28,18 +29,23 @@ class Direction(NamedTuple):
     channels: tuple[Any, ...]
     times: Any
 
+    @property
+    def has_named_edits(self) -> bool:
+        """Whether any of the answers has an edit other than a stretch."""
+        return any(map(_named_edits, self.results))
+
     def mean_change(self) -> Floats:
-        """Return the ``(C, T)`` mean change in spreads, over the series that have a value there."""
+        """Return the ``(C, T)`` mean change of the stretches, in spreads. Gaps do not count."""
         total, count = np.zeros((2, len(self.channels), len(self.times)))
         for result in self.results:
             steps = np.s_[:, : result.missing.shape[1]]
-            total[steps] += result.change / result.scale
+            total[steps] += _change_of_stretches(result) / result.scale
             count[steps] += ~result.missing
         return total / np.where(count > 0, count, np.nan)
 
 
-class Need(NamedTuple):
-    """A stretch of one channel that a direction's answers change; see `metrics.rank_changes`."""
+class CommonChange(NamedTuple):
+    """A stretch, or a named edit, of one channel; `metrics.rank_changes` describes the fields."""
 
     channel: int
     start: int
@@ -48,18 +54,19 @@ class Need(NamedTuple):
     channel_share: float
     mean_change: float
     up: float
+    edit: str = "stretch"
+    before: float = np.nan
+    after: float = np.nan
 
 
 def directions(results: Sequence[Result]) -> list[Direction]:
     """Group the valid answers that change something, the largest group first."""
-    groups: dict[str, list[Result]] = {}
-    for result in results:
-        if result.valid and result.change.any():
-            groups.setdefault(direction_name(result), []).append(result)
-    used = [result for group in groups.values() for result in group]
+    used = [result for result in results if result.valid and result.change.any()]
     if not used:
         return []
-    axes = used[0].axes
+    axes, groups = used[0].axes, defaultdict(list)
+    for result in used:
+        groups[_direction_name(result)].append(result)
     if any(result.axes.channels != axes.channels for result in used):
         raise ValueError("The explanations have different channels, so they cannot be summed up.")
     times = axes.times
@@ -69,7 +76,29 @@ def directions(results: Sequence[Result]) -> list[Direction]:
     return sorted(found, key=lambda direction: -len(direction.results))
 
 
-def direction_name(result: Result) -> str:
+def common_changes(direction: Direction) -> list[CommonChange]:
+    """Return the edits and the stretches that a direction's answers have, the commonest first."""
+    moves: dict[int, list[Floats]] = defaultdict(list)
+    n_changing = np.zeros(len(direction.channels))
+    for result in direction.results:
+        change = _change_of_stretches(result)
+        size = np.abs(change / result.scale)
+        change = np.where(size >= MATERIAL_SHARE * size.max(), change, 0.0)
+        is_changed = change.any(axis=1)
+        for channel in np.flatnonzero(is_changed).tolist():
+            moves[channel].append(
+                np.pad(change[channel], (0, len(direction.times) - size.shape[1]))
+            )
+        is_changed[[channel for edit in _named_edits(result) for channel in edit["channels"]]] = (
+            True
+        )
+        n_changing += is_changed
+    shares = n_changing / len(direction.results)
+    found = [*_common_edits(direction, shares), *_common_stretches(direction, moves, shares)]
+    return sorted(found, key=lambda change: -change.share)
+
+
+def _direction_name(result: Result) -> str:
     """Return "from 'a' to 'b'" or, for a range, such words as "up to at least 90"."""
     target = phrases.target_text(result)
     if not result.is_range:
@@ -79,30 +108,70 @@ def direction_name(result: Result) -> str:
     return f"{'' if is_low == is_high else 'up ' if is_low else 'down '}to {target}"
 
 
-def needs(direction: Direction) -> list[Need]:
-    """Return the stretches that a direction's answers change, the most often changed first."""
-    moves: list[list[Floats]] = [[] for _ in direction.channels]
-    for result in direction.results:
-        size = np.abs(result.change / result.scale)
-        change = np.where(size >= MATERIAL_SHARE * size.max(), result.change, 0.0)
-        for channel in np.flatnonzero(change.any(axis=1)):
-            moves[channel].append(
-                np.pad(change[channel], (0, len(direction.times) - size.shape[1]))
+def _named_edits(result: Result) -> list[dict[str, Any]]:
+    return [edit for edit in result.edits if edit["kind"] != "stretch"]
+
+
+def _change_of_stretches(result: Result) -> Floats:
+    """Return an answer's change, without the points that only its named edits move."""
+    if not _named_edits(result):
+        return result.change
+    marked = np.zeros(result.missing.shape, dtype=bool)
+    for edit in result.edits:
+        marked[edit["channels"], edit["start"] : edit["stop"]] |= edit["kind"] == "stretch"
+    return np.where(marked, result.change, 0.0)
+
+
+def _common_edits(direction: Direction, channel_shares: Floats) -> list[CommonChange]:
+    """Sum up the edits of one kind in one channel. Bands, or parts of a cycle, must overlap."""
+    groups: dict[tuple[str, int], list[list[tuple[float, ...]]]] = defaultdict(list)
+    for row, result in enumerate(direction.results):
+        for edit in _named_edits(result):
+            low, high = edit.get("band") or edit.get("part") or (0.0, 0.0)
+            traits = edit.get("by_channel") or [(edit["before"], edit["after"])] * len(
+                edit["channels"]
             )
-    found, total, scale = [], len(direction.results), direction.results[0].scale
-    for channel, rows in enumerate(moves):
-        if not rows:
-            continue
+            for channel, trait in zip(edit["channels"], traits):
+                alike = groups[edit["kind"], channel]
+                group = next((g for g in alike if low <= g[0][1] and g[0][0] <= high), [])
+                alike += [] if group else [group]
+                group.append((low, high, edit["start"], edit["stop"], *trait, row))
+    found = []
+    for (kind, channel), alike in groups.items():
+        for group in alike:
+            *places, before, after, rows = np.array(group, dtype=float).T
+            low, high, start, stop = np.quantile(places, 0.5, axis=1, method="lower")
+            rate = direction.results[int(rows[0])].sampling_rate
+            found.append(
+                CommonChange(
+                    *(channel, int(start), int(stop)),
+                    share=len(set(rows)) / len(direction.results),
+                    channel_share=channel_shares[channel],
+                    mean_change=(after - before).mean(),
+                    up=(after > before).mean(),
+                    edit=phrases.edit_name(kind, low, high, rate),
+                    before=before.mean(),
+                    after=after.mean(),
+                )
+            )
+    return found
+
+
+def _common_stretches(
+    direction: Direction, moves: dict[int, list[Floats]], channel_shares: Floats
+) -> list[CommonChange]:
+    """Return the stretches in which each channel's `moves` gather, the largest first."""
+    found, scale = [], direction.results[0].scale
+    for channel, rows in moves.items():
         change = np.array(rows)
         often = np.count_nonzero(change, axis=0)
         for start, stop in stretches(_bridged(often >= STRETCH_SHARE * often.max())).tolist():
             part = change[:, start:stop]
-            moved, share = part[part != 0], part.any(axis=1).sum() / total
-            need = Need(
-                channel, start, stop, share, len(rows) / total, moved.mean(), (moved > 0).mean()
-            )
-            found.append((-share, -((moved / scale[channel]) ** 2).sum(), need))
-    return [need for *_, need in sorted(found)]
+            moved, share = part[part != 0], part.any(axis=1).sum() / len(direction.results)
+            figures = share, channel_shares[channel], moved.mean(), (moved > 0).mean()
+            size = ((moved / scale[channel]) ** 2).sum()
+            found.append((-size, CommonChange(channel, start, stop, *figures)))
+    return [change for _, change in sorted(found)]
 
 
 def _bridged(marked: Bools) -> Bools:

@@ -14,9 +14,10 @@ from tscf import plotting
 from tscf.reporting import change_summary, phrases, svg, words
 from tscf.result import Result, as_results
 from tscf.utils.options import check_count
+from tscf.utils.text import printable
 from tscf.utils.writing import FilePath, write_whole
 
-MAX_NEEDS = 5
+MAX_CHANGES = 5
 MAX_REASONS = 5
 MAX_LINKS = 20
 
@@ -130,10 +131,10 @@ def _model(batch: list[Result]) -> list[str]:
             figure = Figure()
             plotting.plot_change_map(group, figure)
             parts.append(f"<p>{_image(figure, 'svg', 'The mean change by channel and time')}</p>")
-        parts += map(_needs, found[: plotting.MAX_DIRECTIONS])
+        parts += map(_ranking, found[: plotting.MAX_DIRECTIONS])
         if rest := found[plotting.MAX_DIRECTIONS :]:
             parts += [f"<details><summary>The rarer directions ({len(rest)})</summary>"]
-            parts += [*map(_needs, rest), "</details>"]
+            parts += [*map(_ranking, rest), "</details>"]
     note = (
         f'<p class="note">The tables count a point as changed from '
         f"{change_summary.MATERIAL_SHARE:.0%} of "
@@ -143,21 +144,28 @@ def _model(batch: list[Result]) -> list[str]:
     return ["<h2>What the model needs changed</h2>", *parts, note] if parts else []
 
 
-def _needs(direction: change_summary.Direction) -> str:
-    rows = [("Channel", "Stretch", "Changed in", "Which way", "Mean change")]
-    for need in change_summary.needs(direction)[:MAX_NEEDS]:
-        rows.append(
-            (
-                phrases.channel_name(direction.channels[need.channel]),
-                phrases.span_name(direction.times, need.start, need.stop),
-                f"{need.share:.0%} of the answers",
-                "up" if need.up > 0.75 else "down" if need.up < 0.25 else "both ways",
-                phrases.size_text(need.mean_change),
-            )
-        )
+def _ranking(direction: change_summary.Direction) -> str:
+    changes = change_summary.common_changes(direction)[:MAX_CHANGES]
+    columns = {
+        "Channel": [phrases.channel_name(direction.channels[c.channel]) for c in changes],
+        "Edit": [change.edit for change in changes],
+        "Stretch": [phrases.span_name(direction.times, c.start, c.stop) for c in changes],
+        "Changed in": [f"{change.share:.0%} of the answers" for change in changes],
+        "Which way": [
+            "up" if c.up > 0.75 else "down" if c.up < 0.25 else "both ways" for c in changes
+        ],
+        "Mean change": [
+            phrases.size_text(c.mean_change)
+            if c.edit == "stretch"
+            else f"from {phrases.size_text(c.before)} to {phrases.size_text(c.after)}"
+            for c in changes
+        ],
+    }
+    is_shown = {"Channel": len(direction.channels) > 1, "Edit": direction.has_named_edits}
+    rows = zip(*([name, *cells] for name, cells in columns.items() if is_shown.get(name, True)))
     cells = [
-        "".join(f"<{tag}>{escape(text)}</{tag}>" for text in row[len(direction.channels) == 1 :])
-        for tag, row in zip(["th"] + ["td"] * len(rows), rows)
+        "".join(f"<{tag}>{escape(printable(text))}</{tag}>" for text in row)
+        for tag, row in zip(["th"] + ["td"] * len(changes), rows)
     ]
     return (
         f"<h3>To go {escape(direction.name)} ({len(direction.results):,} series)</h3>"

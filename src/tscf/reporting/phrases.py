@@ -81,6 +81,35 @@ def span_name(times: Any, start: int, stop: int) -> str:
     return f"{before}{first}{f' to {last}' * (stop - start > 1)}{after}"
 
 
+def sampling_rate(result: Result) -> float | None:
+    """Return the steps in a second: as the explainer was told, or as an even time index shows."""
+    times = result.axes.times
+    if result.sampling_rate or len(times) < 2 or times.dtype.kind not in "mM":
+        return result.sampling_rate
+    gaps = np.asarray(times[1:] - times[:-1], "m8[ns]").astype(float) / 1e9
+    return 1 / gaps.mean() if np.ptp(gaps) <= 0.01 * gaps.mean() else None
+
+
+def time_unit(rate: float | None) -> tuple[str, float]:
+    """Return the unit that suits a sampling rate, and the seconds in one."""
+    return ("steps", 1.0) if not rate else ("s", 1.0) if rate >= 0.1 else ("hours", 3600.0)
+
+
+def frequency_unit(rate: float | None) -> tuple[str, float]:
+    """Return the unit of frequency that suits a sampling rate, and the Hz in one."""
+    if not rate:
+        return "cycles per step", 1.0
+    return ("Hz", 1.0) if rate >= 0.1 else ("cycles per day", 1 / 86400)
+
+
+def edit_name(kind: str, low: float, high: float, rate: float | None) -> str:
+    """Return an edit's kind and, for a band or a part of the cycle, which one it is."""
+    if kind not in ("band", "cycle") or low == high == 0:
+        return kind
+    unit, size = frequency_unit(rate) if kind == "band" else time_unit(rate)
+    return f"{kind} {low / size:.3g} to {high / size:.3g} {unit}"
+
+
 def label_text(result: Result, label: Any) -> str:
     """Return a class or a value; for several values, how many of them lie in the range."""
     if not result.is_range or label is None:

@@ -1,27 +1,34 @@
-"""What the picture of one result holds, for matplotlib and for the report's SVG alike."""
+"""What a picture of one result holds, for matplotlib and for the report's SVG alike."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tscf.data.arrays import Bools, Floats
-from tscf.data.changes import channels_by_change
+from tscf.data.names import is_default
 from tscf.reporting import phrases, words
 from tscf.result import Result
 
 # Okabe and Ito's colours, which readers with colour blindness can tell apart.
-ORIGINAL, COUNTERFACTUAL, GREY, ALLOWED = "#222222", "#D55E00", "#8A8A8A", "#009E73"
+ORIGINAL, COUNTERFACTUAL, GREY, ALLOWED = "#222222", "#E56A00", "#8A8A8A", "#009E73"
 DONORS = ("#0072B2", "#009E73", "#CC79A7", "#56B4E9", "#B8A000")
+BAND_OPACITY = 0.25
 MAX_LABEL_LENGTH = 90
 
 
 class Curve(NamedTuple):
-    """A line, with NaN where it is not drawn. Only one with a label is in the legend."""
+    """A line with NaN where it is not drawn or, given `lower`, the band between two such lines.
+
+    `width` is relative to the usual one. Only a curve with a label is in the legend.
+    """
 
     values: Floats
     label: str
     colour: str
     width: float
+    lower: Floats | None = None
 
 
 class Shade(NamedTuple):
@@ -35,116 +42,112 @@ class Shade(NamedTuple):
     is_hatched: bool = False
 
 
-class Panel(NamedTuple):
-    """One channel. The last two curves are the counterfactual and the original."""
+class Axis(NamedTuple):
+    """The labels along the bottom of a panel, one for each point, and what they are."""
+
+    labels: Any
+    name: str
+
+
+@dataclass(frozen=True)
+class Panel:
+    """One channel in one view, or a model's several values.
+
+    Attributes
+    ----------
+    name : str
+    axis : Axis
+        Panels that have the same one are drawn on a shared axis.
+    curves : list of Curve
+        The real series that it follows, the counterfactual, and the original. The counterfactual
+        is drawn last, so that nothing hides it.
+    shades : list of Shade
+    is_log : bool
+        Whether the values are drawn on a logarithmic scale.
+    allowed : (ndarray, ndarray) or None
+        The ends of the range that the values must lie in.
+    """
 
     name: str
+    axis: Axis
     curves: list[Curve]
     shades: list[Shade]
+    is_log: bool = False
+    allowed: tuple[Floats, Floats] | None = None
+
+    @cached_property
+    def limits(self) -> tuple[float, float]:
+        """The least and the greatest value to show, the nearer ends of a range among them."""
+        lines = [line for c in self.curves for line in (c.values, c.lower) if line is not None]
+        values = np.array(lines, dtype=float)
+        values = values[np.isfinite(values)]
+        if len(values) and self.allowed is not None:
+            ends = np.ravel(self.allowed)
+            values = np.append(values, ends[np.abs(ends - values.mean()) <= 2 * np.ptp(values)])
+        return (values.min(), values.max()) if len(values) else (1.0, 1.0)
+
+    def heights(self, values: Any) -> Any:
+        """Return how high up the panel some values lie, from 0 to 1, with room at both ends."""
+        low, high, values = (np.log(v) if self.is_log else v for v in (*self.limits, values))
+        return 0.06 + 0.88 * (values - low) / ((high - low) or 1.0)
 
 
-def panels(result: Result, most: int) -> list[Panel]:
-    """Return the channels that changed most, in their own spreads; the first if none did."""
-    change, (original, answer) = result.change, result.curves
-    followed: dict[str, str] = {}
-    found = []
-    for channel in channels_by_change(change / result.scale)[:most].tolist() or [0]:
-        changed, missing = change[channel] != 0, result.missing[channel]
-        curves = []
-        for label, values in _donors(result, channel):
-            colour = followed.setdefault(label, (*DONORS, GREY)[min(len(followed), len(DONORS))])
-            label = "other real series" if colour == GREY else label
-            curves.append(Curve(values, phrases.shortened(label, MAX_LABEL_LENGTH), colour, 0.65))
-        curves += _pair(result, answer[channel], original[channel])
-        shades = [
-            Shade(changed, "changed", COUNTERFACTUAL, 0.08),
-            Shade(~result.editable[channel] & ~missing, "frozen", GREY, 0.5, is_hatched=True),
-            Shade(missing, "no value", GREY, 0.2),
-        ]
-        if (weights := result.step_weights) is not None and np.ptp(weights):
-            shades.append(
-                Shade(weights[channel] < weights.mean(), "low step weight", ALLOWED, 1, 0.05)
-            )
-        found.append(Panel(_name(result, channel), curves, [s for s in shades if s.marked.any()]))
-    return found
+def time_axis(times: Any, sampling_rate: float | None) -> Axis:
+    """Return a series' own times or, for steps at a known sampling rate, the time elapsed."""
+    name = getattr(times, "name", None)
+    if not is_default(times):
+        return Axis(times, str(name or "time"))
+    if name or not sampling_rate:
+        return Axis(times, str(name or "step"))
+    unit, seconds = phrases.time_unit(sampling_rate)
+    return Axis(np.arange(len(times)) / sampling_rate / seconds, f"time ({unit})")
 
 
-def outputs(result: Result) -> Panel | None:
+def series_panel(result: Result, channel: int, axis: Axis, colours: dict[str, str]) -> Panel:
+    """Return one channel over time. `colours` has those of the real series drawn so far."""
+    curves, missing = [], result.missing[channel]
+    for label, values in _followed(result, channel):
+        colour = colours.setdefault(label, (*DONORS, GREY)[min(len(colours), len(DONORS))])
+        label = "other real series" if colour == GREY else label
+        curves.append(Curve(values, phrases.shortened(label, MAX_LABEL_LENGTH), colour, 0.65))
+    shades = [
+        Shade(result.change[channel] != 0, "changed", COUNTERFACTUAL, 0.08),
+        Shade(~result.editable[channel] & ~missing, "frozen", GREY, 0.5, is_hatched=True),
+        Shade(missing, "no value", GREY, 0.2),
+    ]
+    if (weights := result.step_weights) is not None and np.ptp(weights):
+        shades.append(Shade(weights[channel] < weights.mean(), "low step weight", ALLOWED, 1, 0.05))
+    curves += pair(result, *result.curves[:, channel])
+    return Panel(panel_name(result, channel), axis, curves, [s for s in shades if s.marked.any()])
+
+
+def outputs_panel(result: Result) -> Panel | None:
     """Return a model's several values, before and after; None for a class or one value."""
     if not result.is_range or np.size(result.label) < 2:
         return None
-    return Panel("prediction", _pair(result, result.label, result.original_label), [])
+    axis = Axis(np.array(result.output_names or range(len(result.label))), "output")
+    curves = pair(result, result.original_label, result.label)
+    return Panel("prediction", axis, curves, [], allowed=result.range_ends)
 
 
-def output_limits(result: Result) -> tuple[float, float]:
-    """Return the bottom and top of the outputs' panel, which shows the range's nearer ends."""
-    values, ends = np.append(result.original_label, result.label), np.ravel(result.range_ends)
-    values = values[np.isfinite(values)]
-    shown = np.append(values, ends[np.abs(ends - values.mean()) <= 2 * np.ptp(values)])
-    room = 0.1 * np.ptp(shown) or 1.0
-    return shown.min() - room, shown.max() + room
+def pair(result: Result, before: Floats, after: Floats) -> list[Curve]:
+    """Return the curves of the counterfactual, unless nothing changed, and of the original."""
 
-
-def wrapped(label: str) -> str:
-    """Put the time from which a piece is taken on a line of its own, to keep a legend narrow."""
-    return label.replace(", taken from ", ",\ntaken from ", 1)
-
-
-def caption(result: Result, n_drawn: int) -> str:
-    """Return what the panels leave out, if there are several channels."""
-    n_changed, n_channels = result.change.any(axis=1).sum(), len(result.missing)
-    n_frozen = (~result.editable).all(axis=1).sum()
-    notes = [f"{n_changed} of {n_channels} channels change"]
-    notes += [f"the {n_drawn} that change most are shown"] if n_changed > n_drawn else []
-    notes += [f"{n_frozen} frozen"] if n_frozen else []
-    return "; ".join(notes) if n_channels > 1 and n_changed else ""
-
-
-def lone_points(values: Floats) -> Bools:
-    """Mark the values that have no neighbour, which a line would leave out."""
-    known = np.pad(~np.isnan(values), 1)
-    return known[1:-1] & ~known[:-2] & ~known[2:]
-
-
-def _pair(result: Result, after: Floats, before: Floats) -> list[Curve]:
     def named(role: str, label: object) -> str:
         text = phrases.label_text(result, label) if result.is_range else label
         return role if label is None else f"{role} ({phrases.shortened(text)})"
 
-    attempt = "counterfactual" if result.valid else "best attempt"
+    attempt = named("counterfactual" if result.valid else "best attempt", result.label)
+    if not result.change.any():
+        after, attempt = np.full(len(after), np.nan), ""
     return [
-        Curve(after, named(attempt, result.label) * bool(result.change.any()), COUNTERFACTUAL, 1.0),
-        Curve(before, named("original", result.original_label), ORIGINAL, 1.0),
+        Curve(after, attempt, COUNTERFACTUAL, 0.9),
+        Curve(before, named("original", result.original_label), ORIGINAL, 1.15),
     ]
 
 
-def _donors(result: Result, channel: int) -> list[tuple[str, Floats]]:
-    """Return the real series that a channel follows, moved to the steps at which it does so."""
-    original, found = result.curves[0, channel], []
-
-    def placed(start: int, values: Floats) -> Floats:
-        line = np.full(len(original), np.nan)
-        line[start : start + len(values)] = values
-        return line
-
-    for piece in (piece for piece in result.pieces if piece.channel == channel):
-        label = f"follows {words.source_of_piece(result, piece)}"
-        if piece.row is None:
-            own = original[piece.source_start :][: piece.stop - piece.start]
-            found.append((label, placed(piece.start, own)))
-        elif (excerpt := result.excerpt_of(piece)[1]) is not None:
-            found.append((label, placed(excerpt.start, excerpt.values)))
-    for rank, donor in enumerate(() if result.pieces else result.donors):
-        label = f"toward {phrases.donor_name(result, donor)}"
-        if result.weights is not None and len(result.missing) == 1:
-            label += f", weight {result.weights[rank, channel]:.2g}"
-        found += [
-            (label, placed(e.start, e.values)) for e in donor.excerpts if e.channel == channel
-        ]
-    return found
-
-
-def _name(result: Result, channel: int) -> str:
+def panel_name(result: Result, channel: int) -> str:
+    """Return a channel's name and, if it is one of several, how far it moves toward prototypes."""
     name = result.axes.channels[channel]
     if len(result.missing) == 1:
         return "value" if name == 0 else phrases.shortened(name)
@@ -153,3 +156,34 @@ def _name(result: Result, channel: int) -> str:
         weights = ", ".join(f"{weight:.2g}" for weight in result.weights[:2, channel])
         label += f"\nweight {weights}{', …' * (len(result.weights) > 2)}"
     return label
+
+
+def lone_points(values: Floats) -> Bools:
+    """Mark the values that have no neighbour, which a line would leave out."""
+    known = np.pad(~np.isnan(values), 1)
+    return known[1:-1] & ~known[:-2] & ~known[2:]
+
+
+def _followed(result: Result, channel: int) -> list[tuple[str, Floats]]:
+    """Return the real series that a channel follows, moved to the steps at which it does so."""
+    found = []
+
+    def placed(start: int, values: Floats) -> Floats:
+        line = np.full(result.missing.shape[1], np.nan)
+        line[start : start + len(values)] = values
+        return line
+
+    for piece in (piece for piece in result.pieces if piece.channel == channel):
+        label = f"follows {words.source_of_piece(result, piece)}"
+        if piece.row is None:
+            own = result.curves[0, channel, piece.source_start :][: piece.stop - piece.start]
+            found.append((label, placed(piece.start, own)))
+        elif (excerpt := result.excerpt_of(piece)[1]) is not None:
+            found.append((label, placed(excerpt.start, excerpt.values)))
+    for rank, donor in enumerate(() if result.pieces else result.donors):
+        label = f"toward {phrases.donor_name(result, donor)}"
+        if result.weights is not None and len(result.missing) == 1:
+            label += f", weight {result.weights[rank, channel]:.2g}"
+        excerpts = [excerpt for excerpt in donor.excerpts if excerpt.channel == channel]
+        found += [(label, placed(excerpt.start, excerpt.values)) for excerpt in excerpts]
+    return found

@@ -7,13 +7,14 @@ import numpy as np
 
 from tscf.data.arrays import Floats
 from tscf.data.changes import stretches
-from tscf.reporting import phrases, scene
+from tscf.reporting import phrases, scene, views
 from tscf.result import Result
 
 MAX_PANELS = 3
 # In the SVG's own units, which are about a pixel: the area of the curves and the room around it.
-WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 800, 120, 60, 10, 18, 20
-N_TICKS = 5
+WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 800, 120, 60, 10, 18, 32
+# The most ticks on an axis, and how many there are where its labels are dates or text.
+MAX_TICKS, N_LABELS = 8, 5
 # A longer series is cut into this many parts, and only each part's extremes are drawn.
 MAX_PARTS = 300
 
@@ -29,33 +30,26 @@ figcaption i { display: inline-block; width: 20px; margin-right: 5px; vertical-a
 
 def picture(result: Result) -> str:
     """Return a ``<figure>`` with the channels that changed most, and a legend."""
-    panels, outputs = scene.panels(result, MAX_PANELS), scene.outputs(result)
-    parts = [_panel(panel, result.axes.times, panel is panels[-1]) for panel in panels]
+    panels, caption = views.picture(result, "auto", MAX_PANELS)
+    below = [panel.axis for panel in panels[1:]] + [None]
+    parts = [_panel(panel, panel.axis is not axis) for panel, axis in zip(panels, below)]
     keys = {}
-    for panel in panels + ([outputs] if outputs else []):
-        for curve in filter(lambda curve: curve.label, panel.curves[::-1]):
-            keys[curve.label] = f"height:{2.6 * curve.width:.1f}px;background:{curve.colour}"
+    for curve in (curve for panel in panels for curve in panel.curves[::-1] if curve.label):
+        keys[curve.label] = f"height:{2.6 * curve.width:.1f}px;background:{curve.colour}"
     for shade in (shade for panel in panels for shade in panel.shades):
         keys[shade.label] = f"height:10px;background:{shade.colour};opacity:{_opacity(shade) + 0.1}"
-    if outputs is not None:
-        steps = result.output_names or range(len(result.label))
-        parts.append(_panel(outputs, steps, True, scene.output_limits(result), result.range_ends))
+    if panels[-1].allowed is not None:
         keys["allowed range"] = f"height:10px;background:{scene.ALLOWED};opacity:.25"
     legend = [f'<span><i style="{look}"></i>{escape(label)}</span>' for label, look in keys.items()]
-    legend.append(f"<span>{scene.caption(result, len(panels))}</span>")
+    legend.append(f"<span>{caption}</span>")
     return f"<figure>{''.join(parts)}<figcaption>{''.join(legend)}</figcaption></figure>"
 
 
-def _panel(
-    panel: scene.Panel, times: Any, has_ticks: bool, limits: Any = None, allowed: Any = ()
-) -> str:
-    lines = np.array([curve.values for curve in panel.curves])
-    finite, length = lines[np.isfinite(lines)], lines.shape[1]
-    low, high = limits or ((finite.min(), finite.max()) if finite.size else (0.0, 0.0))
-    width = WIDTH / length
+def _panel(panel: scene.Panel, has_ticks: bool) -> str:
+    width = WIDTH / len(panel.axis.labels)
 
     def y_of(values: Any) -> Any:
-        return HEIGHT * (0.96 - 0.92 * (values - low) / ((high - low) or 1.0))
+        return HEIGHT * (1 - panel.heights(values))
 
     def box(start: int, stop: int, top: float, bottom: float, colour: str, opacity: float) -> str:
         return (
@@ -67,19 +61,16 @@ def _panel(
     for shade in panel.shades:
         look = HEIGHT * (1 - shade.height), HEIGHT, shade.colour, _opacity(shade)
         parts += [box(start, stop, *look) for start, stop in _coarse(shade.marked)]
-    for step, (bottom, top) in enumerate(np.clip(y_of(np.transpose(allowed)), 0, HEIGHT)):
-        parts.append(box(step, step + 1, top, bottom, scene.ALLOWED, 0.15))
-    # The original is drawn over the counterfactual, which so needs drawing only where they differ.
-    lines[-2, np.convolve(lines[-2] != lines[-1], [1, 1, 1])[1:-1] == 0] = np.nan
-    for curve, line in zip(panel.curves, lines):
-        parts.append(
-            f'<path d="{_path(y_of(line), width)}" stroke="{curve.colour}" '
-            f'stroke-width="{1.8 * curve.width:.1f}"/>'
+    if panel.allowed is not None:
+        for step, (bottom, top) in enumerate(np.clip(y_of(np.transpose(panel.allowed)), 0, HEIGHT)):
+            parts.append(box(step, step + 1, top, bottom, scene.ALLOWED, 0.15))
+    *followed, after, before = panel.curves
+    for curve in (*followed, before, after):
+        parts += _curve(
+            curve, [y_of(v) for v in (curve.values, curve.lower) if v is not None], width
         )
-        if (lone := scene.lone_points(line)).any():
-            dots = _path(y_of(np.where(lone, line, np.nan)), width)
-            parts.append(f'<path d="{dots}" stroke="{curve.colour}" stroke-width="5"/>')
     parts.append(f'<text y="-5" fill="#222">{escape(panel.name.replace(chr(10), ", "))}</text>')
+    low, high = panel.limits
     digits = (
         3 + int(np.clip(np.log10((abs(high) + abs(low)) / (high - low)), 0, 4)) if high > low else 3
     )
@@ -87,18 +78,52 @@ def _panel(
         parts.append(
             f'<text x="-5" y="{y_of(value) + 4:.0f}" text-anchor="end">{value:.{digits}g}</text>'
         )
-    steps = np.unique(
-        np.linspace(0, length - 1, length if length <= 8 else N_TICKS).round().astype(int)
-    ).tolist()
-    for step, label in zip(steps, phrases.time_labels(times, steps) if has_ticks else ()):
-        x, anchor = (step + 0.5) * width, "middle"
-        anchor = "end" if x > 0.97 * WIDTH else anchor
-        parts.append(
-            f'<path d="M{x:.0f} {HEIGHT}v4" stroke="#999"/><text x="{x:.0f}" y="{HEIGHT + 15}" '
-            f'text-anchor="{anchor}">{escape(phrases.shortened(label, 26))}</text>'
-        )
+    parts += _ticks(panel.axis, width) if has_ticks else []
     frame = f"{-LEFT} {-TOP} {LEFT + WIDTH + RIGHT} {TOP + HEIGHT + (BOTTOM if has_ticks else 2)}"
     return f'<svg viewBox="{frame}" role="img" aria-label="Before and after">{"".join(parts)}</svg>'
+
+
+def _curve(curve: scene.Curve, lines: list[Floats], width: float) -> list[str]:
+    """Return a curve's line or, for a band, its two lines and the area between them."""
+    parts, stroke = [], (1.8 if width > 2 else 1.1) * curve.width
+    for start, stop in stretches(np.isfinite(lines[0])) if len(lines) > 1 else ():
+        points = [(step, line[step]) for line in lines for step in range(start, stop)]
+        points[stop - start :] = points[stop - start :][::-1]
+        corners = " ".join(f"{(step + 0.5) * width:.0f},{y:.0f}" for step, y in points)
+        parts.append(
+            f'<polygon points="{corners}" fill="{curve.colour}" opacity="{scene.BAND_OPACITY}"/>'
+        )
+    for line in lines:
+        parts.append(
+            f'<path d="{_path(line, width)}" stroke="{curve.colour}" stroke-width="{stroke:.1f}"/>'
+        )
+        if (lone := scene.lone_points(line)).any():
+            dots = _path(np.where(lone, line, np.nan), width)
+            parts.append(f'<path d="{dots}" stroke="{curve.colour}" stroke-width="5"/>')
+    return parts
+
+
+def _ticks(axis: scene.Axis, width: float) -> list[str]:
+    """Return an axis' name and its ticks, which are round if its labels are rising numbers."""
+    labels, length = axis.labels, len(axis.labels)
+    if length > MAX_TICKS and labels.dtype.kind in "iuf" and (np.diff(labels) > 0).all():
+        least = (labels[-1] - labels[0]) / MAX_TICKS
+        gaps = 10 ** np.floor(np.log10(least)) * np.array([1, 2, 5, 10])
+        gap = gaps[gaps >= least][0]
+        marks = np.arange(np.ceil(labels[0] / gap), labels[-1] // gap + 1) * gap + 0.0
+        steps, texts = np.interp(marks, labels, range(length)), [f"{m:.12g}" for m in marks]
+    else:
+        steps = np.linspace(0, length - 1, length if length <= MAX_TICKS else N_LABELS).round()
+        texts = phrases.time_labels(labels, steps.astype(int).tolist())
+    name = escape(phrases.shortened(axis.name))
+    parts = [f'<text x="{WIDTH / 2}" y="{HEIGHT + 28}" text-anchor="middle">{name}</text>']
+    for x, text in zip((steps + 0.5) * width, texts):
+        parts.append(
+            f'<path d="M{x:.0f} {HEIGHT}v4" stroke="#999"/><text x="{x:.0f}" y="{HEIGHT + 15}" '
+            f'text-anchor="{"end" if x > 0.97 * WIDTH else "middle"}">'
+            f"{escape(phrases.shortened(text, 26))}</text>"
+        )
+    return parts
 
 
 def _path(y: Floats, width: float) -> str:

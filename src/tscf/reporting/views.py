@@ -1,0 +1,261 @@
+"""Make the panels of a result in the view that suits it: over time, as a spectrum, or a cycle."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from tscf.data.arrays import Bools, Floats
+from tscf.data.changes import channels_by_change
+from tscf.data.gaps import fill_gaps
+from tscf.edits.cycles import Cycles, find_cycles, median_cycle
+from tscf.reporting import phrases, scene
+from tscf.reporting.scene import Axis, Curve, Panel, Shade
+from tscf.result import Result
+
+VIEWS = ("auto", "series", "spectrum", "cycle")
+VIEW_OF_EDIT = {"band": "spectrum", "noise": "spectrum", "cycle": "cycle"}
+# These move a series' cycles in time. Laid over the original, the answer would seem to have both.
+RETIMING = ("rate", "regularity")
+
+# A change without named edits is seen as a spectrum or a cycle if it holds this share of its energy
+# in a narrow band, or in what every cycle has. A shorter series is clear enough as it is.
+MIN_SHARE, NARROW_BAND, MIN_LENGTH = 0.7, 0.02, 200
+# A spectrum is the mean over windows of half the series, within these lengths. Longer ones make it
+# sharper and noisier.
+MIN_WINDOW, MAX_WINDOW = 256, 1024
+# Lines run together past this many steps, or this many strokes from the bottom to the top.
+MAX_STEPS, MAX_STROKES = 3000, 60
+# Such a series is drawn as the least and greatest value in each of this many parts.
+N_PARTS = 200
+# A close-up has at least this many steps, and this many times as many as the change takes up.
+MIN_CLOSE_UP, CONTEXT = 100, 4
+# This many channels at most get a second panel.
+MAX_DOUBLED = 2
+
+
+class Picture(NamedTuple):
+    """The panels of one result, and a caption that says what they leave out."""
+
+    panels: list[Panel]
+    caption: str
+
+
+def picture(result: Result, view: str, max_channels: int, n_places: int | None = None) -> Picture:
+    """Return the channels that changed most in one of the `VIEWS`; the first one if none did.
+
+    Each gets one panel. The model's values and close-ups get further ones, as far as `n_places`
+    allows. If that is 1, all channels are to be stacked in the one place, and so have one view.
+    """
+    shown, panels = _shown(result, view)[:max_channels], []
+    if n_places == 1:
+        shown = [(name, channel) for name, channel in shown if name == shown[0][0]]
+    else:
+        shown = shown[:n_places]
+    room = 1 + MAX_DOUBLED if n_places is None else max(n_places - len(shown), 0)
+    outputs = [panel for panel in [scene.outputs_panel(result)][:room] if panel]
+    room = min(room - len(outputs), MAX_DOUBLED)
+    for name in dict.fromkeys(name for name, _ in shown):
+        channels = [channel for own, channel in shown if own == name]
+        if name == "spectrum":
+            panels += _spectra(result, channels)
+        elif name == "cycle" and (cycles := _cycles(result)) is not None:
+            panels += _median_cycles(result, channels, *cycles)
+        elif view == "cycle":
+            raise ValueError("The series shows no cycles. Use view='series' or 'spectrum'.")
+        else:
+            panels += _series(result, channels, room)
+            room = 0
+    return Picture(panels + outputs, _caption(result, len({channel for _, channel in shown})))
+
+
+def _shown(result: Result, view: str) -> list[tuple[str, int]]:
+    """Return the view and the channel of each panel, the one that matters most first."""
+    change = result.change / result.scale
+    moved = channels_by_change(change).tolist() or [0]
+    if view != "auto" or not result.edits:
+        name = _view_of_change(result, change[moved[0]], moved[0]) if view == "auto" else view
+        return [(name, channel) for channel in moved]
+    found = [
+        (VIEW_OF_EDIT.get(edit["kind"], "series"), channel)
+        for edit in result.edits
+        for channel in moved
+        if channel in edit["channels"]
+    ]
+    return list(dict.fromkeys(found)) or [("series", moved[0])]
+
+
+def _view_of_change(result: Result, change: Floats, channel: int) -> str:
+    """Return the view for a change that has no name, from the channel that changes most."""
+    length, energy = len(change), np.cumsum(change**2)
+    first, last = np.searchsorted(energy, np.array([0.05, 0.95]) * energy[-1])
+    if length < MIN_LENGTH or last - first < length / 2:
+        return "series"
+    power, width = np.abs(np.fft.rfft(change)) ** 2, int(NARROW_BAND * length / 2) + 1
+    in_band = np.convolve(power, np.ones(width), "valid")
+    # A band that starts among the slowest waves is a level or a drift.
+    if in_band.max() >= MIN_SHARE * power.sum() and in_band[0] < 0.5 * in_band.max():
+        return "spectrum"
+    cycles = find_cycles(_filled(result)[0, channel])
+    if cycles is not None:
+        left = change - cycles.repeat(cycles.shape(change[None]), length)[0]
+        if (left**2).sum() <= (1 - MIN_SHARE) * energy[-1]:
+            return "cycle"
+    return "series"
+
+
+def _series(result: Result, channels: list[int], room: int) -> list[Panel]:
+    """Return the channels over time, with up to `room` more panels where one is not legible."""
+    axis, colours = scene.time_axis(result.axes.times, result.sampling_rate), dict[str, str]()
+    panels = [scene.series_panel(result, channel, axis, colours) for channel in channels]
+    window = _close_up(result, channels[0])
+    if window is None:
+        if not any(edit["kind"] in RETIMING for edit in result.edits):
+            return panels
+        return [half for panel in panels[:room] for half in _apart(panel)] + panels[room:]
+    starts = np.linspace(0, len(axis.labels), N_PARTS, endpoint=False).astype(int)
+    middles = axis.labels.take(starts + len(axis.labels) // N_PARTS // 2)
+    coarse, overviews, close_ups = Axis(middles, axis.name), [], []
+    for channel, panel in zip(channels, panels):
+        if len(close_ups) < room:
+            steps = np.arange(len(axis.labels))[_close_up(result, channel) or window]
+            close_ups.append(_cut(panel, steps))
+            marked = np.isin(np.arange(len(axis.labels)), steps)
+            strip = Shade(marked, "close-up", scene.DONORS[0], 1, 0.05)
+            panel = replace(panel, shades=[*panel.shades, strip])
+        overviews.append(_overview(panel, coarse, starts))
+    return overviews + close_ups
+
+
+def _close_up(result: Result, channel: int) -> slice | None:
+    """Return the legible steps that hold most of a channel's change; None if all are legible."""
+    curves, energy = result.curves[:, channel], np.cumsum(np.append(0, result.change[channel] ** 2))
+    length, known = curves.shape[1], curves[np.isfinite(curves)]
+    if length < 3 * N_PARTS or not len(known):
+        return None
+    strokes = np.nansum(np.abs(np.diff(curves)), axis=1).max() / (np.ptp(known) or 1.0)
+    first, last = np.searchsorted(energy, np.array([0.01, 0.99]) * energy[-1])
+    # A change of a hundredth of the width is a few pixels, in which no shape shows.
+    if length <= MAX_STEPS and strokes <= MAX_STROKES and not 0 < last - first + 1 < length / 100:
+        return None
+    legible = min(MAX_STEPS, length // 2, length * MAX_STROKES / 2 / max(strokes, 1))
+    width = int(max(MIN_CLOSE_UP, min(legible, CONTEXT * (last - first) or length)))
+    held = energy[width:] - energy[:-width]
+    best = np.flatnonzero(held >= 0.999 * held.max())
+    start = best[len(best) // 2]
+    return slice(start, start + width)
+
+
+def _cut(panel: Panel, steps: Any) -> Panel:
+    return Panel(
+        f"{panel.name}\nclose-up",
+        Axis(panel.axis.labels.take(steps), panel.axis.name),
+        [curve._replace(values=curve.values[steps]) for curve in panel.curves],
+        [shade._replace(marked=shade.marked[steps]) for shade in panel.shades],
+    )
+
+
+def _overview(panel: Panel, axis: Axis, starts: Any) -> Panel:
+    """Return the band that the series fills in each part, and the answer's where that changes."""
+    after, before = panel.curves[-2:]
+    shades = [s._replace(marked=np.logical_or.reduceat(s.marked, starts)) for s in panel.shades]
+    is_changed = np.logical_or.reduceat(np.abs(after.values - before.values) > 0, starts)
+    curves = []
+    for curve, kept in ((after, np.convolve(is_changed, [1, 1, 1], "same") > 0), (before, True)):
+        high, low = (
+            np.where(kept, end.reduceat(curve.values, starts), np.nan) for end in (np.fmax, np.fmin)
+        )
+        curves.append(curve._replace(values=high, lower=low, width=0.6))
+    return Panel(panel.name, axis, curves, shades)
+
+
+def _apart(panel: Panel) -> list[Panel]:
+    """Return one panel for the original, and one for the answer."""
+    *followed, after, before = panel.curves
+    blank = Curve(np.full(len(after.values), np.nan), "", scene.GREY, 1.0)
+    return [
+        replace(panel, curves=[blank, before], shades=[]),
+        replace(panel, curves=[*followed, after, blank]),
+    ]
+
+
+def _spectra(result: Result, channels: list[int]) -> list[Panel]:
+    """Return the amplitude at each frequency, over the steps that change (Welch's method)."""
+    series = _filled(result)[:, channels]
+    marked = result.change[channels].any(axis=0)
+    steps = np.flatnonzero(marked if marked.sum() > 16 else ~result.missing[channels].all(axis=0))
+    series = series[..., steps[0] : steps[-1] + 1] if len(steps) else series
+    size = min(series.shape[2], max(series.shape[2] // 2, MIN_WINDOW), MAX_WINDOW)
+    if size < 4:
+        raise ValueError("A spectrum needs a series of at least 4 steps. Use view='series'.")
+    starts = np.linspace(0, series.shape[2] - size, -(-2 * series.shape[2] // size) - 1)
+    parts = sliding_window_view(series, size, axis=2)[:, :, starts.astype(int)]
+    taper = np.hanning(size + 1)[:-1]
+    waves = np.fft.rfft((parts - parts.mean(axis=3, keepdims=True)) * taper)[..., 1:]
+    amplitudes = np.sqrt((np.abs(waves) ** 2).mean(axis=2)) * 2 / taper.sum()
+    # What is only rounding would stretch the scale down without end.
+    floor = 1e-5 * amplitudes.max(axis=(0, 2), keepdims=True)
+    amplitudes = np.maximum(amplitudes, np.where(floor > 0, floor, np.nan))
+    rate, per_step = phrases.sampling_rate(result), np.fft.rfftfreq(size)[1:]
+    unit, hertz = phrases.frequency_unit(rate)
+    axis, panels = Axis(per_step * (rate or 1) / hertz, f"frequency ({unit})"), []
+    for place, channel in enumerate(channels):
+        shades = _edited(result, channel, "band", per_step * (result.sampling_rate or 1), "band")
+        name = f"{scene.panel_name(result, channel)}\namplitude".removeprefix("value\n")
+        panels.append(Panel(name, axis, scene.pair(result, *amplitudes[:, place]), shades, True))
+    return panels
+
+
+def _cycles(result: Result) -> tuple[Cycles, Cycles] | None:
+    """Return the cycles of the original and of the answer, or None if the original has none."""
+    before, after = _filled(result)
+    if (cycles := find_cycles(before)) is None:
+        return None
+    kinds = {edit["kind"] for edit in result.edits}
+    may_have_moved = not kinds or kinds & {*RETIMING, "delay"}
+    own = find_cycles(after) if may_have_moved else None
+    # An answer at the same timing is read at the same anchors, though its peak may be another.
+    if own is None or (not kinds and abs(own.period - cycles.period) <= 0.02 * cycles.period):
+        return cycles, cycles
+    return cycles, own
+
+
+def _median_cycles(result: Result, channels: list[int], *cycles: Cycles) -> list[Panel]:
+    medians = [median_cycle(series[channels], own) for series, own in zip(_filled(result), cycles)]
+    lags, rate = max((lags for lags, _ in medians), key=len), phrases.sampling_rate(result)
+    unit, seconds = phrases.time_unit(rate)
+    axis, panels = Axis(lags / (rate or 1) / seconds, f"time after the peak ({unit})"), []
+    for place, channel in enumerate(channels):
+        curves = [np.interp(lags, own, values[place], np.nan, np.nan) for own, values in medians]
+        period, per_step = cycles[0].period, 1 / (result.sampling_rate or 1)
+        around = (lags + period * np.array([[-1], [0], [1]])) * per_step
+        name = f"{scene.panel_name(result, channel)}\nmedian cycle".removeprefix("value\n")
+        shades = _edited(result, channel, "part", around, "part")
+        panels.append(Panel(name, axis, scene.pair(result, *curves), shades))
+    return panels
+
+
+def _edited(result: Result, channel: int, key: str, places: Floats, noun: str) -> list[Shade]:
+    """Shade the band, or the part of the cycle, that a channel's edits name under `key`."""
+    places = np.atleast_2d(places)
+    reach = (places[0, 1] - places[0, 0]) / 2
+    spans: Sequence[Any] = [e[key] for e in result.edits if key in e and channel in e["channels"]]
+    marked: Bools = np.zeros(places.shape[1], dtype=bool)
+    for low, high in spans:
+        marked |= ((low - reach <= places) & (places <= high + reach)).any(axis=0)
+    return [Shade(marked, f"edited {noun}", scene.COUNTERFACTUAL, 0.15)] if marked.any() else []
+
+
+def _filled(result: Result) -> Floats:
+    return fill_gaps(result.curves, np.zeros(len(result.missing)))
+
+
+def _caption(result: Result, n_drawn: int) -> str:
+    n_changed, n_channels = result.change.any(axis=1).sum(), len(result.missing)
+    n_frozen = (~result.editable).all(axis=1).sum()
+    notes = [f"{n_changed} of {n_channels} channels change"]
+    notes += [f"the {n_drawn} that change most are shown"] if n_changed > n_drawn else []
+    notes += [f"{n_frozen} frozen"] if n_frozen else []
+    return "; ".join(notes) if n_channels > 1 and n_changed else ""

@@ -1,0 +1,185 @@
+"""The spectrum, the median cycle and long series, in matplotlib and in the report alike."""
+
+import re
+from xml.etree import ElementTree
+
+import matplotlib.colors
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+import pytest
+from made_up import Blend, altered, answered
+
+from tscf.metrics import rank_changes
+from tscf.plotting import plot_change_map
+from tscf.reporting import scene, svg
+
+RATE = 250
+SECONDS = np.arange(2500) / RATE
+NOISE = np.random.default_rng(0).normal(0, 0.01, (2, 2500))
+HUM = 0.04 * np.sin(2 * np.pi * 50 * SECONDS)
+
+
+def beats(t_wave=0.3, period=0.8):
+    lag = (SECONDS + 0.1) % period - 0.3
+    return np.exp(-((lag / 0.015) ** 2)) + t_wave * np.exp(-(((lag - 0.25) / 0.05) ** 2)) + NOISE
+
+
+def edit(kind, channels, before, after, start=0, stop=2500, **more):
+    traits = {"before": before, "after": after, "by_channel": [[before, after]] * len(channels)}
+    return {"kind": kind, "channels": channels, "start": start, "stop": stop} | traits | more
+
+
+BAND = edit("band", [1], 0.04, 0.0, band=(49.8, 50.2))
+HUMMING = answered(beats() + np.outer([0, 1], HUM), beats(), edits=(BAND,), sampling_rate=RATE)
+CYCLE = edit("cycle", [0, 1], 0.3, 0.1, part=(0.15, 0.35), n_cycles=12)
+FLATTENED = answered(beats(), beats(0.1), edits=(CYCLE,), sampling_rate=RATE)
+
+
+def curves(ax):
+    """Return the places along the axis, the answer and the original."""
+    return ax.lines[-1].get_xdata(), ax.lines[-2].get_ydata(), ax.lines[-1].get_ydata()
+
+
+def shaded(ax, label):
+    places = next(c for c in ax.collections if c.get_label() == label).get_paths()[0].vertices
+    return places[:, 0].min(), places[:, 0].max()
+
+
+def pixels(ax, colour):
+    """Return the share of an Axes that has a colour."""
+    ax.figure.canvas.draw()
+    image, (left, bottom, right, top) = np.array(ax.figure.canvas.buffer_rgba()), ax.bbox.extents
+    inside = image[::-1][int(bottom) : int(top), int(left) : int(right), :3] / 255
+    return (np.abs(inside - matplotlib.colors.to_rgb(colour)).max(axis=2) < 0.15).mean()
+
+
+def test_a_band_is_seen_in_the_spectrum_at_its_own_amplitude():
+    ax = HUMMING.plot()
+    hertz, after, before = curves(ax)
+    assert ax.get_xlabel() == "frequency (Hz)" and ax.get_ylabel().startswith("channel 1")
+    assert hertz[(before - after).argmax()] == pytest.approx(50, abs=0.2) and hertz[-1] == RATE / 2
+    assert (before - after).max() == pytest.approx(0.04, rel=0.15)
+    assert shaded(ax, "edited band") == pytest.approx((49.8, 50.2), abs=0.3)
+
+
+def test_a_part_of_every_cycle_is_seen_in_the_median_cycle():
+    panels = FLATTENED.plot()
+    lags, after, before = curves(panels[-1])
+    assert len(panels) == 2 and panels[-1].get_xlabel() == "time after the peak (s)"
+    assert lags[before.argmax()] == 0 and np.ptp(lags) == pytest.approx(0.8, abs=0.01)
+    assert lags[(before - after).argmax()] == pytest.approx(0.25, abs=0.02)
+    assert (before - after).max() == pytest.approx(0.2, abs=0.01)
+    assert shaded(panels[0], "edited part") == pytest.approx((0.15, 0.35), abs=0.01)
+
+
+@pytest.mark.parametrize(
+    "change, said",
+    [
+        (HUM, "frequency (cycles per step)"),
+        (beats(0.1) - beats(), "time after the peak (steps)"),
+        (0.2, "step"),
+        (SECONDS / 50, "step"),
+        (NOISE[::-1], "step"),
+        (HUM * (SECONDS < 2), "step"),
+    ],
+    ids=["tone", "every cycle", "level", "trend", "noise", "burst"],
+)
+def test_a_change_without_a_name_gets_the_view_that_shows_it(change, said):
+    assert np.ravel(answered(beats(), beats() + change).plot())[1].get_xlabel() == said
+
+
+def test_each_edit_has_its_own_view_and_any_view_can_be_asked_for():
+    level = edit("level", [0], 0.0, 0.5)
+    answer = beats() + np.array([[0.5], [0]])
+    result = answered(HUMMING.original, answer, edits=(BAND, level), sampling_rate=RATE)
+    shown = [(ax.get_ylabel()[:9], ax.get_xlabel()) for ax in result.plot()]
+    assert shown == [("channel 1", "frequency (Hz)"), ("channel 0", "time (s)")]
+    for view, said in (("series", "time (s)"), ("spectrum", "Hz"), ("cycle", "peak (s)")):
+        assert said in result.plot(view=view)[-1].get_xlabel()
+        assert said in result.plot(plt.subplots()[1], view=view).get_xlabel()
+    with pytest.raises(ValueError, match="view must be"):
+        result.plot(view="waterfall")
+    with pytest.raises(ValueError, match="no cycles"):
+        answered(NOISE, NOISE + 1).plot(view="cycle")
+
+
+@pytest.mark.parametrize("gap, said, top", [("4ms", "Hz", 125), ("h", "cycles per day", 12)])
+def test_an_even_time_index_gives_the_frequencies_their_unit(gap, said, top):
+    x = pd.Series(beats()[0], pd.date_range("2024", periods=2500, freq=gap, tz="Europe/Rome"))
+    ax = Blend(lambda batch: batch[:, 1] > 0.03, beats()).check(x, x + HUM).plot(view="spectrum")
+    assert ax.get_xlabel() == f"frequency ({said})" and curves(ax)[0][-1] == pytest.approx(top)
+
+
+def test_beats_at_another_rate_are_not_drawn_among_the_old_ones():
+    slower = edit("rate", [0], 1.25, 1.0)
+    result = answered(beats()[:1], beats(period=1)[:1], edits=(slower,), sampling_rate=RATE)
+    before, after = result.plot()
+    assert not pixels(before, scene.COUNTERFACTUAL) and pixels(after, scene.COUNTERFACTUAL)
+    np.testing.assert_array_equal(curves(after)[1], result.counterfactual[0])
+    lags, answer, original = curves(result.plot(view="cycle"))
+    assert np.ptp(lags[np.isfinite(answer)]) == pytest.approx(1, abs=0.01)
+    assert np.ptp(lags[np.isfinite(original)]) == pytest.approx(0.8, abs=0.01)
+
+
+@pytest.mark.parametrize("length", [2000, 100_000])
+def test_a_long_series_is_no_black_block_and_its_change_gets_a_close_up(length):
+    x = np.random.default_rng(0).normal(size=(1, length))
+    answer, start = x.copy(), 3 * length // 4
+    answer[0, start : start + 30] *= 0.1
+    whole, close_up = answered(x, answer).plot()
+    assert whole.get_xlim() == pytest.approx((0, length), abs=length / 200)
+    assert pixels(whole, scene.ORIGINAL) < 0.05 and pixels(whole, scene.COUNTERFACTUAL) > 0
+    steps, after, before = curves(close_up)
+    steps = steps.astype(int)
+    assert steps[0] <= start and start + 29 <= steps[-1] and len(steps) < 300
+    np.testing.assert_array_equal([after, before], [answer[0, steps], x[0, steps]])
+
+
+def test_the_original_never_hides_the_answer():
+    x = np.sin(np.arange(300.0))[None]
+    ax = answered(x, 0.98 * x).plot(view="series")
+    assert pixels(ax, scene.COUNTERFACTUAL) > pixels(ax, scene.ORIGINAL)
+
+
+@pytest.mark.parametrize(
+    "result", [HUMMING, FLATTENED, answered(NOISE, 2 * NOISE)], ids=["band", "cycle", "long"]
+)
+def test_the_report_draws_the_same_panels(result):
+    drawn = re.findall("<svg.*?</svg>", svg.picture(result))
+    for ax, text in zip(np.ravel(result.plot()), drawn, strict=True):
+        panel = ElementTree.fromstring(text)
+        assert {ax.get_ylabel().replace("\n", ", "), ax.get_xlabel()} - {""} <= {*panel.itertext()}
+        colours = [path.get("stroke") for path in panel.iter("path")]
+        assert colours.index(scene.ORIGINAL) < colours.index(scene.COUNTERFACTUAL)
+
+
+def test_a_tick_of_the_report_stands_at_its_frequency():
+    panel = ElementTree.fromstring(re.search("<svg.*?</svg>", svg.picture(HUMMING))[0])
+    ticks = {text.text: float(text.get("x", 0)) for text in panel.iter("text")}
+    band = next(rect for rect in panel.iter("rect") if rect.get("fill") == scene.COUNTERFACTUAL)
+    middle = float(band.get("x")) + float(band.get("width")) / 2
+    assert middle == pytest.approx((ticks["40"] + ticks["60"]) / 2, abs=1.5)
+
+
+def test_a_batch_reports_named_edits_as_such_and_no_stretches_for_them():
+    other = altered(HUMMING, edits=(BAND | {"band": (59.8, 60.2)},))
+    near = altered(HUMMING, edits=(BAND | {"band": (49.9, 50.3), "by_channel": [[0.07, 0.0]]},))
+    answer = beats()
+    answer[0, 100:140] += 1
+    piece = edit("stretch", [0], 0.0, 1.0, 100, 140, row=None, source_start=0)
+    both = answered(HUMMING.original, answer, edits=(BAND, piece), sampling_rate=RATE)
+    results = [HUMMING, near, both, other]
+    table = rank_changes(results)
+    assert table[["channel", "first", "last", "share", "up"]].values.tolist() == [
+        [1, 0, 2499, 0.75, 0],
+        [1, 0, 2499, 0.25, 0],
+        [0, 100, 139, 0.25, 1],
+    ]
+    assert [name.split()[0] for name in table["edit"]] == ["band", "band", "stretch"]
+    assert table["before"][0] == pytest.approx(0.05) and table["channel_share"][0] == 1
+    ax = plot_change_map(results)
+    labels = [f"channel 1: {name} ({share:.0%})" for name, share in table[["edit", "share"]].values]
+    assert [t.get_text() for t in ax.get_yticklabels()] == [*labels[:2], "channel 0: stretches"]
+    rows = ax.collections[0].get_array()
+    assert (rows[1] == -0.75).all() and np.flatnonzero(rows[3]).tolist() == [*range(100, 140)]
