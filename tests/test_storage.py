@@ -5,6 +5,7 @@ import datetime as dt
 import decimal
 import json
 import os
+import pickle
 import re
 import sys
 import uuid
@@ -25,6 +26,7 @@ from sklearn.linear_model import LinearRegression
 
 import tscf
 from tscf.metrics import evaluate
+from tscf.utils.indexes import own_labels
 
 X, y = bumps(channels=2)
 NAMED = np.array(["ok", "worn"])[y]
@@ -41,6 +43,15 @@ def again(results, path):
     tscf.save(results, path)
     json.loads(path.read_text(), parse_constant=pytest.fail)
     return tscf.load(path)
+
+
+def rewritten(result, path, change):
+    """Save a result, and change the content of its file so that the checksum still holds."""
+    tscf.save(result, path)
+    file = json.loads(path.read_text())
+    change(file["content"])
+    file["crc32"] = zlib.crc32(json.dumps(file["content"], separators=(",", ":")).encode())
+    path.write_text(json.dumps(file))
 
 
 def assert_identical(one, other):
@@ -226,13 +237,78 @@ def test_damaged_newer_and_foreign_files_say_so(path):
     ],
 )
 def test_only_the_known_tags_are_built(node, path):
-    tscf.save(RESULT, path)
-    file = json.loads(path.read_text())
-    file["content"]["results"]["name"] = node
-    file["crc32"] = zlib.crc32(json.dumps(file["content"], separators=(",", ":")).encode())
-    path.write_text(json.dumps(file))
+    rewritten(RESULT, path, lambda content: content["results"].update(name=node))
     with pytest.raises(ValueError, match=r"damaged(?!.*checksum)"):
         tscf.load(path)
+
+
+HUGE = {"range": [0, 10**15, 1]}
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        {"array": ["<f8", [10**15], ""]},
+        {"array": ["<f8", [10**15, 0], ""]},
+        {"objects": [[1], HUGE]},
+        {"masked": [HUGE, False]},
+        {"extension": [HUGE, "Int64"]},
+        {"set": [{"shared": -1}]},
+        {"number": ["V1", 10**15]},
+        {"series": [{"number": ["<f8", 1.0]}, {"range_index": [0, 10**15, 1, None]}, None]},
+    ],
+)
+def test_a_small_file_that_declares_a_huge_value_is_refused(node, path):
+    def change(content):
+        content["results"]["meta"] = node
+        for _ in range(60):  # Each of these holds the one before it twice.
+            content["shared"].append({"tuple": [{"shared": len(content["shared"]) - 1}] * 2})
+
+    rewritten(RESULT, path, change)
+    with pytest.raises(ValueError, match=r"far more data than it holds|no type of number"):
+        tscf.load(path)
+
+
+def test_fields_of_a_later_release_are_passed_over(path):
+    def change(content):
+        result, later = content["results"], {"later": {"unknown tag": [1]}}
+        tables = [record for table in content["tables"].values() for record in table]
+        for record in (content, content["tables"], result, *result["donors"], *tables):
+            record |= later
+
+    result = tscf.Splice(MODEL, TABLE).explain(FRAME)
+    rewritten(result, path, change)
+    assert_identical(tscf.load(path), result)
+
+
+def test_every_field_is_saved_under_its_name(path):
+    tscf.save(RESULT, path)
+    fields = {*vars(RESULT), *RESULT.question._fields, *RESULT.findings._fields}
+    assert fields - set(json.loads(path.read_text())["content"]["results"]) == {
+        "question",
+        "findings",
+    }
+
+
+@pytest.mark.parametrize(
+    "kind", [None, object, "category", pd.ArrowDtype(pa.dictionary("int8", "string"))]
+)
+def test_an_index_is_kept_without_the_labels_of_other_rows(kind, path):
+    ids = pd.Index([f"id{number:02}" for number in range(20)], kind)
+    for index in (ids[7:8], pd.MultiIndex.from_product([ids, range(2)])[14:16]):
+        assert again(replace(RESULT, name=index), path).name.tolist() == index.tolist()
+        for content in (path.read_bytes(), pickle.dumps(own_labels(index))):
+            assert set(re.findall(rb"id\d\d", content)) == {b"id07"}
+
+
+def test_a_donor_keeps_only_what_the_answer_follows():
+    rules = tscf.Constraints(frozen_channels=[0], window=(1, 11))
+    for Explainer in (tscf.Splice, tscf.PrototypeMIQP):
+        result = Explainer(forest(X * [[0], [1]], y), X).explain(X[0], constraints=rules)
+        content = pickle.dumps(result)
+        kept = np.reshape([value.tobytes() in content for value in X[1:].ravel()], X[1:].shape)
+        assert kept.any() and not kept[:, 0].any()
+        assert kept.sum() <= len(result.donors) * np.count_nonzero(result.change)
 
 
 def test_what_results_have_in_common_is_written_once(path):

@@ -13,6 +13,7 @@ from tscf.data.containers import Source
 from tscf.data.gaps import to_length
 from tscf.data.reference import Container
 from tscf.data.series import SeriesReader
+from tscf.utils.indexes import own_labels
 
 Status = Literal["optimal", "found", "infeasible", "not_found"]
 
@@ -74,9 +75,8 @@ def excerpts_of(
     for piece in pieces:
         if piece.row == row:
             steps = np.arange(len(times))[piece.source_start :][: piece.stop - piece.start]
-            found.append(
-                Excerpt(piece.channel, piece.start, values[piece.channel, steps], times.take(steps))
-            )
+            taken = values[piece.channel, steps], own_labels(times.take(steps))
+            found.append(Excerpt(piece.channel, piece.start, *taken))
     for channel in [] if pieces else np.flatnonzero(followed.any(axis=1)).tolist():
         line = to_length(values[None, [channel]], followed.shape[1])[0, 0]
         first, last = np.flatnonzero(followed[channel])[[0, -1]].tolist()

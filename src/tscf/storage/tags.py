@@ -19,6 +19,7 @@ import numpy as np
 import pandas as pd
 
 from tscf.data.containers import is_xarray, native_frame
+from tscf.utils.indexes import own_labels
 
 # Values that many results may have in common, and that nothing writes into.
 SHARED = frozenset({"index", "range_index", "zone"})
@@ -40,7 +41,7 @@ def take_apart(value: Any) -> tuple[str, Any] | None:
     if isinstance(value, tuple):
         return "tuple", value
     if isinstance(value, pd.Index):
-        return _index_parts(value)
+        return _index_parts(own_labels(value))
     if isinstance(value, pd.api.extensions.ExtensionArray):
         return _column_parts(value)
     if isinstance(value, pd.Series):
@@ -77,17 +78,9 @@ def _index_parts(index: Any) -> tuple[str, Any]:
     if isinstance(index, pd.RangeIndex):
         return "range_index", (index.start, index.stop, index.step, index.name)
     if isinstance(index, pd.MultiIndex):
-        return "multi_index", [_used(*pair) for pair in zip(index.levels, index.codes)]
+        return "multi_index", list(map(list, zip(index.levels, index.codes)))
     is_timed = isinstance(index, pd.DatetimeIndex | pd.TimedeltaIndex)
     return "index", (_values(index), index.name, index.freqstr if is_timed else None)
-
-
-def _used(level: Any, codes: np.ndarray) -> list[Any]:
-    """Drop the labels that a level has no use for, since it may still have a whole table's."""
-    used = np.unique(codes[codes >= 0])
-    is_run = len(used) and used[-1] - used[0] == len(used) - 1
-    kept = level[used[0] : used[-1] + 1] if is_run else level.take(used)
-    return [kept, np.where(codes < 0, -1, used.searchsorted(codes)).astype(np.int32)]
 
 
 def _column_parts(column: Any) -> tuple[str, Any]:
