@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 from made_up import Blend, altered, answered
 
+import tscf
 from tscf.metrics import rank_changes
 from tscf.plotting import plot_change_map
 from tscf.reporting import scene, svg
@@ -52,6 +53,28 @@ def pixels(ax, colour):
     image, (left, bottom, right, top) = np.array(ax.figure.canvas.buffer_rgba()), ax.bbox.extents
     inside = image[::-1][int(bottom) : int(top), int(left) : int(right), :3] / 255
     return (np.abs(inside - matplotlib.colors.to_rgb(colour)).max(axis=2) < 0.15).mean()
+
+
+def test_edits_are_said_in_a_few_lines_and_survive_a_file(tmp_path):
+    result = altered(FLATTENED, original_confidence=0.03, confidence=0.95, is_graded=True)
+    lines = str(result).splitlines()
+    assert lines[1::2] == ["One edit is enough:", "The probability of 1 goes from 0.03 to 0.95."]
+    assert len(lines) == 4 and lines[2].startswith("  in all 12 cycles, from 0.15 to 0.35 s after")
+    short = altered(result, edits=(BAND, CYCLE), robustness=0.2, required_robustness=0.6)
+    assert "Two edits are enough:" in str(short) and "0.4 short of the 0.6" in str(short)
+    assert "The best attempt makes one edit:" in str(altered(result, status="not_found"))
+    tscf.save(short, tmp_path / "edits.json")
+    loaded = tscf.load(tmp_path / "edits.json")
+    assert (str(loaded), loaded.edits, loaded.sampling_rate) == (str(short), short.edits, RATE)
+    tscf.report(loaded, tmp_path / "edits.html")
+    page = (tmp_path / "edits.html").read_text()
+    assert "<td>band 49.8 to 50.2 Hz</td>" in page and "<td>from 0.3 to 0.1</td>" in page
+
+
+def test_a_tone_without_a_name_is_said_by_its_frequency():
+    words = str(answered(beats()[:1], beats()[:1] + HUM, sampling_rate=RATE))
+    assert "mostly at 50" in words and " Hz" in words and "smaller" not in words
+    assert "mostly at" not in str(answered(beats(), beats() + NOISE[::-1]))
 
 
 def test_a_band_is_seen_in_the_spectrum_at_its_own_amplitude():

@@ -186,7 +186,7 @@ class _Positions:
             ax.set_xticks(self.centres[shown], labels, size="small", **PLAIN)
         elif self._kind != "f":
             ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
-        present = np.isfinite([c.values for panel in panels for c in panel.curves]).any(axis=0)
+        present: Any = np.isfinite([c.values for panel in panels for c in panel.curves]).any(axis=0)
         runs = stretches(present) if np.any(present) else np.array([[0, -1]])
         ax.set_xlim(self.edges[runs[0, 0]], self.edges[runs[-1, 1]])
         if show_name:

@@ -45,7 +45,7 @@ def say(edit: Record, words: Words) -> str:
     if edit["row"] is None:
         source = f"its own {words.span(start, start + length)}"
     else:
-        source = f"reference series {edit['row']}"
+        source = edit.get("source") or f"reference series {edit['row']}"
     return (
         f"follow {source}{words.when or ' throughout'}: {words.by_channel(up_or_down)} at the most"
     )

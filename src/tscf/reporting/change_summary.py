@@ -84,7 +84,7 @@ def common_changes(direction: Direction) -> list[CommonChange]:
         change = _change_of_stretches(result)
         size = np.abs(change / result.scale)
         change = np.where(size >= MATERIAL_SHARE * size.max(), change, 0.0)
-        is_changed = change.any(axis=1)
+        is_changed = np.count_nonzero(change, axis=1) > 0
         for channel in np.flatnonzero(is_changed).tolist():
             moves[channel].append(
                 np.pad(change[channel], (0, len(direction.times) - size.shape[1]))
@@ -135,12 +135,14 @@ def _common_edits(direction: Direction, channel_shares: Floats) -> list[CommonCh
                 alike = groups[edit["kind"], channel]
                 group = next((g for g in alike if low <= g[0][1] and g[0][0] <= high), [])
                 alike += [] if group else [group]
-                group.append((low, high, edit["start"], edit["stop"], *trait, row))
+                tone = edit.get("frequency", 0.0)
+                group.append((low, high, tone, edit["start"], edit["stop"], *trait, row))
     found = []
     for (kind, channel), alike in groups.items():
         for group in alike:
             *places, before, after, rows = np.array(group, dtype=float).T
-            low, high, start, stop = np.quantile(places, 0.5, axis=1, method="lower")
+            low, high, tone, start, stop = np.quantile(places, 0.5, axis=1, method="lower")
+            low, high = (tone, tone) if tone else (low, high)
             rate = direction.results[int(rows[0])].sampling_rate
             found.append(
                 CommonChange(

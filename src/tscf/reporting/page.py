@@ -146,10 +146,11 @@ def _model(batch: list[Result]) -> list[str]:
 
 def _ranking(direction: change_summary.Direction) -> str:
     changes = change_summary.common_changes(direction)[:MAX_CHANGES]
+    rate = direction.results[0].sampling_rate
     columns = {
         "Channel": [phrases.channel_name(direction.channels[c.channel]) for c in changes],
         "Edit": [change.edit for change in changes],
-        "Stretch": [phrases.span_name(direction.times, c.start, c.stop) for c in changes],
+        "Stretch": [phrases.span_name(direction.times, c.start, c.stop, rate) for c in changes],
         "Changed in": [f"{change.share:.0%} of the answers" for change in changes],
         "Which way": [
             "up" if c.up > 0.75 else "down" if c.up < 0.25 else "both ways" for c in changes

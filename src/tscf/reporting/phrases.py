@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tscf.data.arrays import Floats
+from tscf.edits.words import Words
 from tscf.result import Donor, Result
 from tscf.utils.text import printable
 
@@ -68,8 +69,10 @@ def _real_time(times: Any, step: int) -> str:
     return exact if len(exact) <= len(rounded) + 1 else rounded
 
 
-def span_name(times: Any, start: int, stop: int) -> str:
-    """Return a stretch as "steps 3 to 9", or by its first and last time label."""
+def span_name(times: Any, start: int, stop: int, rate: float | None = None) -> str:
+    """Return a stretch as "steps 3 to 9", by its first and last label, or in time at a `rate`."""
+    if rate and isinstance(times[0], int | np.integer):
+        return units(rate).times(times[start] / rate, (times[stop - 1] + 1) / rate)
     first, last = time_labels(times, [start, stop - 1])
     before = after = ""
     if isinstance(times[0], Real):
@@ -102,12 +105,17 @@ def frequency_unit(rate: float | None) -> tuple[str, float]:
     return ("Hz", 1.0) if rate >= 0.1 else ("cycles per day", 1 / 86400)
 
 
+def units(rate: float | None) -> Any:
+    """Return what says `times` and `frequencies` as the words for an edit do."""
+    return Words({}, None, rate, None)  # type: ignore[arg-type]
+
+
 def edit_name(kind: str, low: float, high: float, rate: float | None) -> str:
     """Return an edit's kind and, for a band or a part of the cycle, which one it is."""
-    if kind not in ("band", "cycle") or low == high == 0:
-        return kind
-    unit, size = frequency_unit(rate) if kind == "band" else time_unit(rate)
-    return f"{kind} {low / size:.3g} to {high / size:.3g} {unit}"
+    if kind == "band" and high > 0:
+        ends = {low, high} - {0}
+        return f"band {units(rate).frequencies(*sorted(ends)).partition(' (')[0]}"
+    return f"cycle {units(rate).times(low, high)}" if kind == "cycle" and low < high else kind
 
 
 def label_text(result: Result, label: Any) -> str:

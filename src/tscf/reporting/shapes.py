@@ -31,7 +31,9 @@ def shape_scores(results: Sequence[Result], real: Floats) -> Floats:
     changed: dict[int, list[tuple[int, Floats]]] = {}
     for row, result in enumerate(results):
         answer, change = result.curves[1], result.change
-        for channel in np.flatnonzero(change.any(axis=1) & (change.shape[1] > SHAPE_STEPS)):
+        for channel in np.flatnonzero(
+            change.any(axis=1) & (change.shape[1] > SHAPE_STEPS)
+        ).tolist():
             touched = sliding_window_view(change[channel] != 0, SHAPE_STEPS + 1).any(axis=1)
             shapes = _shapes(answer[channel])[touched]
             changed.setdefault(channel, []).append((row, shapes[~np.isnan(shapes).any(axis=1)]))

@@ -1,18 +1,18 @@
 """Make the panels of a result in the view that suits it: over time, as a spectrum, or a cycle."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from tscf.data.arrays import Bools, Floats
+from tscf.data.arrays import Floats
 from tscf.data.changes import channels_by_change
 from tscf.data.gaps import fill_gaps
 from tscf.edits.cycles import Cycles, find_cycles, median_cycle
 from tscf.reporting import phrases, scene
 from tscf.reporting.scene import Axis, Curve, Panel, Shade
+from tscf.reporting.tones import tone_of
 from tscf.result import Result
 
 VIEWS = ("auto", "series", "spectrum", "cycle")
@@ -20,9 +20,10 @@ VIEW_OF_EDIT = {"band": "spectrum", "noise": "spectrum", "cycle": "cycle"}
 # These move a series' cycles in time. Laid over the original, the answer would seem to have both.
 RETIMING = ("rate", "regularity")
 
-# A change without named edits is seen as a spectrum or a cycle if it holds this share of its energy
-# in a narrow band, or in what every cycle has. A shorter series is clear enough as it is.
-MIN_SHARE, NARROW_BAND, MIN_LENGTH = 0.7, 0.02, 200
+# A change without named edits is seen as a cycle if every cycle has this share of its energy.
+MIN_SHARE = 0.7
+# A shorter series is clear enough over time.
+MIN_LENGTH = 200
 # A spectrum is the mean over windows of half the series, within these lengths. Longer ones make it
 # sharper and noisier.
 MIN_WINDOW, MAX_WINDOW = 256, 1024
@@ -93,10 +94,7 @@ def _view_of_change(result: Result, change: Floats, channel: int) -> str:
     first, last = np.searchsorted(energy, np.array([0.05, 0.95]) * energy[-1])
     if length < MIN_LENGTH or last - first < length / 2:
         return "series"
-    power, width = np.abs(np.fft.rfft(change)) ** 2, int(NARROW_BAND * length / 2) + 1
-    in_band = np.convolve(power, np.ones(width), "valid")
-    # A band that starts among the slowest waves is a level or a drift.
-    if in_band.max() >= MIN_SHARE * power.sum() and in_band[0] < 0.5 * in_band.max():
+    if tone_of(change) is not None:
         return "spectrum"
     cycles = find_cycles(_filled(result)[0, channel])
     if cycles is not None:
@@ -117,7 +115,7 @@ def _series(result: Result, channels: list[int], room: int) -> list[Panel]:
         return [half for panel in panels[:room] for half in _apart(panel)] + panels[room:]
     starts = np.linspace(0, len(axis.labels), N_PARTS, endpoint=False).astype(int)
     middles = axis.labels.take(starts + len(axis.labels) // N_PARTS // 2)
-    coarse, overviews, close_ups = Axis(middles, axis.name), [], []
+    coarse, overviews, close_ups = Axis(middles, axis.name), [], list[Panel]()
     for channel, panel in zip(channels, panels):
         if len(close_ups) < room:
             steps = np.arange(len(axis.labels))[_close_up(result, channel) or window]
@@ -202,7 +200,7 @@ def _spectra(result: Result, channels: list[int]) -> list[Panel]:
     unit, hertz = phrases.frequency_unit(rate)
     axis, panels = Axis(per_step * (rate or 1) / hertz, f"frequency ({unit})"), []
     for place, channel in enumerate(channels):
-        shades = _edited(result, channel, "band", per_step * (result.sampling_rate or 1), "band")
+        shades = _edited(result, channel, "band", per_step * (result.sampling_rate or 1))
         name = f"{scene.panel_name(result, channel)}\namplitude".removeprefix("value\n")
         panels.append(Panel(name, axis, scene.pair(result, *amplitudes[:, place]), shades, True))
     return panels
@@ -232,20 +230,20 @@ def _median_cycles(result: Result, channels: list[int], *cycles: Cycles) -> list
         period, per_step = cycles[0].period, 1 / (result.sampling_rate or 1)
         around = (lags + period * np.array([[-1], [0], [1]])) * per_step
         name = f"{scene.panel_name(result, channel)}\nmedian cycle".removeprefix("value\n")
-        shades = _edited(result, channel, "part", around, "part")
+        shades = _edited(result, channel, "part", around)
         panels.append(Panel(name, axis, scene.pair(result, *curves), shades))
     return panels
 
 
-def _edited(result: Result, channel: int, key: str, places: Floats, noun: str) -> list[Shade]:
+def _edited(result: Result, channel: int, key: str, places: Floats) -> list[Shade]:
     """Shade the band, or the part of the cycle, that a channel's edits name under `key`."""
     places = np.atleast_2d(places)
     reach = (places[0, 1] - places[0, 0]) / 2
-    spans: Sequence[Any] = [e[key] for e in result.edits if key in e and channel in e["channels"]]
-    marked: Bools = np.zeros(places.shape[1], dtype=bool)
+    spans = [e[key] for e in result.edits if key in e and channel in e["channels"]]
+    marked = np.zeros(places.shape[1], dtype=bool)
     for low, high in spans:
         marked |= ((low - reach <= places) & (places <= high + reach)).any(axis=0)
-    return [Shade(marked, f"edited {noun}", scene.COUNTERFACTUAL, 0.15)] if marked.any() else []
+    return [Shade(marked, f"edited {key}", scene.COUNTERFACTUAL, 0.15)] if marked.any() else []
 
 
 def _filled(result: Result) -> Floats:

@@ -1,12 +1,15 @@
 """Say a result in words."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tscf.data.arrays import Floats
 from tscf.data.changes import channels_by_change, stretches
+from tscf.edits.words import say
 from tscf.reporting import phrases
+from tscf.reporting.tones import tone_of
 from tscf.result import Piece, Result
 from tscf.utils.text import printable
 
@@ -15,13 +18,15 @@ MAX_STRETCHES = 4
 MAX_PIECES = 8
 MAX_PROTOTYPES = 5
 MAX_OUTPUTS = 3
+COUNTS = ("one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 
 
 def describe(result: Result) -> str:
     """Return what changed, what the model then says, how robust that is, and what is proved."""
     lines = [headline(result), *result.reason.split("\n")]
     if result.change.any():
-        lines += _changes(result) + _prototypes(result) + _outcome(result)
+        lines += _edits(result) if result.edits else _changes(result) + _prototypes(result)
+        lines += _outcome(result)
         lines += _robustness(result) + _proof(result) if result.valid else []
     return "\n".join(printable(line) for line in [*lines, *result.notes] if line)
 
@@ -55,16 +60,32 @@ def headline(result: Result) -> str:
 def source_of_piece(result: Result, piece: Piece) -> str:
     """Return the real series that a piece follows and, if that is at another time, when."""
     times, length = result.axes.times, piece.stop - piece.start
+    span_name = partial(phrases.span_name, rate=result.sampling_rate)
     if piece.row is None:
         stop = min(piece.source_start + length, len(times))
-        there = phrases.span_name(times, min(piece.source_start, stop - 1), stop)
+        there = span_name(times, min(piece.source_start, stop - 1), stop)
         return f"its own values, taken from {there}"
     donor, excerpt = result.excerpt_of(piece)
     if excerpt is None or not len(excerpt.times):
         return phrases.donor_name(result, donor)
-    there = phrases.span_name(excerpt.times, 0, len(excerpt.times))
-    is_same = there == phrases.span_name(times[piece.start : piece.stop], 0, length)
+    there = span_name(excerpt.times, 0, len(excerpt.times))
+    is_same = there == span_name(times[piece.start : piece.stop], 0, length)
     return phrases.donor_name(result, donor) + ("" if is_same else f", taken from {there}")
+
+
+def _edits(result: Result) -> list[str]:
+    count, times = len(result.edits), result.axes.times
+    edits = f"{COUNTS[count - 1] if count <= len(COUNTS) else count} edit{'s' * (count > 1)}"
+    lead = f"{edits.capitalize()} {'is' if count == 1 else 'are'} enough:"
+    lines = [lead if result.valid else f"The best attempt makes {edits}:"]
+    pieces = {(piece.channel, piece.start): piece for piece in result.pieces}
+    for edit in result.edits[:MAX_PIECES]:
+        piece = pieces.get((edit["channels"][0], edit["start"]))
+        if edit["kind"] == "stretch" and piece is not None and piece.row is not None:
+            edit = edit | {"source": source_of_piece(result, piece)}
+        span_name = partial(phrases.span_name, times)
+        lines.append(f"  {say(edit, result.axes, result.sampling_rate, span_name)}")
+    return lines + [f"  and {count - MAX_PIECES} more, which matter less"] * (count > MAX_PIECES)
 
 
 def _changes(result: Result) -> list[str]:
@@ -94,15 +115,20 @@ def _channel(result: Result, channel: int, change: Floats) -> list[str]:
     for piece in sorted(pieces[:MAX_PIECES]):
         rest[piece.start : piece.stop] = 0
         lines += [lead + _move(change, times, piece.start, piece.stop), _follows(result, piece)]
-    return [*lines, lead + _stretches(rest, times)] if rest.any() else lines
+    return [*lines, lead + _stretches(result, rest)] if rest.any() else lines
 
 
 def _follows(result: Result, piece: Piece) -> str:
     return f"    follows {source_of_piece(result, piece)} (weight {piece.weight:.2g})"
 
 
-def _stretches(change: Floats, times: Any) -> str:
-    runs = stretches(change != 0)
+def _stretches(result: Result, change: Floats) -> str:
+    times, runs = result.axes.times, stretches(change != 0)
+    start, stop = int(runs[0, 0]), int(runs[-1, 1])
+    if (tone := tone_of(change[start:stop])) is not None:
+        rate = phrases.sampling_rate(result)
+        frequency = phrases.units(rate).frequencies(tone * (rate or 1))
+        return f"{_move(change, times, start, stop)}, mostly at {frequency}"
     # A change to most of the series says more when it is cut wherever its sign turns.
     if 2 * np.count_nonzero(change) > len(change):
         runs = np.concatenate([stretches(change > 0), stretches(change < 0)])
@@ -174,31 +200,31 @@ def _values(result: Result) -> list[str]:
 
 def _robustness(result: Result) -> list[str]:
     robustness, lines = result.robustness, []
-    if result.is_graded:
+    # Named edits are said briefly, so a robustness that is as asked goes without saying.
+    if result.is_graded and not (result.edits and result.is_robust):
         edge = "the range's end" if result.is_range else "the boundary"
         typical = "series in range" if result.is_range else f"series of class {result.target!r}"
         lines.append(f"Its robustness is {robustness:.2f}: 0 is {edge}, and 1 a typical {typical}.")
-    elif robustness >= 0.005:
+    elif not result.is_graded and robustness >= 0.005:
         lines.append(
             f"Its robustness is {robustness:.2f}, from labels alone: it still holds with "
             f"{1 / (1 + robustness):.0%} of the change."
         )
-    else:
+    elif not result.is_graded:
         lines.append("From labels alone, it is not known to hold with a smaller change or noise.")
     if not result.is_robust:
         short = result.required_robustness - robustness
         lines.append(f"That is {short:.2g} short of the {result.required_robustness:g} asked for.")
     if result.n_models > 1:
-        lines.append(
-            f"It holds for all {result.n_models} models; the least robust gives that figure."
-        )
+        least = "; the least robust gives that figure" if lines else ""
+        lines.append(f"It holds for all {result.n_models} models{least}.")
     return lines
 
 
 def _proof(result: Result) -> list[str]:
     verdict = "Proved closest" if result.status == "optimal" else "Not proved closest"
     if result.objective is None or result.lower_bound is None:
-        return [f"{verdict}."]
+        return [] if result.edits else [f"{verdict}."]
     return [
         f"{verdict}: it costs {result.objective:.5g}, and no allowed "
         f"{'answer' if result.weights is None else 'mix'} costs less than {result.lower_bound:.5g}."
