@@ -73,7 +73,7 @@ def test_edits_are_said_in_a_few_lines_and_survive_a_file(tmp_path):
 
 def test_a_tone_without_a_name_is_said_by_its_frequency():
     words = str(answered(beats()[:1], beats()[:1] + HUM, sampling_rate=RATE))
-    assert "mostly at 50" in words and " Hz" in words and "smaller" not in words
+    assert "mostly at 50 Hz" in words and words.count(" over ") == 1
     assert "mostly at" not in str(answered(beats(), beats() + NOISE[::-1]))
 
 

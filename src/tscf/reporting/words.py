@@ -127,7 +127,7 @@ def _stretches(result: Result, change: Floats) -> str:
     start, stop = int(runs[0, 0]), int(runs[-1, 1])
     if (tone := tone_of(change[start:stop])) is not None:
         rate = phrases.sampling_rate(result)
-        frequency = phrases.units(rate).frequencies(tone * (rate or 1))
+        frequency = phrases.units(rate).frequencies(float(f"{tone * (rate or 1):.3g}"))
         return f"{_move(change, times, start, stop)}, mostly at {frequency}"
     # A change to most of the series says more when it is cut wherever its sign turns.
     if 2 * np.count_nonzero(change) > len(change):
