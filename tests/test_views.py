@@ -172,7 +172,8 @@ def test_the_report_draws_the_same_panels(result):
     drawn = re.findall("<svg.*?</svg>", svg.picture(result))
     for ax, text in zip(np.ravel(result.plot()), drawn, strict=True):
         panel = ElementTree.fromstring(text)
-        assert {ax.get_ylabel().replace("\n", ", "), ax.get_xlabel()} - {""} <= {*panel.itertext()}
+        name = ax.get_ylabel().replace("\n", ", ") + " (log scale)" * (ax.get_yscale() == "log")
+        assert {name, ax.get_xlabel()} - {""} <= {*panel.itertext()}
         colours = [path.get("stroke") for path in panel.iter("path")]
         assert colours.index(scene.ORIGINAL) < colours.index(scene.COUNTERFACTUAL)
 
@@ -183,6 +184,16 @@ def test_a_tick_of_the_report_stands_at_its_frequency():
     band = next(rect for rect in panel.iter("rect") if rect.get("fill") == scene.COUNTERFACTUAL)
     middle = float(band.get("x")) + float(band.get("width")) / 2
     assert middle == pytest.approx((ticks["40"] + ticks["60"]) / 2, abs=1.5)
+
+
+def test_a_change_that_swings_does_not_fade_from_the_map():
+    change = np.zeros((2, 2500))
+    change[0, 500:600], change[1, 100:200] = 1, 0.2
+    swings = [answered(beats(), beats() + change * np.array([[way], [1]])) for way in (1, -1)]
+    swings[1] = altered(swings[1], scale=swings[0].scale)
+    net, grey = (mesh.get_array() for mesh in plot_change_map(swings).collections)
+    assert np.flatnonzero(net[2]).tolist() == [*range(100, 200)] and np.allclose(net[1], 0)
+    assert np.argwhere(~grey.mask).tolist() == [[1, step] for step in range(500, 600)]
 
 
 def test_a_batch_reports_named_edits_as_such_and_no_stretches_for_them():

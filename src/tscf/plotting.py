@@ -83,8 +83,8 @@ def plot_change_map(explanations: Iterable[Result], ax: Axes | Figure | None = N
     A direction is from one class to another, or from one side into a range. The six with most
     answers are drawn, one below the other. Each named edit has a row, whose colour is the share of
     the answers that raise or lower its trait. The other rows have the mean change of the stretches,
-    in each channel's spread, and the heading gives the value of full colour. Of many channels, it
-    has those that change most.
+    in each channel's spread, and the heading gives the value of full colour. A change that goes
+    up as often as down is grey. Of many channels, it has those that change most.
 
     Parameters
     ----------
@@ -103,12 +103,17 @@ def plot_change_map(explanations: Iterable[Result], ax: Axes | Figure | None = N
     for direction in shown:
         headings[len(rows)], own = _map_rows(direction, MAX_MAP_ROWS // len(shown))
         labels |= {place: label for place, (label, _) in enumerate(own, len(rows) + 1)}
-        rows += [np.full(len(direction.times), np.nan), *(values for _, values in own)]
+        rows += [np.full((2, len(direction.times)), np.nan), *(values for _, values in own)]
     if not isinstance(ax, Axes):
         ax = _figure(ax, 9, 1.5 + 0.22 * len(rows)).add_subplot()
     times = _Positions(scene.time_axis(found[0].times, found[0].results[0].sampling_rate))
     edges = np.arange(len(rows) + 1) - 0.5
-    mesh = ax.pcolormesh(times.edges, edges, rows, cmap="RdBu_r", vmin=-1, vmax=1, rasterized=True)
+    net, cancelled = _net_and_cancelled(*np.swapaxes(rows, 0, 1))
+    mesh = ax.pcolormesh(times.edges, edges, net, cmap="RdBu_r", vmin=-1, vmax=1, rasterized=True)
+    # In a mean alone, a change that swings would look like none.
+    if (is_mixed := cancelled > np.abs(net)).any():
+        mixed = np.where(is_mixed, cancelled, np.nan)
+        ax.pcolormesh(times.edges, edges, mixed, cmap="Greys", vmin=0, vmax=1.4, rasterized=True)
     for place, heading in headings.items():
         look: Any = PLAIN | {"va": "bottom", "fontsize": "small", "weight": "bold"}
         ax.text(0, place + 0.4, heading, transform=ax.get_yaxis_transform(), **look)
@@ -121,32 +126,37 @@ def plot_change_map(explanations: Iterable[Result], ax: Axes | Figure | None = N
     if len(found) > len(shown):
         title += f", in the {len(shown)} commonest of {len(found)} directions"
     ax.set_title(title, loc="left", fontsize="medium")
-    bar = ax.figure.colorbar(mesh, ax=ax, label="mean change", shrink=min(1.0, 12 / len(rows)))
+    label = "mean change" + "\n(grey: both ways)" * bool(is_mixed.any())
+    bar = ax.figure.colorbar(mesh, ax=ax, label=label, shrink=min(1.0, 12 / len(rows)))
     bar.set_ticks([-1, 0, 1], labels=["down", "none", "up"])
     return ax
 
 
 def _map_rows(direction: change_summary.Direction, most: int) -> tuple[str, list[Any]]:
-    """Return a direction's heading, and a label and values from -1 to 1 for each of its rows."""
-    mean, steps = direction.mean_change(), np.arange(len(direction.times))
+    """Return a direction's heading, and each row's label with its ``(2, T)`` rise and fall."""
+    moves, steps = direction.mean_moves(), np.arange(len(direction.times))
     names = [phrases.shortened(phrases.channel_name(name)) for name in direction.channels]
     names = [""] if direction.channels == (0,) else names
     heading = f"{phrases.shortened(direction.name, 70)}: {len(direction.results)} series"
-    largest, rows = np.nanmax(np.abs(mean)), []
+    largest, rows = np.nanmax(np.abs(_net_and_cancelled(*moves))), []
     changes = change_summary.common_changes(direction) if direction.has_named_edits else []
     for change in [c for c in changes if c.edit != "stretch"][: most // 2 if largest else most]:
-        label = f"{names[change.channel]}: {phrases.shortened(change.edit)}".removeprefix(": ")
-        covered = (change.start <= steps) & (steps < change.stop)
-        rows.append((f"{label} ({change.share:.0%})", covered * change.share * (2 * change.up - 1)))
+        label = f"{names[change.channel]}: {phrases.shortened(change.edit)} ({change.share:.0%})"
+        shares = change.share * ((change.start <= steps) & (steps < change.stop))
+        rows.append((label.removeprefix(": "), np.outer([change.up, 1 - change.up], shares)))
     if largest:
-        sizes = np.nansum(mean**2, axis=1)
+        sizes, form = np.nansum(moves**2, axis=(0, 2)), "{}: stretches" if rows else "{}"
         top = np.argsort(-sizes, kind="stable")[: most - len(rows)]
         heading += f", {'stretches ' * bool(rows)}up to {largest:.2g} spreads"
-        heading += f"; top {len(top)} of {len(mean)} channels" * (len(top) < len(mean))
-        form = "{}: stretches" if rows else "{}"
+        heading += f"; top {len(top)} of {len(sizes)} channels" * (len(top) < len(sizes))
         top = np.sort(top[sizes[top] > 0] if rows else top)
-        rows += [(form.format(names[c]).removeprefix(": "), mean[c] / largest) for c in top]
+        rows += [(form.format(names[c]).removeprefix(": "), moves[:, c] / largest) for c in top]
     return heading, rows
+
+
+def _net_and_cancelled(rise: Floats, fall: Floats) -> tuple[Floats, Floats]:
+    """Return the mean change, and how much more there is that goes up as often as down."""
+    return rise - fall, 2 * np.minimum(rise, fall)
 
 
 class _Positions:

@@ -34,13 +34,17 @@ class Direction(NamedTuple):
         """Whether any of the answers has an edit other than a stretch."""
         return any(map(_named_edits, self.results))
 
-    def mean_change(self) -> Floats:
-        """Return the ``(C, T)`` mean change of the stretches, in spreads. Gaps do not count."""
-        total, count = np.zeros((2, len(self.channels), len(self.times)))
+    def mean_moves(self) -> Floats:
+        """Return the mean rise and the mean fall of the stretches, in spreads, as ``(2, C, T)``.
+
+        Both are positive. A series does not count where it has no value.
+        """
+        shape = len(self.channels), len(self.times)
+        total, count = np.zeros((2, *shape)), np.zeros(shape)
         for result in self.results:
-            steps = np.s_[:, : result.missing.shape[1]]
-            total[steps] += _change_of_stretches(result) / result.scale
-            count[steps] += ~result.missing
+            change, length = _change_of_stretches(result) / result.scale, result.missing.shape[1]
+            total[..., :length] += np.maximum([change, -change], 0)
+            count[:, :length] += ~result.missing
         return total / np.where(count > 0, count, np.nan)
 
 

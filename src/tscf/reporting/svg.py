@@ -69,7 +69,8 @@ def _panel(panel: scene.Panel, has_ticks: bool) -> str:
         parts += _curve(
             curve, [y_of(v) for v in (curve.values, curve.lower) if v is not None], width
         )
-    parts.append(f'<text y="-5" fill="#222">{escape(panel.name.replace(chr(10), ", "))}</text>')
+    name = panel.name.replace("\n", ", ") + " (log scale)" * panel.is_log
+    parts.append(f'<text y="-5" fill="#222">{escape(name)}</text>')
     low, high = panel.limits
     digits = (
         3 + int(np.clip(np.log10((abs(high) + abs(low)) / (high - low)), 0, 4)) if high > low else 3
