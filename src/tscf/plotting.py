@@ -119,7 +119,9 @@ def plot_change_map(explanations: Iterable[Result], ax: Axes | Figure | None = N
         ax.text(0, place + 0.4, heading, transform=ax.get_yaxis_transform(), **look)
     ax.set_yticks(list(labels), list(labels.values()), size="small", **PLAIN)
     ax.set_ylim(edges[-1], edges[0])
-    ax.tick_params(left=False)
+    ax.set_yticks(edges, minor=True)
+    ax.grid(which="minor", axis="y", color="white", linewidth=1.5)
+    ax.tick_params(axis="y", which="both", left=False)
     ax.spines[["top", "left", "right"]].set_visible(False)
     times.label(ax, True)
     title = f"Where {sum(len(d.results) for d in shown)} counterfactuals change their series"
@@ -139,11 +141,16 @@ def _map_rows(direction: change_summary.Direction, most: int) -> tuple[str, list
     names = [""] if direction.channels == (0,) else names
     heading = f"{phrases.shortened(direction.name, 70)}: {len(direction.results)} series"
     largest, rows = np.nanmax(np.abs(_net_and_cancelled(*moves))), []
-    changes = change_summary.common_changes(direction) if direction.has_named_edits else []
-    for change in [c for c in changes if c.edit != "stretch"][: most // 2 if largest else most]:
-        label = f"{names[change.channel]}: {phrases.shortened(change.edit)} ({change.share:.0%})"
-        shares = change.share * ((change.start <= steps) & (steps < change.stop))
-        rows.append((label.removeprefix(": "), np.outer([change.up, 1 - change.up], shares)))
+    alike: dict[Any, list[str]] = {}
+    for c in change_summary.common_changes(direction) if direction.has_named_edits else []:
+        if c.edit != "stretch":
+            alike.setdefault((c.edit, c.start, c.stop, c.share, c.up), []).append(names[c.channel])
+    for (edit, start, stop, share, up), own in list(alike.items())[
+        : most // 2 if largest else most
+    ]:
+        label = f"{phrases.shortened(', '.join(own))}: {phrases.shortened(edit)} ({share:.0%})"
+        shares = share * ((start <= steps) & (steps < stop))
+        rows.append((label.removeprefix(": "), np.outer([up, 1 - up], shares)))
     if largest:
         sizes, form = np.nansum(moves**2, axis=(0, 2)), "{}: stretches" if rows else "{}"
         top = np.argsort(-sizes, kind="stable")[: most - len(rows)]

@@ -117,13 +117,19 @@ def _named_edits(result: Result) -> list[dict[str, Any]]:
 
 
 def _change_of_stretches(result: Result) -> Floats:
-    """Return an answer's change, without the points that only its named edits move."""
+    """Return an answer's change or, beside named edits, the size of each stretch on its steps."""
     if not _named_edits(result):
         return result.change
-    marked = np.zeros(result.missing.shape, dtype=bool)
+    change = np.zeros(result.missing.shape)
     for edit in result.edits:
-        marked[edit["channels"], edit["start"] : edit["stop"]] |= edit["kind"] == "stretch"
-    return np.where(marked, result.change, 0.0)
+        if edit["kind"] == "stretch":
+            change[edit["channels"], edit["start"] : edit["stop"]] += np.diff(_traits(edit))
+    return change
+
+
+def _traits(edit: dict[str, Any]) -> Any:
+    """Return an edit's trait before and after, in each of its channels."""
+    return edit.get("by_channel") or [(edit["before"], edit["after"])] * len(edit["channels"])
 
 
 def _common_edits(direction: Direction, channel_shares: Floats) -> list[CommonChange]:
@@ -132,10 +138,7 @@ def _common_edits(direction: Direction, channel_shares: Floats) -> list[CommonCh
     for row, result in enumerate(direction.results):
         for edit in _named_edits(result):
             low, high = edit.get("band") or edit.get("part") or (0.0, 0.0)
-            traits = edit.get("by_channel") or [(edit["before"], edit["after"])] * len(
-                edit["channels"]
-            )
-            for channel, trait in zip(edit["channels"], traits):
+            for channel, trait in zip(edit["channels"], _traits(edit)):
                 alike = groups[edit["kind"], channel]
                 group = next((g for g in alike if low <= g[0][1] and g[0][0] <= high), [])
                 alike += [] if group else [group]

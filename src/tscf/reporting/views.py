@@ -79,11 +79,13 @@ def _shown(result: Result, view: str) -> list[tuple[str, int]]:
     if view != "auto" or not result.edits:
         name = _view_of_change(result, change[moved[0]], moved[0]) if view == "auto" else view
         return [(name, channel) for channel in moved]
+    views = [VIEW_OF_EDIT.get(edit["kind"], "series") for edit in result.edits]
+    # Where a channel takes several panels, a few channels stand for an edit.
+    most = MAX_DOUBLED if len(set(views)) > 1 or _is_retimed(result) else None
     found = [
-        (VIEW_OF_EDIT.get(edit["kind"], "series"), channel)
-        for edit in result.edits
-        for channel in moved
-        if channel in edit["channels"]
+        (name, channel)
+        for name, edit in zip(views, result.edits)
+        for channel in [channel for channel in moved if channel in edit["channels"]][:most]
     ]
     return list(dict.fromkeys(found)) or [("series", moved[0])]
 
@@ -110,7 +112,7 @@ def _series(result: Result, channels: list[int], room: int) -> list[Panel]:
     panels = [scene.series_panel(result, channel, axis, colours) for channel in channels]
     window = _close_up(result, channels[0])
     if window is None:
-        if not any(edit["kind"] in RETIMING for edit in result.edits):
+        if not _is_retimed(result):
             return panels
         return [half for panel in panels[:room] for half in _apart(panel)] + panels[room:]
     starts = np.linspace(0, len(axis.labels), N_PARTS, endpoint=False).astype(int)
@@ -243,7 +245,12 @@ def _edited(result: Result, channel: int, key: str, places: Floats) -> list[Shad
     marked = np.zeros(places.shape[1], dtype=bool)
     for low, high in spans:
         marked |= ((low - reach <= places) & (places <= high + reach)).any(axis=0)
-    return [Shade(marked, f"edited {key}", scene.COUNTERFACTUAL, 0.15)] if marked.any() else []
+    shade = Shade(marked, f"edited {key}", scene.COUNTERFACTUAL, 0.1)
+    return [shade] if marked.any() and not marked.all() else []
+
+
+def _is_retimed(result: Result) -> bool:
+    return any(edit["kind"] in RETIMING for edit in result.edits)
 
 
 def _filled(result: Result) -> Floats:
