@@ -1,6 +1,5 @@
 """What an explainer for any model spends, and what it gives under a limit or from labels alone."""
 
-import itertools
 import os
 import subprocess
 import sys
@@ -19,11 +18,10 @@ from lasting import (
     geometric_mean,
     measure,
     predict,
+    probabilities,
     standardised,
     unit,
 )
-
-from tscf import Constraints
 
 FIRST_RESULT = """
 import time, numpy as np, tscf
@@ -41,8 +39,8 @@ def cells(options, kind):
     return [cell(name, kind, options) for name in options.sets]
 
 
-def explained(asked, options, model=None, **settings):
-    explainer = build(options, model or asked.models[0], (asked.X, asked.y), **settings)
+def explained(asked, options, model=None, **changes):
+    explainer = build(options, model or asked.models[0], (asked.X, asked.y), **changes)
     return explainer.explain_batch(asked.series, class_of_interest=asked.targets)
 
 
@@ -91,25 +89,43 @@ def labels(options):
     show("From labels alone", table)
 
 
-def ladder(options):
-    """Ask for ever more, freely and within the middle third. A failure reaches 0."""
-    table, asked = [], np.array([0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1, 1.5, 3])
-    for kind, is_limited in itertools.product(options.models, (False, True)):
-        reached = []
+def calls(options):
+    """Count what each search asks of a model that is not compiled, and what a batch of 64 does."""
+    table = []
+    for kind in options.models:
+        alone, together = [], []
         for one in cells(options, kind):
-            third = one.X.shape[2] // 3
-            limits = Constraints(window=(third, 2 * third)) if is_limited else None
-            runs = [explained(one, options, robustness=at, constraints=limits) for at in asked]
-            reached += zip(*([r.robustness * r.valid for r in run] for run in runs))
-        falls, short = (
-            np.maximum.accumulate(values, axis=1) - values
-            for values in (np.array(reached), np.minimum(reached, asked))
-        )
+            sizes, series = [], np.resize(one.series, (64, *one.series.shape[1:]))
+            explainer = build(options, counting(one.models[0], sizes), (one.X, one.y))
+            for x, target in zip(one.series, one.targets):
+                sizes.clear()
+                explainer.explain(x, class_of_interest=target)
+                alone.append((len(sizes), sum(sizes)))
+            sizes.clear()
+            explainer.explain_batch(series, class_of_interest=np.resize(one.targets, 64))
+            together.append(len(sizes) / 64)
+        counts, n_rows = np.transpose(alone)
         table.append(
-            {"model": kind, "window": is_limited, "granted less": (short > 1e-6).mean()}
-            | {"reached less": (falls > 1e-6).mean(), "by at most": falls.max()}
+            {"model": kind, "series": len(alone), "calls": np.median(counts), "most": counts.max()}
+            | {"rows": np.median(n_rows), "most rows": n_rows.max()}
+            | {"calls a series in a batch": np.mean(together), "at worst": max(together)}
         )
-    show("Requests that got less than some lower one; granted is at most what was asked", table)
+    show("Model calls for one series: medians, and the most", table)
+
+
+def counting(model, sizes):
+    """Return the model with a note of each batch's size. Trees in a function are not compiled."""
+    if hasattr(model, "register_forward_pre_hook"):
+        model.register_forward_pre_hook(lambda _, batch: sizes.append(len(batch[0])))
+        return model
+
+    def scores(batch):
+        sizes.append(len(batch))
+        if hasattr(model, "pipeline_"):  # MiniRocket's own probabilities are 0 or 1.
+            return model.pipeline_.decision_function(batch)
+        return probabilities(model, batch)
+
+    return scores
 
 
 def units(options):
@@ -162,7 +178,7 @@ def first(options):
 
 
 if __name__ == "__main__":
-    sections = {section.__name__: section for section in (rows, labels, ladder, units, slow, first)}
+    sections = {section.__name__: section for section in (rows, labels, calls, units, slow, first)}
     chosen = explainer_arguments(__doc__, list(sections)).parse_args()
     warnings.simplefilter("ignore")
     for section in chosen.only:

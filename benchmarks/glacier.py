@@ -1,22 +1,25 @@
-"""Glacier on the paper's problem beside tscf-eval, on many channels, and under tight limits."""
+"""Glacier on the paper's problem beside tscf-eval, on many channels, under limits, and by stage."""
 
 import os
 import subprocess
 import sys
 import warnings
+from unittest import mock
 
 import numpy as np
 from common import arguments, flat, load, show
-from lasting import cpu_time
+from lasting import cpu_time, geometric_mean
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.neural_network import MLPClassifier
 from sklearn.svm import SVC
 
 from tscf import Constraints, Glacier, PrototypeMIQP
+from tscf.explainers.glacier import descent, gradients, restarts, search
 
 DATA_SETS = ("ItalyPowerDemand", "ECG200", "GunPoint", "Lightning2", "RacketSports", "BasicMotions")
 PAPER = {"tau": 0.5, "stretch_penalty": 0}
+SMALL_CHANGE = Constraints(max_change=0.5)
 
 
 def timed(call, repeats=1):
@@ -243,8 +246,8 @@ def channels(options):
     model = RandomForestClassifier(random_state=0).fit(flat(X), y[:200])
     for robustness in (0.0, 0.5):
         mixes = PrototypeMIQP(model, X, robustness=robustness, time_limit=2).explain_batch(series)
-        for settings in ({}, {"stretch_penalty": 0}):
-            explainer = Glacier(model, X, robustness=robustness, **settings)
+        for chosen in ({}, {"stretch_penalty": 0}):
+            explainer = Glacier(model, X, robustness=robustness, **chosen)
             pairs = [(r.change, m.change) for r, m in zip(explainer.explain_batch(series), mixes)]
             ratios = [np.linalg.norm(ours) / np.linalg.norm(mix) for ours, mix in pairs]
             counts = np.median([[change.any(axis=1).sum() for change in p] for p in pairs], axis=0)
@@ -312,8 +315,75 @@ def limits(options):
     show("A small planted change in noise: the median time is over that with no limit", rows)
 
 
+def stage_problems(options):
+    """Yield each kind of question on which some stage matters, as an explainer and its call."""
+    for name in options.sets:
+        mlp, data, series = cell(name, smooth_models()["MLP"], options)
+        trees = cell(name, RandomForestClassifier(30, random_state=0), options)[0]
+        few_points = Constraints(max_points=series[0].size // 12)
+        explainers = {
+            "smooth": Glacier(mlp, data),
+            "smooth, paper": Glacier(mlp, data, **PAPER),
+            "forest": Glacier(trees, data),
+            "forest, paper": Glacier(trees, data, **PAPER),
+            "votes, paper": Glacier(trees.predict_proba, data, **PAPER),
+            "forest, few points": Glacier(trees, data, constraints=few_points),
+            "labels, small change": Glacier(mlp.predict, data, constraints=SMALL_CHANGE),
+        }
+        for kind, explainer in explainers.items():
+            yield from ((kind, explainer, x) for x in series)
+
+
+def skip(*_):
+    return False
+
+
+# Each stage, what switches it off, and the kind of question on which that shows.
+STAGES = {
+    "Adam among the prototypes": (search.Search, "_descend_in_span", skip, "smooth"),
+    "rounds of reshaping": (search.Search, "_reshape", skip, "forest"),
+    "the mean of prototypes": (search, "N_AVERAGED", 1, "forest"),
+    "crossing splits": (search, "cross_splits", skip, "forest, paper"),
+    "the line search": (search, "pull_back", skip, "votes, paper"),
+    "turning": (descent, "_turn", skip, "votes, paper"),
+    "undoing pieces": (descent, "reshape", skip, "votes, paper"),
+    "the linear solution": (descent, "_solve_as_linear", skip, "smooth, paper"),
+    "reusing a gradient": (descent, "STRAIGHTNESS", 0, "smooth, paper"),
+    "evenness": (descent, "EVENNESS", 0, "smooth, paper"),
+    "principal components": (gradients, "MAX_COMPONENTS", 0, "smooth, paper"),
+    "the relaxed problem": (search.Search, "_follow_relaxed", skip, "forest, few points"),
+    "the climb": (restarts, "_climb", skip, "forest, few points"),
+    "restarts": (search, "restart", skip, "labels, small change"),
+}
+
+
+def stages(options):
+    def outcomes(kind):
+        results = [explainer.explain(x) for each, explainer, x in problems if each == kind]
+        return np.array(
+            [
+                [r.valid, r.is_robust, np.linalg.norm(r.change), roughness(r.change), r.model_rows]
+                for r in results
+            ]
+        )
+
+    problems, rows = list(stage_problems(options)), []
+    whole = {kind: outcomes(kind) for kind in {kind for kind, *_ in problems}}
+    for name, (owner, attribute, off, kind) in STAGES.items():
+        with mock.patch.object(owner, attribute, off):
+            without = outcomes(kind)
+        both = without[:, 0] * whole[kind][:, 0] > 0
+        ratios = map(geometric_mean, (without / whole[kind])[both, 2:].T)
+        counts = (f"{whole[kind][:, i].sum():g} to {without[:, i].sum():g}" for i in (0, 1))
+        rows.append(
+            {"without": name, "question": kind, "cases": len(both)}
+            | dict(zip(("valid", "robust", "L2", "roughness", "rows"), (*counts, *ratios)))
+        )
+    show("Without one stage: counts, and geometric means of ratios to the whole search", rows)
+
+
 if __name__ == "__main__":
-    parts = smooth, piecewise, autograd, local, channels, limits
+    parts = smooth, piecewise, autograd, local, channels, limits, stages
     sections = {section.__name__: section for section in parts}
     parser = arguments(__doc__, list(sections))
     parser.add_argument("--sets", nargs="+", default=DATA_SETS)

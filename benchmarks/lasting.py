@@ -19,7 +19,7 @@ from tscf.metrics import evaluate
 
 TUNING_SETS = ("ECG200", "GunPoint", "Lightning2", "BasicMotions", "NATOPS")
 TUNING_SETS += ("ArrowHead", "RacketSports")
-HELD_OUT_SETS = ("TwoLeadECG", "OSULeaf")
+HELD_OUT_SETS = ("TwoLeadECG", "OSULeaf", "ItalyPowerDemand")
 MODELS = ("forest", "XGBoost", "MiniRocket", "MLP", "CNN")
 N_SEEDS, N_RUNS = 4, 5
 NOISE, N_NOISE_DRAWS = 0.02, 20
@@ -185,12 +185,13 @@ def measure(cell, answer):
     ).astype(float)
 
 
-def build(options, model, data, **settings):
-    return getattr(tscf, options.explainer)(model, data, **dict(options.set) | settings)
+def build(options, model, data, **changes):
+    chosen = {"time_limit": None} | dict(options.set) | changes
+    return getattr(tscf, options.explainer)(model, data, **chosen)
 
 
-def ours(cell, options, **settings):
-    explainer = build(options, cell.models[0], (cell.X, cell.y), **settings)
+def ours(cell, options, **changes):
+    explainer = build(options, cell.models[0], (cell.X, cell.y), **changes)
     explainer.explain(cell.series[0], class_of_interest=cell.targets[0])
     return measure(cell, lambda x, to: explainer.explain(x, class_of_interest=to).counterfactual)
 
@@ -216,6 +217,25 @@ def cells(options):
     groups = [*everything.groupby("model"), ("all", everything)]
     rows = [{"model": kind} | summary(t) | dict(geometric_mean(t[COSTS])) for kind, t in groups]
     show(f"By model: {', '.join(COSTS)} are geometric means", rows)
+
+
+def levels(options):
+    """Show what each robustness buys under other seeds, and what it costs."""
+    asked = {kind: [cell(name, kind, options) for name in options.sets] for kind in options.models}
+    rows = []
+    for level in options.levels:
+        tables = {
+            kind: pd.concat(ours(one, options, robustness=level) for one in each)
+            for kind, each in asked.items()
+        }
+        every = pd.concat(tables)
+        rows.append(
+            {"robustness": level, "answers": len(every), "valid": every.valid.mean()}
+            | {kind: table.seeds.mean() for kind, table in tables.items()}
+            | {"all": every.seeds.mean(), "error": every.seeds.sem()}
+            | dict(geometric_mean(every[COSTS[:3]]))
+        )
+    show(f"{options.explainer}: shares valid under other seeds, and geometric means of costs", rows)
 
 
 # How FastPACE's authors' code (MarioRefoyo/FastPACE at 14329c6) did on five test series a set:
@@ -394,10 +414,11 @@ def explainer_arguments(description, sections):
 
 
 if __name__ == "__main__":
-    sections = {section.__name__: section for section in (cells, fastpace, burst, peers)}
+    sections = {section.__name__: section for section in (cells, levels, fastpace, burst, peers)}
     parser = explainer_arguments(__doc__, list(sections))
     known = ["NativeGuide", "COMTE", "TSEvo", *PORTS]
     parser.add_argument("--peers", nargs="+", default=known, choices=known)
+    parser.add_argument("--levels", nargs="+", type=float, default=[0.5, 0.6, 0.7, 0.8])
     chosen = parser.parse_args()
     warnings.simplefilter("ignore")
     for section in chosen.only:

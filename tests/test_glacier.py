@@ -15,7 +15,7 @@ from sklearn.svm import LinearSVC
 
 import tscf
 from tscf import Constraints, NoCounterfactualWarning
-from tscf.explainers.glacier import proximal, segments, weights
+from tscf.explainers.glacier import descent, weights
 
 Glacier = partial(tscf.Glacier, tau=0.5, stretch_penalty=0)
 X, y = bumps(100, length=40)
@@ -207,15 +207,15 @@ def test_local_weights_are_per_channel():
 @pytest.mark.slow
 def test_matrix_profile_matches_stumpy(monkeypatch):
     series = np.random.default_rng(0).normal(size=200).cumsum()
-    ours = segments.nearest_windows(series, 10)
+    ours = weights.nearest_windows(series, 10)
     np.testing.assert_array_equal(ours, stumpy.stump(series, 10)[:, 1])
     # Constant windows tie with each other, so compare how far away the chosen ones are.
     gapped = np.concatenate([series[:60], np.ones(30), series[60:]])
-    chosen = segments.nearest_windows(gapped, 10)
+    chosen = weights.nearest_windows(gapped, 10)
     distances = [stumpy.mass(gapped[i : i + 10], gapped)[j] for i, j in enumerate(chosen)]
     np.testing.assert_allclose(distances, stumpy.stump(gapped, 10)[:, 0].astype(float), atol=1e-5)
-    monkeypatch.setattr(segments, "STUMPY_MIN_LENGTH", 100)
-    np.testing.assert_array_equal(segments.nearest_windows(series, 10), ours)
+    monkeypatch.setattr(weights, "STUMPY_MIN_LENGTH", 100)
+    np.testing.assert_array_equal(weights.nearest_windows(series, 10), ours)
 
 
 def test_background_keeps_the_steady_wave_and_drops_a_burst():
@@ -230,7 +230,7 @@ def test_flattening_converges_to_the_proximal_step():
     def objective(result):
         return ((result - values) ** 2).sum() / 2 + 0.4 * np.abs(np.diff(result)).sum()
 
-    flattened = proximal.flatten_variation(values[None], 0.4, n_steps=500)[0]
+    flattened = descent.flatten_variation(values[None], 0.4, n_steps=500)[0]
     plain = minimize(objective, values, method="SLSQP", options={"ftol": 1e-12, "maxiter": 999})
     assert objective(flattened) <= plain.fun + 1e-9
     np.testing.assert_allclose(flattened, plain.x, atol=0.02)

@@ -53,15 +53,15 @@ def robustness(model, batch, target):
 
 
 @graded
-def test_the_default_is_firm_and_no_part_of_it_can_be_undone(kind):
+def test_the_default_is_robust_and_no_part_of_it_can_be_undone(kind):
     model = MODELS[kind]
     for result in Glacier(model, X).explain_batch(NEW):
         assert_flips(model, result)
         assert result.meta["converged"] and n_stretches(result) <= 6
-        assert 0.5 - 1e-9 <= robustness(model, result.counterfactual[None], result.target) < 0.75
+        assert 0.7 - 1e-9 <= robustness(model, result.counterfactual[None], result.target) < 0.95
         masks = np.array(list(parts_of(result.change)))
         undone = np.where(masks, result.original, result.counterfactual)
-        assert (robustness(model, undone, result.target) < 0.5).all()
+        assert (robustness(model, undone, result.target) < 0.7).all()
 
 
 def test_pruning_removes_what_the_rounds_left(monkeypatch):
@@ -78,7 +78,7 @@ def test_the_default_outlasts_other_seeds_and_follows_the_datas_shape():
         results = Glacier(model, X, **options).explain_batch(NEW)
         found = np.array([result.counterfactual for result in results])
         agree = [other.predict(flat(found)) == [r.target for r in results] for other in others]
-        return np.mean(agree), np.abs(np.diff(found, 2)).max()
+        return np.mean(agree), np.median(np.abs(np.diff(found, 2)).max(axis=(1, 2)))
 
     (lasting, bend), (closest, spike) = figures(), figures(tau=0.5, stretch_penalty=0)
     assert lasting >= 0.85 and closest < 0.5
@@ -87,15 +87,15 @@ def test_the_default_outlasts_other_seeds_and_follows_the_datas_shape():
 
 @graded
 @pytest.mark.parametrize("limits", [None, Constraints(max_change=1.2, window=(5, 50))])
-def test_more_robustness_never_gives_less(kind, limits):
+def test_a_request_out_of_reach_gives_the_most_that_can_be_reached(kind, limits):
     asked = (0.0, 0.2, 0.5, 1.0, 5.0)
     results = [
         Glacier(MODELS[kind], X, robustness=r, constraints=limits).explain(NEW[0]) for r in asked
     ]
     assert all(result.valid for result in results)
-    for wish, lower, higher in zip(asked, results, results[1:]):
+    for required, lower, higher in zip(asked, results, results[1:]):
         # Out of reach, a curved model's top is found to three digits.
-        assert higher.robustness >= min(wish, lower.robustness - 1e-3)
+        assert higher.robustness >= min(required, lower.robustness - 1e-3)
     assert results[-1].robustness > results[0].robustness + 0.2
     assert limits is None or not results[-1].meta["converged"]
 
@@ -115,25 +115,6 @@ def test_step_weights_steer_the_default_too():
         weights[free] = 0
         size = np.abs(Glacier(MODELS["linear"], X, weight_type=weights).explain(NEW[0]).change)
         assert size[:, free].sum() > 0.9 * size.sum()
-
-
-@pytest.mark.parametrize(
-    ("owner", "name", "off", "kind", "figure"),
-    [
-        (search.Search, "_descend_in_span", lambda *_: None, "linear", np.linalg.norm),
-        (search.Search, "_reshape", lambda *_: None, "forest", np.linalg.norm),
-        (search, "N_AVERAGED", 1, "forest", np.linalg.norm),
-        (stretches, "_rescale", lambda *_: None, "linear", np.count_nonzero),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
-)
-def test_a_stage_of_the_default_is_worth_its_lines(monkeypatch, owner, name, off, kind, figure):
-    def total():
-        return sum(figure(result.change) for result in Glacier(MODELS[kind], X).explain_batch(NEW))
-
-    with_it = total()
-    monkeypatch.setattr(owner, name, off)
-    assert total() > 1.02 * with_it
 
 
 def test_few_points_go_where_the_trees_split():
@@ -158,8 +139,8 @@ def test_best_runs_matches_enumeration():
 def test_other_leaves_matches_the_librarys_own_paths():
     class Looking(Glacier):
         def search(self, query):
-            readable = query.output_target.parts[0].evaluator.compiled
-            points, thresholds, gains = splits.other_leaves(readable.forest, query.x.ravel())
+            compiled = query.output_target.parts[0].evaluator.compiled
+            points, thresholds, gains = splits.other_leaves(compiled.forest, query.x.ravel())
             assert len(points) == trees.decision_path(flat(NEW[:1]))[0].sum() - 1
             for point, threshold, gain in zip(points, thresholds, gains):
                 moved = flat(NEW[:1]).copy()

@@ -48,8 +48,10 @@ def test_a_model_that_reads_roughness_gets_a_change_that_outweighs_noise(Explain
 @both
 def test_where_no_answer_outlasts_noise_the_plain_one_comes_back_and_says_so(Explainer):
     data = smooth_bumps() - 0.1
-    result = Explainer(dislikes_roughness(700), data, output="logits").explain(data[3])
-    assert result.valid and 0.5 <= result.robustness < 0.7
+    result = Explainer(dislikes_roughness(700), data, output="logits", robustness=0.6).explain(
+        data[3]
+    )
+    assert result.valid and 0.6 <= result.robustness < 0.7
     assert "Noise of 2% of the spread often undoes it" in str(result)
 
 
@@ -136,7 +138,7 @@ def test_rows_that_are_kept_back_take_their_time_with_them(monkeypatch):
     assert (budget.affordable, budget.n_rows) == (20, 0)
 
 
-def test_alternatives_that_fall_short_come_firmest_first():
+def test_alternatives_that_fall_short_come_most_robust_first():
     explainer = Splice(forest(X, y, 30, None), X, robustness=5)
     reached = [result.robustness for result in explainer.explain_k(X[0], 4)]
     assert len(set(reached)) > 1 and reached == sorted(reached, reverse=True)

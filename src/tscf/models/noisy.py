@@ -49,7 +49,10 @@ class UnderNoise(Target):
         self.parts = len(self._slacks) * target.parts  # Searches count their rows by these.
 
     def robustness(self, batch: Floats) -> Floats:
-        return self._of_copies(batch)[1].min(axis=0)
+        copies = np.concatenate([batch, *(disturb(batch) for disturb in self._disturbances)])
+        clean = np.concatenate([batch] * len(self._slacks))
+        robustness = unless_refused(self._target.robustness, copies, clean)
+        return (robustness.reshape(len(self._slacks), -1) + self._slacks).min(axis=0)
 
     def margin(self, batch: Floats, required: float = 0.0) -> Floats:
         return self.robustness(batch) - required
@@ -57,14 +60,5 @@ class UnderNoise(Target):
     def is_met(self, batch: Floats) -> Bools:
         return self._target.is_met(batch)
 
-    def gradient(self, series: Floats) -> tuple[float, Floats] | None:
-        copies, robustness = self._of_copies(series[None])
-        found = unless_refused(self._target.gradient, copies[robustness.argmin()], series)
-        return found and (robustness.min(), found[1])
-
-    def _of_copies(self, batch: Floats) -> tuple[Floats, Floats]:
-        """Return a batch followed by its copies, and a row of robustness for each of those."""
-        copies = np.concatenate([batch, *(disturb(batch) for disturb in self._disturbances)])
-        clean = np.concatenate([batch] * len(self._slacks))
-        robustness = unless_refused(self._target.robustness, copies, clean)
-        return copies, robustness.reshape(len(self._slacks), -1) + self._slacks
+    def gradient(self, series: Floats) -> None:
+        """Return None, since the gradient of one copy says little about the least of them."""

@@ -1,4 +1,4 @@
-"""The measure's gradient: exact where the model gives it, and otherwise by finite differences.
+"""The gradient of robustness: exact where the model gives it, and otherwise by finite differences.
 
 Differences are taken along a few directions, the rows of ``S``, so that the rows spent on a
 gradient do not grow with the series. With ``r`` the rises along them, the new estimate is the
@@ -6,7 +6,7 @@ smallest update to the last that fits them (a multi-secant Broyden update, with 
 
     g <- g + S.T @ inv(S @ S.T + ridge * I) @ (r - S @ g)
 
-The directions are the last estimate, the change so far, those of `probe_basis`, and cosine waves.
+The directions are the last estimate, the change so far, those of `ProbeBasis`, and cosine waves.
 A few random ones show how much of the gradient these miss. If that is much, the next gradient
 probes the points one by one.
 """
@@ -14,49 +14,58 @@ probes the points one by one.
 import numpy as np
 from scipy.linalg.lapack import dtrtrs
 
-from tscf.data.arrays import Floats
+from tscf.data.arrays import Floats, Ints
 from tscf.explainers.glacier.objective import Objective, OutOfBudgetError
-from tscf.explainers.glacier.probe_basis import PROBE_WIDTHS
-from tscf.models.batching import rows_per_call
+from tscf.models.batching import chunks
+from tscf.models.evaluator import Evaluator
+from tscf.models.model import Model
 
-# A piecewise constant model is probed this far, as a share of the change so far. Shorter probes
+# Probe lengths in standard deviations. The long one passes over small steps, as ROCKET has.
+PROBE_WIDTHS = (0.01, 0.3)
+# A model is smooth if, on this share of the lines tried, it bends by less than this share of its
+# rise. A looser test sends a forest down a descent that stalls.
+MIN_STRAIGHT, MAX_BEND, N_LINES = 0.6, 0.15, 8
+# A model that moves in steps is probed this far, as a share of the change so far. Shorter probes
 # cross no step, and longer ones blur where the steps are.
 WIDE_PROBE_SHARE = 0.25
 # Its differences are noisy, so they are fitted loosely. A smooth model's are fitted closely.
 WIDE_RIDGE, SMOOTH_RIDGE = 0.3, 1e-4
 # Points are probed one by one if the estimate misses this share of the gradient's square, and that
-# takes at most so many batches. Both trade rows against distance.
-MAX_MISSED, MAX_SWEEP_BATCHES = 0.15, 26
+# takes the rows of at most so many gradients. Both trade rows against distance.
+MAX_MISSED, MAX_SWEEP = 0.15, 26
+# The most reference series and components in `ProbeBasis`. More are slower, and rarely needed.
+MAX_SAMPLE, MAX_COMPONENTS = 200, 64
+# Its fit with no ridge recovers a linear model exactly, and that with some suits any other.
+RIDGES = np.array([[0.0], [0.3]])
 
 
 class Gradients:
-    """Differentiates the measure for one search. Each batch of probes counts as an iteration.
+    """Differentiates the robustness of one objective, and counts the iterations that this takes.
 
     Parameters
     ----------
+    objective : Objective
     basis : ndarray of shape (m, size)
         Directions worth probing, best first.
     count : int
-        The most directions in one batch.
+        The most directions for one iteration.
     width : float or None
-        The length of a probe; None for a piecewise constant model.
+        The length of a probe, or None for a model that moves in steps.
+    max_iter : int
+        The iterations after which every gradient is zero.
     """
 
     def __init__(
-        self,
-        objective: Objective,
-        basis: Floats,
-        count: int,
-        width: float | None,
-        max_iter: int,
+        self, objective: Objective, basis: Floats, count: int, width: float | None, max_iter: int
     ) -> None:
         self._objective, self._space = objective, objective.space
         self._basis, self._width, self._max_iter = basis, width, max_iter
         self._is_free = self._space.lower < self._space.upper
         self._free = np.flatnonzero(self._is_free)
         self._count = min(count, len(self._free))
-        self._n_sweep_batches = -(-len(self._free) // self._count)
-        self._may_sweep = width == PROBE_WIDTHS[0] and self._n_sweep_batches <= MAX_SWEEP_BATCHES
+        self._sweep = -(-len(self._free) // self._count)
+        may_sweep = width == PROBE_WIDTHS[0] and self._sweep <= MAX_SWEEP
+        self._n_random = self._count // 8 if may_sweep else 0
         self._estimate, self._is_complete = np.zeros(len(self._is_free)), True
         self._reused: Floats | None = None
         self.n_iterations = self._n_waves = 0
@@ -71,48 +80,49 @@ class Gradients:
         spare = self._max_iter - self.n_iterations
         if gradient is not None or spare <= 0:
             return 0 * self._estimate if gradient is None else gradient
-        if not self._objective.affordable:
+        if not (affordable := self._objective.affordable):
             raise OutOfBudgetError
         self.n_iterations += 1
         gradient = self._space.exact_gradient(position)
         if gradient is not None and gradient.any():
             return gradient
         width = self._width or WIDE_PROBE_SHARE * float(np.linalg.norm(position) or 4.0)
-        spare = min(spare, self._objective.affordable // (self._count + 1))
-        if self._n_sweep_batches <= (1 if self._is_complete else max(spare, 1)):
-            self._may_sweep, self._is_complete = False, True
-            self._estimate = self._along_axes(position, width)
-            return self._estimate
-        return self._along(self._directions(position), position, width)
-
-    def _along_axes(self, position: Floats, width: float) -> Floats:
-        gradient = np.zeros(len(position))
-        ups, downs = self._space.clip(position + width), self._space.clip(position - width)
-        if self._width:  # One side is enough: the one with more room.
-            ups, downs = np.where(ups - position >= 0.5 * (position - downs), ups, downs), position
-        size = min(self._count, rows_per_call(len(position)))
-        for axes in np.split(self._free, range(size, len(self._free), size)):
-            rows = np.arange(len(axes))
-            positions = np.tile(position, (len(axes) + (1 if self._width else len(axes)), 1))
-            positions[rows, axes] = ups[axes]
-            if not self._width:
-                positions[len(axes) + rows, axes] = downs[axes]
-            measures = self._objective.probe(positions)
-            gradient[axes] = (measures[rows] - measures[len(axes) :]) / (ups - downs)[axes]
-        self.n_iterations += self._n_sweep_batches - 1
-        return gradient
-
-    def _along(self, directions: Floats, position: Floats, width: float) -> Floats:
-        space, steps = self._space, width * directions
-        if self._width:  # From just inside the bounds, a probe may go either way.
-            position = np.minimum(np.maximum(position, space.lower + width), space.upper - width)
-            position = space.clip(position)
-        starts = position[None] if self._width else space.clip(position - steps)
-        ends = space.clip(position + steps)
-        measures = self._objective.probe(np.concatenate([starts, ends]))
-        rises, steps = measures[len(starts) :] - measures[: len(starts)], ends - starts
-        if not (rises.any() and steps.any()):
+        spare = 1 if self._is_complete else min(spare, affordable // (self._count + 1))
+        if self._sweep <= max(spare, 1):
+            self._n_random, self._is_complete = 0, True
+            self.n_iterations += self._sweep - 1
+            self._along_axes(position, width)
+        elif not self._along(self._directions(position), position, width):
             return 0 * self._estimate
+        return self._estimate
+
+    def _rises(self, position: Floats, steps: Floats, width: float) -> tuple[Floats, Floats]:
+        """Return the rise along each step, and the steps as the box lets them be taken.
+
+        A smooth model is probed on one side only, from just inside the box.
+        """
+        space = self._space
+        if self._width:
+            position = np.minimum(np.maximum(position, space.lower + width), space.upper - width)
+        starts = space.clip(position[None] if self._width else position - steps)
+        ends = space.clip((starts if self._width else position) + steps)
+        robustness = self._objective.probe(np.concatenate([starts, ends]))
+        return robustness[len(starts) :] - robustness[: len(starts)], ends - starts
+
+    def _along_axes(self, position: Floats, width: float) -> None:
+        self._estimate = np.zeros(len(position))
+        for rows in chunks(len(self._free), 2 * len(position)):
+            axes = self._free[rows]
+            steps = np.zeros((len(axes), len(position)))
+            steps[np.arange(len(axes)), axes] = width
+            rises, steps = self._rises(position, steps, width)
+            self._estimate[axes] = rises / np.maximum(steps[np.arange(len(axes)), axes], 1e-300)
+
+    def _along(self, directions: Floats, position: Floats, width: float) -> bool:
+        """Update the estimate along some directions, and tell whether the model responded."""
+        rises, steps = self._rises(position, width * directions, width)
+        if not (rises.any() and steps.any()):
+            return False
         gram = steps @ steps.T
         gram.flat[:: len(gram) + 1] += (SMOOTH_RIDGE if self._width else WIDE_RIDGE) * gram.max()
         factor = np.linalg.cholesky(gram)
@@ -122,15 +132,11 @@ class Gradients:
         if self._n_random:
             missed = (slopes[-self._n_random :] ** 2).mean() * (len(self._free) - self._count)
             self._is_complete = missed <= MAX_MISSED * (self._estimate @ self._estimate)
-        return self._estimate
-
-    @property
-    def _n_random(self) -> int:
-        return self._count // 8 if self._may_sweep else 0
+        return True
 
     def _directions(self, position: Floats) -> Floats:
         leading = [row[None] for row in (self._estimate, position) if row.any()]
-        # Later batches leave more room for directions not seen yet.
+        # Later iterations leave more room for directions not seen yet.
         room = self._count * (2 if leading else 3) // 4 or 1
         known = np.concatenate([*leading, self._basis[:room]])[:room]
         random = self._objective.query.rng.random((self._n_random, len(position))) - 0.5
@@ -141,14 +147,70 @@ class Gradients:
 
     def _waves(self, count: int) -> Floats:
         """Return the next cosine waves, slowest first, each over one channel's editable span."""
-        n_channels, length = self._space.grid
-        free = self._is_free.reshape(n_channels, length)
+        free = self._is_free.reshape(self._space.grid)
         channels, times = np.flatnonzero(free.any(axis=1)), np.flatnonzero(free.any(axis=0))
-        numbers = (self._n_waves + np.arange(count)) % (len(channels) * len(times))
+        numbers = (self._n_waves + np.arange(count)[:, None]) % (len(channels) * len(times))
         self._n_waves += count
-        phases = (np.pi * (np.arange(len(times)) + 0.5) / len(times)).astype(np.float32)
-        waves = np.zeros((count, n_channels, length))
-        frequencies = (numbers[:, None] // len(channels)).astype(np.float32)
-        rows = np.arange(count)[:, None], channels[numbers % len(channels), None], times
-        waves[rows] = np.cos(frequencies * phases)
-        return waves.reshape(count, n_channels * length)
+        phases = numbers // len(channels) * (np.pi * (np.arange(len(times)) + 0.5) / len(times))
+        waves = np.zeros((count, *free.shape))
+        rows = np.arange(count)[:, None], channels[numbers % len(channels)], times
+        waves[rows] = np.cos(phases, dtype=np.float32)
+        return waves.reshape(count, free.size)
+
+
+class ProbeBasis:
+    """The directions along which a model that was fitted to the reference data responds most.
+
+    They come from some `rows` of the reference `series`, in units of `scale`. With the centred data
+    ``U @ diag(s) @ V``, the rows of ``V`` are worth probing. Best of all is the slope of a linear
+    fit to the robustness ``r`` of each series, ``(r @ U * s / (s**2 + ridge)) @ V``.
+    """
+
+    def __init__(self, series: Floats, rows: Ints, scale: Floats) -> None:
+        self._rows = slice(None, None, -(-len(rows) // MAX_SAMPLE))
+        sample = series[rows[self._rows]] / scale
+        centred = (sample - sample.mean(axis=0)).reshape(len(sample), -1)
+        # scikit-learn's PCA takes several times as long where there are more points than series.
+        variances, mixes = np.linalg.eigh(centred @ centred.T)
+        kept = np.flatnonzero(variances > 1e-9 * variances[-1])[::-1]
+        lengths, self._mixes = np.sqrt(variances[kept]), mixes[:, kept]
+        self._components = (self._mixes / lengths).T @ centred
+        self._gains = lengths / (lengths**2 + RIDGES * variances.mean())
+        self._raw_fit = np.zeros((0, *centred.shape))
+        if np.ptp(scale):  # A model of the raw values responds within their span, which differs.
+            units = np.repeat(scale / scale.max(), series.shape[2])
+            raw = centred * units
+            self._raw_fit = (np.linalg.pinv(raw @ raw.T, hermitian=True) @ raw * units)[None]
+
+    def directions(self, robustness: Floats) -> Floats:
+        """Return the slopes that fit the robustness of each series, and then the components."""
+        fitted = robustness[self._rows].clip(-1e6, 1e6)
+        slopes = (fitted @ self._mixes * self._gains) @ self._components
+        return np.concatenate([slopes, fitted @ self._raw_fit, self._components[:MAX_COMPONENTS]])
+
+
+def probe_width(model: Model, scale: Floats) -> float | None:
+    """Return a length over which the scores are nearly straight, or None if there is none."""
+    if model.compiled is not None:
+        return None if model.compiled.coefficients is None else PROBE_WIDTHS[0]
+    if not model.is_graded:
+        return None
+    exact = Evaluator(model).gradient(model.probes[-1], lambda outputs: outputs[:, 0])
+    if exact is not None and exact[1].any():
+        return PROBE_WIDTHS[0]
+    # The last probes lie between reference series, where scores rarely saturate.
+    starts = model.probes[len(model.probes) // 2 :][:N_LINES]
+    steps = (np.roll(starts, 1, axis=0) - starts) / scale
+    steps[~steps.any(axis=(1, 2))] = 1.0
+    steps *= scale / np.sqrt((steps**2).sum(axis=(1, 2), keepdims=True))
+    for width in PROBE_WIDTHS:
+        scores = model.scores(np.concatenate([starts + k * width * steps for k in range(3)]))
+        if model.saturates:
+            scores = np.diff(np.log(np.maximum(scores, 1e-300)))
+        first, middle, last = scores.reshape(3, len(starts), -1)
+        rise, bend = (np.abs(v).sum(axis=1) for v in (last - first, last - 2 * middle + first))
+        is_flat_end = model.saturates & (np.abs(first).max(axis=1) > 25)
+        straight = (bend < MAX_BEND * rise)[~is_flat_end]
+        if straight.any() and straight.mean() >= MIN_STRAIGHT:
+            return width
+    return None

@@ -1,52 +1,47 @@
-"""Glacier's stages, in order: reach the goal, lower the cost, and finish.
+"""The order of Glacier's stages: reach the target, lower the cost, and finish.
 
 Without a price on stretches this solves the paper's problem: Adam descends among the points
 themselves, and `refine` makes the change short and sparse. Such a change leans on what is peculiar
 to one fit of the model. With a price, Adam descends only along the ways to the nearest prototypes,
-and `reshape` keeps a few stretches of the result. Every stage ends when the budget does.
+and `reshape` keeps a few stretches of the result. A model that moves in steps is flat at x, so
+there the search starts on those ways themselves. Every stage ends when the budget does.
 """
 
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from tscf.contract.constraint_set import Limits
 from tscf.data.arrays import Floats
-from tscf.explainers.glacier import restarts
-from tscf.explainers.glacier.descent import descend
+from tscf.explainers.glacier.descent import descend, pull_back, refine
 from tscf.explainers.glacier.gradients import Gradients
-from tscf.explainers.glacier.objective import Objective
-from tscf.explainers.glacier.prune import prune
-from tscf.explainers.glacier.refine import pull_back, refine
-from tscf.explainers.glacier.spaces import PointSpace, Space, SpanSpace
-from tscf.explainers.glacier.splits import cross_splits, has_trees, split_importance
-from tscf.explainers.glacier.stretches import blend_width, importance, reshape
-from tscf.explainers.glacier.support import best_support
+from tscf.explainers.glacier.objective import Objective, Point, Space, Subspace
+from tscf.explainers.glacier.restarts import along_lines, restart
+from tscf.explainers.glacier.splits import cross_splits, has_trees
+from tscf.explainers.glacier.stretches import best_support, importance, reshape
+from tscf.explainers.pruning import undo_spare_stretches
 from tscf.models.batching import rows_per_call
 from tscf.query import Query
 
 # Rounds of `reshape` go on until this many in a row save less than this share of the cost. More
 # rounds spend rows on distance, and fit the one model more closely.
 MAX_ROUNDS, PATIENCE, MIN_PROGRESS = 8, 3, 0.02
-# Rows that earlier stages leave for the line search and the pruning, and that a round takes beside
-# its probes.
-LAST_ROWS, ROUND_ROWS = 8, 8
+# The rows that a stage leaves for the line search and the pruning.
+LAST_ROWS = 8
 # With fewer rows than this, a descent may not arrive, and it must leave some to later stages.
 SMALL_BUDGET = 200
 # The prototypes whose mean is followed first. More are smoother, and less like x.
 N_AVERAGED = 6
+# The most gradients among the mixes of prototypes. That descent only gives `reshape` its start.
+SPAN_ITERATIONS = 10
 # Rounds spent on the problem without its other constraints, and the multiples of that answer which
-# are then moved onto them. More of either meet tight limits more often, and more slowly.
+# are then moved onto them. More of either meet tight constraints more often, and more slowly.
 RELAXED_ROUNDS, LENGTHS = 3, np.array([[1.0], [1.2], [1.5], [2.0], [3.0], [6.0]])
-# The pieces of that answer that are weighed, to choose the points. More choose more finely.
-N_WEIGHED = 48
 
 
 class Options(NamedTuple):
-    """The explainer's settings that a search reads. `probe_width` is None unless it is smooth."""
+    """The explainer's options that a search reads. `probe_width` is None unless it is smooth."""
 
     learning_rate: float
     max_iter: int
@@ -59,6 +54,8 @@ class Search:
 
     Parameters
     ----------
+    space : Space
+    options : Options
     prototypes : ndarray of shape (n, C, T)
         The ones to start from and to follow, best first.
     known_directions : callable
@@ -67,192 +64,176 @@ class Search:
 
     def __init__(
         self,
-        query: Query,
         space: Space,
         options: Options,
         prototypes: Floats,
         known_directions: Callable[[], Floats],
     ) -> None:
-        self.objective = Objective(query, space, options.probe_width is not None)
+        self.objective = Objective(space, options.probe_width is not None)
         self._space, self._options, self._known_directions = space, options, known_directions
-        self._prototypes, self._nearest = prototypes, space.toward(prototypes)
-        if query.output_target.is_graded and space.stretch_penalty and len(prototypes) > 2:
-            # Where series are aligned, a mean is closer than any one of them, and as firm.
-            self._nearest = np.vstack([self._nearest[:N_AVERAGED].mean(axis=0), self._nearest])
-        self._spent, self._has_crossed = 0, False
-        self._gradients: Gradients | None = None
+        self._prototypes, self._ways = prototypes, space.toward(prototypes)
+        if space.query.output_target.is_graded and space.stretch_penalty and len(prototypes) > 2:
+            # Where series are aligned, a mean is closer than any one of them, and as robust.
+            self._ways = np.vstack([self._ways[:N_AVERAGED].mean(axis=0), self._ways])
+        self._n_rounds, self._has_crossed = 0, False
+        self._gradients: dict[Objective, Gradients] = {}
 
     @property
     def n_iterations(self) -> int:
         """The gradients taken so far, of which a round of `reshape` takes one."""
-        return self._spent + (self._gradients.n_iterations if self._gradients else 0)
+        return self._n_rounds + sum(each.n_iterations for each in self._gradients.values())
 
-    def reach_goal(self) -> None:
+    def reach_target(self) -> None:
         """Try each way to a feasible position in turn, until one arrives."""
-        objective, space = self.objective, self._space
+        objective = self.objective
         if not objective.is_met:
-            self._start()
-        if not (objective.is_met or space.query.constraints.is_box) and isinstance(
-            space, PointSpace
-        ):
-            with objective.stage(2 * LAST_ROWS):
-                if self._follow_relaxed(space):
-                    return
-        self._persist()
+            self._start(objective)
+        is_plain = objective.query.constraints.is_box or isinstance(self._space, Subspace)
+        with objective.stage(2 * LAST_ROWS):
+            if not (objective.is_met or is_plain) and self._follow_relaxed(objective):
+                return
+        self._persist(objective)
 
     def retarget(self, query: Query) -> None:
-        """Go on from the incumbent, toward an easier goal."""
-        best, self._spent, self._gradients = self.objective.best, self.n_iterations, None
-        self.objective = Objective(query, self._space, self.objective.is_smooth)
-        self.objective.best = best._replace(measure=-np.inf)
+        """Go on from the best position, toward the easier target of another query."""
+        best, self._space.query = self.objective.best, query
+        self.objective = Objective(self._space, self.objective.is_smooth)
+        self.objective.best = best._replace(robustness=-np.inf)
         with self.objective.stage():
             self.objective.offer(best.position[None])
-        self.reach_goal()
+        self.reach_target()
 
     def improve(self, overshoot: float) -> None:
-        """Lower the cost of a feasible incumbent. A smooth measure ends within `overshoot`."""
-        objective = self.objective
+        """Lower the cost of a feasible change. A smooth model ends with `overshoot` to spare."""
+        objective, space = self.objective, self._space
         with objective.stage(LAST_ROWS):
-            if self._space.stretch_penalty:
-                self._reshape(MAX_ROUNDS)
+            if space.stretch_penalty:
+                self._reshape(objective, MAX_ROUNDS)
             elif not self._has_crossed:
-                refine(objective, self._point_gradients())
+                refine(objective, self._gradients_of(objective))
         with objective.stage():
             pull_back(objective, overshoot)
-            while self._space.stretch_penalty and prune(objective):
+            while space.stretch_penalty:
+                series, robustness = undo_spare_stretches(
+                    objective.query, objective.best.series, objective.required
+                )
+                if robustness is None:
+                    break
+                objective.accept(Point(space.toward(series)[0], series, robustness))
                 pull_back(objective, overshoot)
 
     def best_series(self) -> Floats:
-        """Return the incumbent or, if the budget ended before any was valid, a prototype."""
-        if self.objective.best.measure <= 0 and self.objective.affordable <= LAST_ROWS:
+        """Return the best series or, if the budget ended before any was valid, a prototype."""
+        if self.objective.best.robustness <= 0 and self.objective.affordable <= LAST_ROWS:
             allowed = self._prototypes[self._space.query.constraints.allows(self._prototypes)]
             return allowed[0] if len(allowed) else self.objective.best.series
         return self.objective.best.series
 
-    def _start(self) -> None:
+    def _start(self, objective: Objective) -> None:
         """Take the ways to a feasible position that usually arrive."""
-        objective, space = self.objective, self._space
-        has_price = space.stretch_penalty > 0
-        # A piecewise constant model is flat at x, and a descent may not fit a small budget.
+        has_price = objective.space.stretch_penalty > 0
         if has_price or not objective.is_smooth or objective.affordable < SMALL_BUDGET:
             with objective.stage():
-                restarts.along_lines(objective, self._nearest, coarse=has_price)
-        if objective.is_smooth and has_price and len(self._nearest):
-            self._descend_in_span()
+                along_lines(objective, self._ways, coarse=has_price)
+        if objective.is_smooth and has_price and len(self._ways):
+            self._descend_in_span(objective)
         elif objective.is_smooth:
-            self._descend()
+            self._descend(objective)
         # Single points are peculiar to one fit, so an answer that is to last does without them.
-        may_cross = isinstance(space, PointSpace) and not (has_price and objective.query.required)
-        if may_cross and has_trees(objective.query):
+        if has_trees(objective) and not (has_price and objective.query.required):
             cost = objective.cost
             with objective.stage(LAST_ROWS):
                 cross_splits(objective, self._pace if has_price else np.inf)
             self._has_crossed = objective.cost < cost
 
-    def _persist(self) -> None:
-        """Take the slower ways, unless the goal is met."""
-        if not self.objective.is_met and self._gradients is None:
-            self._descend()
-        if not self.objective.is_met:
-            with self.objective.stage(LAST_ROWS):
-                restarts.restart(self.objective, self._point_gradients(), self._nearest)
+    def _persist(self, objective: Objective) -> None:
+        """Take the slower ways, unless a position is feasible."""
+        if not objective.is_met and objective not in self._gradients:
+            self._descend(objective)
+        if not objective.is_met:
+            with objective.stage(LAST_ROWS):
+                restart(objective, self._gradients_of(objective), self._ways)
 
-    def _descend(self) -> None:
-        with self.objective.stage(2 * LAST_ROWS):
-            descend(self.objective, self._point_gradients(), self._options.learning_rate)
+    def _descend(self, objective: Objective, reserved: int = 2 * LAST_ROWS) -> None:
+        with objective.stage(reserved):
+            descend(objective, self._gradients_of(objective), self._options.learning_rate)
 
-    def _descend_in_span(self) -> None:
+    def _descend_in_span(self, objective: Objective) -> None:
         """Solve the problem among the mixes of the ways to the prototypes."""
-        span = SpanSpace(self._space, self._nearest)
-        inner = Objective(replace(self.objective.query, constraints=span.relaxed), span, True)
-        gradients = self._new_gradients(inner, np.zeros((0, len(span.lower))))
-        with inner.stage(min(inner.query.budget.affordable // 2, SMALL_BUDGET)):
-            descend(inner, gradients, self._options.learning_rate)
+        space = objective.space
+        inner = Objective(Subspace(space.under(space.relaxed), self._ways), True)
+        reserved = min(space.query.budget.affordable // 2, SMALL_BUDGET)
+        self._descend(inner, reserved)
+        with inner.stage(reserved):
             if inner.is_met:
-                refine(inner, gradients)
-        self._spent += gradients.n_iterations
+                refine(inner, self._gradients_of(inner))
         # Moving it onto further constraints may take some of its gain.
-        lengths = LENGTHS[: 1 if self._space.query.constraints.is_box else 3]
-        with self.objective.stage():
-            self.objective.offer(lengths * self._space.toward(inner.best.series[None]))
+        lengths = LENGTHS[: 1 if space.query.constraints.is_box else 3]
+        with objective.stage():
+            objective.offer(lengths * space.toward(inner.best.series))
 
-    def _follow_relaxed(self, space: PointSpace) -> bool:
+    def _follow_relaxed(self, objective: Objective) -> bool:
         """Solve the problem within the box alone, and look for an allowed answer like that one.
 
-        Where changes are counted, that takes a search of the best points. Tell whether that
-        found a valid answer.
+        Where changes are counted, that takes a search of the points that matter most. Tell whether
+        such a search found a valid answer.
         """
-        limits, relaxed = space.query.constraints, self._under(space, space.relaxed)
-        relaxed._start()
-        guide = relaxed.objective
-        if guide.best.measure <= guide.at_x:
+        space, limits = objective.space, objective.query.constraints
+        guide = Objective(space.under(space.relaxed), objective.is_smooth)
+        self._start(guide)
+        if guide.best.robustness <= guide.at_x:
             return False
         guide.accept(guide.best)
-        relaxed._reshape(RELAXED_ROUNDS)
-        self._spent += relaxed.n_iterations
-        candidates = np.vstack([LENGTHS * guide.best.position, self._nearest[:2]])
+        self._reshape(guide, RELAXED_ROUNDS)
+        candidates = np.vstack([LENGTHS * guide.best.position, self._ways[:2]])
         if not (limits.max_channels or limits.max_stretches or limits.max_points):
-            self.objective.offer(candidates)
+            objective.offer(candidates)
             return False
-        for weights in self._importances(guide):
-            support = best_support(weights * (limits.lower < limits.upper), limits)
-            narrow = self._under(space, limits.freeze(space.query.x, ~support))
-            if narrow._space.upper.any() or narrow._space.lower.any():
-                narrow.objective.offer(candidates)
-                narrow._persist()
-                self._spent += narrow.n_iterations
-                self.objective.consider(*(np.array([part]) for part in narrow.objective.best))
-            if self.objective.best.measure > 0:
+        guesses = [*importance(guide), self._basis[1].reshape(space.grid) ** 2]
+        supports = [best_support(each * (limits.lower < limits.upper), limits) for each in guesses]
+        found = objective.offer(np.vstack([candidates * each.ravel() for each in supports]))
+        for row in np.argsort(-found.reshape(len(supports), -1).max(axis=1)):
+            narrow = space.under(limits.freeze(space.query.x, ~supports[row]))
+            if not objective.is_met and (narrow.lower < narrow.upper).any():
+                inner = Objective(narrow, objective.is_smooth)
+                inner.offer(candidates)
+                self._persist(inner)
+                objective.offer(inner.best.position[None])
+            if objective.best.robustness > 0:
                 return True
         return False
 
-    def _importances(self, guide: Objective) -> Iterator[Floats]:
-        """Yield guesses at how much each point matters, the likeliest first."""
-        if has_trees(guide.query):
-            yield split_importance(guide)
-        if guide.query.output_target.is_graded:
-            yield importance(guide, N_WEIGHED)
-        yield self._basis[1].reshape(guide.space.grid) ** 2
-        if guide.is_smooth:
-            yield np.abs(self._point_gradients().at(guide.best.position)).reshape(guide.space.grid)
-
-    def _reshape(self, n_rounds: int) -> None:
-        objective, ways, n_failures = self.objective, self._nearest, 0
-        width = blend_width(self._pace, self._space.grid[1])
+    def _reshape(self, objective: Objective, n_rounds: int) -> None:
+        ways, n_failures = self._ways, 0
         most = self._options.gradient_subsample or max(rows_per_call(len(self._space.lower)), 50)
         for number in range(min(n_rounds, self._options.max_iter - self.n_iterations)):
             # A small budget is shared between two rounds.
-            rows = objective.affordable // (2 if objective.affordable > 50 else 1) - ROUND_ROWS
-            n_probes = most if has_trees(objective.query) else min(most, rows)
+            rows = objective.affordable // (2 if objective.affordable > 50 else 1) - LAST_ROWS
             if n_failures == PATIENCE or rows < 2:
                 return
-            cost, self._spent = objective.cost, self._spent + 1
+            n_probes = most if has_trees(objective) else min(most, rows)
+            cost, self._n_rounds = objective.cost, self._n_rounds + 1
             donor = ways[number % len(ways)] if len(ways) else 1.5 * objective.best.position
-            reshape(objective, donor, max(n_probes // 2, 1), width)
+            reshape(objective, donor, max(n_probes // 2, 1), self._pace)
             n_failures = n_failures + 1 if objective.cost > (1 - MIN_PROGRESS) * cost else 0
 
-    def _under(self, space: PointSpace, limits: Limits) -> "Search":
-        """Return a search for the same goal under other limits."""
-        query = replace(self.objective.query, constraints=limits)
-        options = self._options._replace(max_iter=self._options.max_iter - self.n_iterations)
-        return Search(query, space.under(limits), options, self._prototypes, self._known_directions)
-
-    def _new_gradients(self, objective: Objective, basis: Floats) -> Gradients:
-        _, max_iter, count, width = self._options
-        count = min(count or len(objective.space.lower), max(objective.affordable // 3, 1))
-        return Gradients(objective, basis, count, width, max_iter - self.n_iterations)
-
-    def _point_gradients(self) -> Gradients:
-        self._gradients = self._gradients or self._new_gradients(self.objective, self._basis)
-        return self._gradients
+    def _gradients_of(self, objective: Objective) -> Gradients:
+        if objective not in self._gradients:
+            (_, max_iter, count, width), size = self._options, len(objective.space.lower)
+            count = min(count or size, max(objective.affordable // 3, 1))
+            spare, is_span = max_iter - self.n_iterations, type(objective.space) is Subspace
+            basis = np.zeros((0, size)) if is_span else self._basis
+            spare = min(spare, SPAN_ITERATIONS) if is_span else spare
+            self._gradients[objective] = Gradients(objective, basis, count, width, spare)
+        return self._gradients[objective]
 
     @cached_property
     def _basis(self) -> Floats:
         """The directions to probe, of which the first two lead from one class to the other."""
-        if not isinstance(self._space, PointSpace):
-            return self._nearest
+        if isinstance(self._space, Subspace):
+            return self._ways
         known = self._known_directions()
-        return np.concatenate([known[:2], self._nearest[:1], known[2:]])
+        return np.concatenate([known[:2], self._ways[:1], known[2:]])
 
     @cached_property
     def _pace(self) -> float:

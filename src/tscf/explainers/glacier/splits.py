@@ -1,4 +1,4 @@
-"""Climb a model whose trees can be read, by moving single points just past their thresholds.
+"""Climb a model whose trees are compiled, by moving single points just past their thresholds.
 
 Each split on a tree's present path could go the other way, to another leaf. Summed over the splits
 that a point crosses, that gives the gain of moving it. Each step makes the moves that gain most for
@@ -9,9 +9,8 @@ thousands. The idea is feature tweaking: Tolomei, Silvestri, Haines and Lalmas, 
 import numpy as np
 
 from tscf.data.arrays import Floats, Ints
-from tscf.explainers.glacier.objective import Objective
+from tscf.explainers.glacier.objective import Objective, Subspace
 from tscf.models.compiled.nodes import LEAF, Forest
-from tscf.query import Query
 
 # The most steps, and the share of the gap that one closes. Smaller steps see how moves interact,
 # and take longer.
@@ -20,18 +19,15 @@ MAX_STEPS, SHARE_OF_GAP = 16, 0.4
 CLEARANCE = 1e-4
 
 
-def has_trees(query: Query) -> bool:
-    """Tell whether the goal is about one model, whose trees can be read."""
-    first, *others = query.output_target.parts
-    return (
-        not others
-        and first.evaluator.compiled is not None
-        and first.evaluator.compiled.coefficients is None
-    )
+def has_trees(objective: Objective) -> bool:
+    """Tell whether the search moves points, for one model whose trees are compiled."""
+    first, *others = objective.query.output_target.parts
+    compiled, is_plain = first.evaluator.compiled, not isinstance(objective.space, Subspace)
+    return is_plain and not others and compiled is not None and compiled.coefficients is None
 
 
 def split_gains(objective: Objective, series: Floats) -> tuple[Ints, Floats, Floats]:
-    """Return each split's point, the move that just crosses it, and what the measure gains."""
+    """Return each split's point, the move that just crosses it, and what robustness gains."""
     space, part = objective.space, objective.query.output_target.parts[0]
     assert part.evaluator.compiled is not None
     points, thresholds, gains = other_leaves(part.evaluator.compiled.forest, series.ravel())
@@ -46,7 +42,7 @@ def split_gains(objective: Objective, series: Floats) -> tuple[Ints, Floats, Flo
 def cross_splits(objective: Objective, largest_move: float) -> None:
     """Step from x until a position is feasible. No point moves more than `largest_move`."""
     space = objective.space
-    position, measure = np.zeros(len(space.lower)), objective.at_x
+    position, robustness = np.zeros(len(space.lower)), objective.at_x
     for _ in range(MAX_STEPS):
         (position,), (series,) = space.allowed(position[None])
         points, moves, gains = split_gains(objective, series)
@@ -58,13 +54,13 @@ def cross_splits(objective: Objective, largest_move: float) -> None:
         )
         if not len(points):
             return
-        gap = objective.required - measure
+        gap = objective.required - robustness
         counts = np.searchsorted(np.cumsum(gains), gap * np.array([SHARE_OF_GAP, 1.0, 1.3])) + 1
         moved = np.tile(position, (len(counts), 1))
         for row, count in zip(moved, counts):
             row[points[:count]] = ends[:count]
-        position, measure = moved[0], objective.offer(moved)[0]
-        if measure >= objective.required:
+        position, robustness = moved[0], objective.offer(moved)[0]
+        if robustness >= objective.required:
             return
 
 

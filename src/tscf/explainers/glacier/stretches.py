@@ -1,15 +1,16 @@
 """Reshape a feasible change into a few stretches that follow real series.
 
-Each round cuts the changed points into pieces, and measures for each piece ``j`` what two moves
+Each round cuts the changed points into pieces, and finds for each piece ``j`` what two moves
 gain: back to x, and on to a prototype. Taking gains as additive, and linear along a move, it picks
 one option ``o`` for each piece (undo, keep, follow the prototype, or half of either) to::
 
     maximise  sum_j (mu * gain[o, j] - cost[o, j]) - price * number of stretches
 
 That is a shortest path, solved by the Viterbi algorithm, for a range of Lagrange multipliers
-``mu``. The model then judges the choices that should land nearest the goal. Options are blended
-over a few steps, so that no seam shows. As the change shrinks, the pieces get finer: the first
-round may choose among groups of channels, and the last among single steps.
+``mu``. The model then judges the choices that should land nearest the required robustness, so a
+round takes two model calls. Options are blended over a few steps, so that no seam shows. As the
+change shrinks, the pieces get finer: the first round may choose among groups of channels, and the
+last among single steps.
 """
 
 from typing import NamedTuple
@@ -17,27 +18,26 @@ from typing import NamedTuple
 import numpy as np
 from scipy.ndimage import maximum_filter1d, uniform_filter1d
 
+from tscf.contract.constraint_set import Limits
 from tscf.data.arrays import Bools, Floats, Ints
 from tscf.data.changes import stretch_starts
-from tscf.explainers.glacier.objective import Objective
-from tscf.explainers.glacier.spaces import POINTS_PRICE
-from tscf.explainers.glacier.splits import has_trees, split_gains
+from tscf.explainers.glacier.objective import POINTS_PRICE, Objective
+from tscf.explainers.glacier.splits import has_trees, split_gains, split_importance
 
-# Multipliers, relative to the incumbent's cost for each unit of measure.
+# Multipliers, relative to the present cost of each unit of robustness.
 MULTIPLIERS = np.geomspace(0.15, 12, 20)[:, None, None]
-# Choices that a round puts to the model, and those that it then tries at other lengths. Both are
-# rows spent against distance.
-N_CHOICES, N_RESCALED = 6, 2
-# Those lengths: about the estimate, but within these shares of the incumbent's cost.
-AROUND_ESTIMATE, MAX_COSTS = np.array([0.92, 1.02, 1.15]), np.array([0.85, 0.93, 0.98])
+# The choices that a round puts to the model. Each is also tried at lengths that cost these shares
+# of the present cost. Both are rows spent against distance.
+N_CHOICES, COSTS = 6, (0.85, 0.97)
 # A blend takes the steps in which the data moves by this many spreads, within this share of the
 # length. Longer blends are harder to see, and change more points.
 BLEND_SPREADS, MAX_BLEND_SHARE = 1.0, 0.04
-
-
 # What half of each move is taken to gain. Models saturate toward the target, so undoing half loses
 # less than half. Higher values give longer answers on forests.
 HALF_GAINS = np.array([[0.4], [0.35]])
+# To choose where to change, this many pieces are weighed and at most this many windows are tried.
+# More suit scattered causes, and take longer.
+N_WEIGHED, MAX_WINDOWS = 48, 8
 
 
 class Pieces(NamedTuple):
@@ -48,14 +48,14 @@ class Pieces(NamedTuple):
     continues: Bools  # and whether it goes on from the piece before
 
 
-def blend_width(pace: float, length: int) -> int:
-    """Return the odd number of steps over which to blend data that moves `pace` spreads a step."""
-    return 2 * int(min(BLEND_SPREADS / (pace + 1e-12), MAX_BLEND_SHARE * length + 1) / 2) + 1
+def reshape(objective: Objective, donor: Floats, n_pieces: int, pace: float) -> None:
+    """Run one round, in which the change may move toward the position `donor`.
 
-
-def reshape(objective: Objective, donor: Floats, n_pieces: int, width: int) -> None:
-    """Run one round, in which the change may move toward the position `donor`."""
+    `pace` is how many spreads the data moves in a step, which sets the length of a blend.
+    """
     space, position = objective.space, objective.best.position
+    steps = min(BLEND_SPREADS / (pace + 1e-12), MAX_BLEND_SHARE * space.grid[1] + 1)
+    width = 2 * int(steps / 2) + 1
     change, free = position.reshape(space.grid), (space.lower < space.upper).reshape(space.grid)
     pieces = cut(maximum_filter1d(change != 0, width + 2) & free, n_pieces, width / 2)
     count = len(pieces.continues)
@@ -69,17 +69,43 @@ def reshape(objective: Objective, donor: Floats, n_pieces: int, width: int) -> N
     option_of = np.pad(choices, ((0, 0), (0, 1)))[:, pieces.number_of]
     changes = sum(_blended(option_of == o, width) * options[o] for o in range(1, len(options)))
     candidates = np.reshape(changes, (len(choices), -1))
-    _rescale(objective, candidates, objective.offer(candidates))
+    lengths = objective.cost / np.maximum(space.cost(candidates), 1e-100)[:, None]
+    objective.offer(np.vstack([candidates, *(share * lengths * candidates for share in COSTS)]))
 
 
-def importance(objective: Objective, n_pieces: int) -> Floats:
-    """Return each point's share of the incumbent's gain, plus a little for its own size."""
+def importance(objective: Objective) -> list[Floats]:
+    """Return some ``(C, T)`` guesses at how much each point adds to the best position's gain."""
+    if not objective.query.output_target.is_graded:
+        return []
     change = objective.best.position.reshape(objective.space.grid)
-    pieces = cut(change != 0, n_pieces, 1)
+    pieces = cut(change != 0, N_WEIGHED, 1)
     losses = np.maximum(-_gains(objective, pieces, -change[None], 1)[0], 0)
     sizes = np.bincount(pieces.number_of.ravel())[: len(losses)]
     shares = np.append(losses / sizes / (losses.sum() + 1e-100), 0)[pieces.number_of]
-    return shares + 0.25 * change**2 / (change**2).sum()
+    shares += 0.25 * change**2 / (change**2).sum()
+    return [shares, split_importance(objective)] if has_trees(objective) else [shares]
+
+
+def best_support(importance: Floats, limits: Limits) -> Bools:
+    """Mark as much ``(C, T)`` importance as limits on channels, stretches and points allow.
+
+    Moving a candidate onto such limits one after the other can leave next to nothing of it. So this
+    picks ``k`` windows that share the allowed points equally, greedily by the importance in them,
+    for the ``k`` that holds most.
+    """
+    n_points, length = limits.max_points or importance.size, importance.shape[1]
+    kept = np.argsort(np.argsort(-importance.sum(axis=1))) < (limits.max_channels or np.inf)
+    importance, supports = importance * kept[:, None], []
+    for count in range(1, min(limits.max_stretches or 0, n_points, MAX_WINDOWS) + 1):
+        width, support = min(n_points // count, length), np.zeros(importance.shape, dtype=bool)
+        for _ in range(count):
+            totals = np.pad(importance * ~support, ((0, 0), (1, 0))).cumsum(axis=1)
+            sums = totals[:, width:] - totals[:, :-width]
+            channel, start = np.unravel_index(sums.argmax(), sums.shape)
+            support[channel, start : start + width] = True
+        supports.append(support)
+    largest = np.argsort(np.argsort(-importance, axis=None)).reshape(importance.shape) < n_points
+    return max(supports or [largest], key=lambda each: importance[each].sum()) & kept[:, None]
 
 
 def cut(marked: Bools, count: int, min_length: float) -> Pieces:
@@ -113,54 +139,39 @@ def best_runs(values: Floats, continues: Bools, price: float) -> Bools:
 
 
 def _gains(objective: Objective, pieces: Pieces, moves: Floats, width: int) -> Floats:
-    """Return what the measure gains from each of some ``(C, T)`` moves, on each piece alone.
+    """Return what robustness gains from each of some ``(C, T)`` moves, on each piece alone.
 
-    Readable trees tell that at no rows. Other models are probed, even those with an exact
+    Compiled trees tell that at no rows. Other models are probed, even those with an exact
     gradient: over moves this long, secants give a network's answers a fifth less L2.
     """
-    (position, series, measure), count = objective.best, len(pieces.continues)
+    (position, series, robustness), count = objective.best, len(pieces.continues)
     shares = _blended(pieces.number_of == np.arange(count)[:, None, None], width)
-    if has_trees(objective.query):
+    if has_trees(objective):
         points, needed, gains = split_gains(objective, series)
         moved = shares.reshape(count, -1)[:, points] * moves.reshape(len(moves), 1, -1)[..., points]
         return (moved / needed >= 1) @ gains
     probes = position + (shares * moves[:, None]).reshape(-1, len(position))
-    return objective.probe(probes).reshape(-1, count) - measure
+    return objective.probe(probes).reshape(-1, count) - robustness
 
 
 def _choose(objective: Objective, pieces: Pieces, options: Floats, gains: Floats) -> Ints:
     """Return a few rows of options, one for each piece, that should be just about feasible."""
-    space, (position, _, measure) = objective.space, objective.best
+    space, (position, _, robustness) = objective.space, objective.best
     count, options = len(pieces.continues), options.reshape(len(options), -1)
-    # The cost, linearised at the incumbent, before its factor for stretches.
+    # The cost, linearised at the best position, before its factor for stretches.
     size = objective.cost / space.stretch_factor(position.reshape(1, *space.grid))[0]
     price = size * np.log1p(space.stretch_penalty)
     by_point = options**2 / (2 * np.linalg.norm(position))
     by_point += space.penalty * np.abs(options) / np.sqrt(len(position))
     by_point += price * POINTS_PRICE / space.grid[1] * (options != 0)
     costs = np.array([np.bincount(pieces.number_of.ravel(), row)[:count] for row in by_point])
-    rate = (size + price * pieces.n_stretches.sum()) / (measure - objective.at_x)
+    rate = (size + price * pieces.n_stretches.sum()) / (robustness - objective.at_x)
     values = MULTIPLIERS * rate * (gains - gains[0]) - costs
     worth = values[:, 1:].max(axis=1) - price * (pieces.n_stretches - 1)
     choices = (1 + values[:, 1:].argmax(axis=1)) * best_runs(worth, pieces.continues, price)
     choices = choices[np.diff(choices, axis=0, prepend=0).any(axis=1) & choices.any(axis=1)]
-    misses = measure + gains[choices, np.arange(count)].sum(axis=1) - objective.required
+    misses = robustness + gains[choices, np.arange(count)].sum(axis=1) - objective.required
     return choices[np.argsort(np.abs(misses), kind="stable")[: min(N_CHOICES, 2 + count // 4)]]
-
-
-def _rescale(objective: Objective, candidates: Floats, measures: Floats) -> None:
-    """Try the most promising candidates at lengths that should just be feasible."""
-    costs = objective.space.cost(candidates) + 1e-100
-    rises = np.maximum(measures - objective.at_x, 1e-9)
-    lengths = (objective.required - objective.at_x) / rises
-    # Most models saturate, so lengthening gains less than in proportion.
-    rows = np.argsort(costs * lengths * np.maximum(lengths, 1))[
-        : N_RESCALED if len(costs) > 5 else 1
-    ]
-    tried = np.minimum(
-        lengths[rows, None] * AROUND_ESTIMATE, objective.cost / costs[rows, None] * MAX_COSTS
-    )
-    objective.offer((tried[:, :, None] * candidates[rows, None]).reshape(tried.size, -1))
 
 
 def _blended(marked: Bools, width: int) -> Floats:

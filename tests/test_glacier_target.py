@@ -3,12 +3,13 @@
 import numpy as np
 import pytest
 from made_up import assert_flips, bumps, forest
+from scipy.special import expit
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import FixedThresholdClassifier
 from sklearn.neighbors import KNeighborsClassifier
+from sklearn.svm import LinearSVC
 
 from tscf import Constraints, Glacier, NoCounterfactualWarning
-from tscf.explainers.glacier import restarts
 
 X, y = bumps(100, length=40, noise=1.0)
 
@@ -28,21 +29,6 @@ def test_a_tau_out_of_reach_gives_the_best_that_can_be_reached(linear):
             corner = x.copy()
             corner[18:36] = np.where(model.coef_[0, 18:36] > 0, X.max(), X.min())
             assert high.confidence >= model.predict_proba([corner])[0, 1] - 0.005
-
-
-@pytest.mark.parametrize("penalty", [0, 0.07])
-def test_the_climb_gets_higher_than_any_restart(monkeypatch, penalty):
-    def reached():
-        limits = Constraints(window=(18, 36))
-        options = {"robustness": 5, "stretch_penalty": penalty, "constraints": limits}
-        explainer = Glacier(lambda batch: model.predict_proba(batch), X, **options)
-        with pytest.warns(NoCounterfactualWarning):  # One of these has no answer.
-            return sum(result.robustness for result in explainer.explain_batch(X[:12:2]))
-
-    model = forest(X, y, 50, depth=None)
-    with_it = reached()
-    monkeypatch.setattr(restarts, "_climb", lambda _: None)
-    assert with_it > 1.02 * reached()
 
 
 def test_labels_alone_never_reach_a_tau_above_the_boundary():
@@ -81,8 +67,34 @@ def test_a_moved_threshold_is_the_boundary(linear):
 
 def test_a_failure_names_what_to_change():
     model, limits = LogisticRegression().fit(X, y), Constraints(max_change=1e-3)
-    for options, cause in (({}, "range.$"), ({"max_model_rows": 30}, "max_model_rows")):
+    for options, cause in (
+        ({}, "constraints: max_change"),
+        ({"max_model_rows": 30}, "max_model_rows"),
+    ):
         with pytest.warns(NoCounterfactualWarning, match=cause):
             Glacier(model, X, constraints=limits, **options).explain(X[0])
     with pytest.warns(NoCounterfactualWarning, match="No reference series"):
         Glacier(model, X[model.predict(X) == 0], constraints=limits).explain(X[0])
+
+
+def test_a_failure_blames_no_constraint_that_nobody_set():
+    with pytest.warns(NoCounterfactualWarning):
+        result = Glacier(lambda batch: batch[:, 0] - 50, X).explain(X[0])
+    assert "constraint" not in result.meta["reason"] and "data's range" in result.meta["reason"]
+
+
+@pytest.mark.parametrize("robustness", [0.9, 0.7])
+def test_tau_with_a_robustness_is_an_error(robustness):
+    with pytest.raises(ValueError, match="tau and robustness"):
+        Glacier(LogisticRegression().fit(X, y), X, tau=0.5, robustness=robustness)
+
+
+@pytest.mark.parametrize("is_logit", [True, False])
+def test_tau_is_about_the_plain_sigmoid_of_a_logit_and_a_scaled_one_of_other_scores(is_logit):
+    fitted = LinearSVC(C=0.01).fit(X, y)
+    model = (lambda batch: fitted.decision_function(batch)) if is_logit else fitted
+    result = Glacier(model, X, tau=0.8, stretch_penalty=0).explain(X[0])
+    divisor = 1 if is_logit else np.median(np.abs(fitted.decision_function(X))) / np.log(9)
+    probability = expit(fitted.decision_function([result.counterfactual])[0] / divisor)
+    assert result.meta["converged"] and 0.8 <= result.meta["final_target_prob"] <= 0.81
+    assert result.meta["final_target_prob"] == pytest.approx(probability, abs=0.03)
