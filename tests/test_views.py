@@ -8,6 +8,8 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from made_up import Blend, altered, answered
 
 import tscf
@@ -140,6 +142,7 @@ def test_beats_at_another_rate_are_not_drawn_among_the_old_ones():
     before, after = result.plot()
     assert not pixels(before, scene.COUNTERFACTUAL) and pixels(after, scene.COUNTERFACTUAL)
     np.testing.assert_array_equal(curves(after)[1], result.counterfactual[0])
+    assert before.get_ylim() == after.get_ylim()
     lags, answer, original = curves(result.plot(view="cycle"))
     assert np.ptp(lags[np.isfinite(answer)]) == pytest.approx(1, abs=0.01)
     assert np.ptp(lags[np.isfinite(original)]) == pytest.approx(0.8, abs=0.01)
@@ -217,3 +220,25 @@ def test_a_batch_reports_named_edits_as_such_and_no_stretches_for_them():
     assert [t.get_text() for t in ax.get_yticklabels()] == [*labels[:2], "channel 0: stretches"]
     rows = ax.collections[0].get_array()
     assert (rows[1] == -0.75).all() and np.flatnonzero(rows[3]).tolist() == [*range(100, 140)]
+
+
+@settings(max_examples=40)
+@given(st.data())
+def test_any_result_can_be_drawn_in_the_report(data):
+    """Lengths on both sides of each limit, with gaps, flat channels and changes of one point."""
+    length = data.draw(st.sampled_from([1, 2, 5, 17, 199, 200, 599, 600, 601, 3001]))
+    rng = np.random.default_rng(data.draw(st.integers(0, 99)))
+    shapes = [np.zeros(length), np.sin(np.arange(length) / 3), rng.normal(size=length)]
+    size = data.draw(st.sampled_from([1e-9, 1, 1e12]))
+    x, change = (
+        size * np.array([shapes[data.draw(st.integers(0, 2))] for _ in "ab"]) for _ in "xc"
+    )
+    start, stop = sorted(data.draw(st.integers(0, length)) for _ in "ab")
+    change[:, :start], change[0, -1] = 0, size
+    result = answered(x, x + change)
+    missing = np.zeros(x.shape, dtype=bool)
+    missing[data.draw(st.integers(0, 1)), start // 2 : stop // 2] = True
+    edits = data.draw(st.sampled_from([(), (BAND,), (CYCLE, edit("rate", [0, 1], 1.0, 2.0))]))
+    result = altered(result, missing=missing, edits=edits, sampling_rate=RATE)
+    drawn = svg.picture(result)
+    assert "<path" in drawn and not re.search(r"\b(nan|inf)\b", drawn + str(result))

@@ -266,7 +266,7 @@ def _draw(
         if (lone := scene.lone_points(curve.values)).any():
             look |= {"marker": ".", "markevery": lone.tolist()}
         ax.plot(x, curve.values, lw=width * curve.width, label=curve.label, **look)
-    if after.lower is None:
+    if after.lower is None and scene.UNSEEN not in (after.colour, before.colour):
         ax.fill_between(x, after.values, before.values, color=after.colour, alpha=0.2, lw=0)
     for shade in panel.shades:
         look = {"facecolor": shade.colour}

@@ -14,6 +14,8 @@ from tscf.result import Result
 # Okabe and Ito's colours, which readers with colour blindness can tell apart.
 ORIGINAL, COUNTERFACTUAL, GREY, ALLOWED = "#222222", "#E56A00", "#8A8A8A", "#009E73"
 DONORS = ("#0072B2", "#009E73", "#CC79A7", "#56B4E9", "#B8A000")
+# A curve of this colour only sets the scale.
+UNSEEN = "none"
 BAND_OPACITY = 0.25
 MAX_LABEL_LENGTH = 90
 

@@ -11,7 +11,7 @@ from tscf.data.changes import channels_by_change
 from tscf.data.gaps import fill_gaps
 from tscf.edits.cycles import Cycles, find_cycles, median_cycle
 from tscf.reporting import phrases, scene
-from tscf.reporting.scene import Axis, Curve, Panel, Shade
+from tscf.reporting.scene import Axis, Panel, Shade
 from tscf.reporting.tones import tone_of
 from tscf.result import Result
 
@@ -60,15 +60,14 @@ def picture(result: Result, view: str, max_channels: int, n_places: int | None =
     room = min(room - len(outputs), MAX_DOUBLED)
     for name in dict.fromkeys(name for name, _ in shown):
         channels = [channel for own, channel in shown if own == name]
-        if name == "spectrum":
-            panels += _spectra(result, channels)
-        elif name == "cycle" and (cycles := _cycles(result)) is not None:
-            panels += _median_cycles(result, channels, *cycles)
-        elif view == "cycle":
-            raise ValueError("The series shows no cycles. Use view='series' or 'spectrum'.")
-        else:
-            panels += _series(result, channels, room)
-            room = 0
+        made = {"spectrum": _spectra, "cycle": _median_cycles}.get(name)
+        found = made(result, channels) if made else []
+        if not found and made and view != "auto":
+            lack = "shows no cycles" if view == "cycle" else "is too short for a spectrum"
+            raise ValueError(f"The series {lack}. Use view='series'.")
+        if not found:
+            found, room = _series(result, channels, room), 0
+        panels += found
     return Picture(panels + outputs, _caption(result, len({channel for _, channel in shown})))
 
 
@@ -98,7 +97,7 @@ def _view_of_change(result: Result, change: Floats, channel: int) -> str:
         return "series"
     if tone_of(change) is not None:
         return "spectrum"
-    cycles = find_cycles(_filled(result)[0, channel])
+    cycles = find_cycles(_filled(result)[0, channel] / result.scale[channel])
     if cycles is not None:
         left = change - cycles.repeat(cycles.shape(change[None]), length)[0]
         if (left**2).sum() <= (1 - MIN_SHARE) * energy[-1]:
@@ -172,12 +171,12 @@ def _overview(panel: Panel, axis: Axis, starts: Any) -> Panel:
 
 
 def _apart(panel: Panel) -> list[Panel]:
-    """Return one panel for the original, and one for the answer."""
+    """Return one panel for the original and one for the answer, which have the same scale."""
     *followed, after, before = panel.curves
-    blank = Curve(np.full(len(after.values), np.nan), "", scene.GREY, 1.0)
+    unseen = [curve._replace(label="", colour=scene.UNSEEN) for curve in (after, before)]
     return [
-        replace(panel, curves=[blank, before], shades=[]),
-        replace(panel, curves=[*followed, after, blank]),
+        replace(panel, curves=[unseen[0], before], shades=[]),
+        replace(panel, curves=[*followed, after, unseen[1]]),
     ]
 
 
@@ -189,7 +188,7 @@ def _spectra(result: Result, channels: list[int]) -> list[Panel]:
     series = series[..., steps[0] : steps[-1] + 1] if len(steps) else series
     size = min(series.shape[2], max(series.shape[2] // 2, MIN_WINDOW), MAX_WINDOW)
     if size < 4:
-        raise ValueError("A spectrum needs a series of at least 4 steps. Use view='series'.")
+        return []
     starts = np.linspace(0, series.shape[2] - size, -(-2 * series.shape[2] // size) - 1)
     parts = sliding_window_view(series, size, axis=2)[:, :, starts.astype(int)]
     taper = np.hanning(size + 1)[:-1]
@@ -210,7 +209,7 @@ def _spectra(result: Result, channels: list[int]) -> list[Panel]:
 
 def _cycles(result: Result) -> tuple[Cycles, Cycles] | None:
     """Return the cycles of the original and of the answer, or None if the original has none."""
-    before, after = _filled(result)
+    before, after = _filled(result) / result.scale
     if (cycles := find_cycles(before)) is None:
         return None
     kinds = {edit["kind"] for edit in result.edits}
@@ -222,7 +221,10 @@ def _cycles(result: Result) -> tuple[Cycles, Cycles] | None:
     return cycles, own
 
 
-def _median_cycles(result: Result, channels: list[int], *cycles: Cycles) -> list[Panel]:
+def _median_cycles(result: Result, channels: list[int]) -> list[Panel]:
+    """Return the median cycle of each channel, or nothing if the series has no cycles."""
+    if (cycles := _cycles(result)) is None:
+        return []
     medians = [median_cycle(series[channels], own) for series, own in zip(_filled(result), cycles)]
     lags, rate = max((lags for lags, _ in medians), key=len), phrases.sampling_rate(result)
     unit, seconds = phrases.time_unit(rate)
