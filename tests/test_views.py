@@ -162,6 +162,12 @@ def test_a_long_series_is_no_black_block_and_its_change_gets_a_close_up(length):
     np.testing.assert_array_equal([after, before], [answer[0, steps], x[0, steps]])
 
 
+def test_a_busy_channel_is_no_black_block_beside_a_smooth_one():
+    x = np.array([SECONDS, NOISE[0]])
+    _, busy, close_up = answered(x, x + np.array([[5], [0.001]])).plot(view="series")
+    assert pixels(busy, scene.ORIGINAL) < 0.05 and close_up.get_ylabel() == "channel 1\nclose-up"
+
+
 def test_the_original_never_hides_the_answer():
     x = np.sin(np.arange(300.0))[None]
     ax = answered(x, 0.98 * x).plot(view="series")

@@ -109,17 +109,17 @@ def _series(result: Result, channels: list[int], room: int) -> list[Panel]:
     """Return the channels over time, with up to `room` more panels where one is not legible."""
     axis, colours = scene.time_axis(result.axes.times, result.sampling_rate), dict[str, str]()
     panels = [scene.series_panel(result, channel, axis, colours) for channel in channels]
-    window = _close_up(result, channels[0])
-    if window is None:
+    windows = [_close_up(result, channel) for channel in channels]
+    if not any(windows):
         if not _is_retimed(result):
             return panels
         return [half for panel in panels[:room] for half in _apart(panel)] + panels[room:]
     starts = np.linspace(0, len(axis.labels), N_PARTS, endpoint=False).astype(int)
     middles = axis.labels.take(starts + len(axis.labels) // N_PARTS // 2)
     coarse, overviews, close_ups = Axis(middles, axis.name), [], list[Panel]()
-    for channel, panel in zip(channels, panels):
-        if len(close_ups) < room:
-            steps = np.arange(len(axis.labels))[_close_up(result, channel) or window]
+    for window, panel in zip(windows, panels):
+        if window and len(close_ups) < room:
+            steps = np.arange(len(axis.labels))[window]
             close_ups.append(_cut(panel, steps))
             marked = np.isin(np.arange(len(axis.labels)), steps)
             strip = Shade(marked, "close-up", scene.DONORS[0], 1, 0.05)
