@@ -108,15 +108,17 @@ def test_aeon_gets_channels_first_whatever_the_table():
         assert result.valid and model.predict(result.axes.to_grid(result.counterfactual)[None]) == 1
 
 
-def test_frames_with_a_time_index_need_no_channels_last():
+def test_frames_with_a_time_index_reach_a_flat_model_in_the_order_that_y_shows():
     model = LogisticRegression().fit(flat(X.swapaxes(1, 2)), y)
-    result = Blend(model, frames()).explain(frames()[0])
+    with pytest.raises(ValueError, match=r"no y to show.*channels_last=True"):
+        Blend(model, frames())
+    result = Blend(model, (frames(), y)).explain(frames()[0])
     assert_expected(result)
     assert result.axes.channels == tuple(SENSORS)
     assert model.predict(result.to_input().to_numpy().reshape(1, -1)) == 1
 
 
-def test_y_shows_when_tables_are_flattened_the_wrong_way():
+def test_y_shows_when_the_declared_order_is_the_wrong_one():
     X = np.random.default_rng(0).normal(size=(40, 3, 8))
     y = X[:, 0].mean(axis=1) > 0
     for model, advice in (
@@ -125,7 +127,7 @@ def test_y_shows_when_tables_are_flattened_the_wrong_way():
         (LogisticRegression().fit(flat(X[:, [1, 2, 0]]), y), "Sort the table's columns"),
     ):
         with pytest.raises(ValueError, match=advice):
-            Blend(model, (long_table(X), y))
+            Blend(model, (long_table(X), y), channels_last=False)
 
 
 def test_xarray_is_matched_by_coordinates_and_comes_back_as_it_came():
@@ -227,7 +229,8 @@ def test_each_common_spelling_of_lags_is_read(pattern):
     table = pd.DataFrame(flat(X), columns=names)
     result = Blend(forest(table, y), table).explain(table.iloc[0])
     assert result.axes.channels == ("temp", "co2", "var1")
-    np.testing.assert_array_equal(result.axes.to_grid(result.original), X[0])
+    is_lag = "lag" in pattern or "t-" in pattern
+    np.testing.assert_array_equal(result.curves[0], X[0, :, ::-1] if is_lag else X[0])
 
 
 @pytest.mark.parametrize(
@@ -261,11 +264,11 @@ def test_a_long_table_reaches_a_model_of_lags_with_its_last_step_as_lag_0(lags):
 def test_unsorted_whole_number_times_are_refused_in_x_too():
     table = pd.concat([pd.DataFrame(x.T, columns=SENSORS) for x in X], keys=range(40))
     with pytest.raises(ValueError, match="unsorted"):
-        Blend(MODEL, table).explain(table.loc[0][::-1])
+        Blend(MODEL, (table, y)).explain(table.loc[0][::-1])
 
 
 def test_constraints_follow_labels_or_refuse_where_orders_differ():
-    explainer, x = Blend(MODEL, long_table()), frames()[0]
+    explainer, x = Blend(MODEL, (long_table(), y)), frames()[0]
     cap = pd.Series([0.0] * 2 + [9.0] * 6, x.index)[::-1]
     change = explainer.explain(x, constraints=Constraints(max_change={"amps": cap})).change
     assert (change[1] != 0).tolist() == [False] * 2 + [True] * 6
@@ -299,11 +302,13 @@ def test_an_index_of_two_levels_is_long_or_wide_as_the_model_says():
     assert len(results) == 7 and results[6].name == (1, 1) and results[6].axes.grid == (1, 8)
     numbered = long_table().set_axis(["a_1", "a_2", "b_1"], axis=1).assign(b_2=0.5)
     model = forest(np.concatenate([X, X[:, :1] * 0 + 0.5], axis=1), y)
-    assert Blend(model, numbered).explain(numbered.loc["pump 0"]).axes.grid == (4, 8)
+    assert Blend(model, (numbered, y)).explain(numbered.loc["pump 0"]).axes.grid == (4, 8)
 
 
 def test_a_function_of_arrays_gets_arrays_for_a_long_table():
-    assert_expected(Blend(lambda b: MODEL.predict(flat(np.asarray(b))), long_table()).explain(X[0]))
+    assert_expected(
+        Blend(lambda b: MODEL.predict(flat(np.asarray(b))), (long_table(), y)).explain(X[0])
+    )
 
 
 def test_columns_in_another_order_than_the_models_reach_it_in_its_own():
@@ -384,9 +389,11 @@ def masked_mean(batch):
 
 
 @pytest.mark.parametrize("at_start", [False, True])
-def test_padding_is_found_untouched_and_never_copied(at_start):
+def test_padding_is_declared_untouched_and_never_copied(at_start):
     data = padded(at_start)
-    for result in Blend(masked_mean, data).explain_batch(data[:8]):
+    with pytest.raises(ValueError, match=r"pad_value=0 .*pad_value=None"):
+        Blend(masked_mean, data)
+    for result in Blend(masked_mean, data, pad_value=0).explain_batch(data[:8]):
         assert result.valid
         np.testing.assert_array_equal(result.counterfactual == 0, result.original == 0)
         assert result.counterfactual[result.original != 0].min() >= data[data != 0].min()
@@ -401,9 +408,9 @@ def test_a_real_step_never_becomes_padding():
         np.testing.assert_array_equal(result.counterfactual == 0, result.original == 0)
 
 
-def test_a_value_that_also_occurs_inside_is_no_padding():
+def test_a_value_that_often_occurs_inside_is_no_padding():
     data = padded()
-    data[5, 0, 2] = 0
+    data[::2, :, 2] = 0
     assert not Blend(masked_mean, data).explain(data[0]).missing.any()
 
 

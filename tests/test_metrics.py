@@ -70,7 +70,9 @@ def test_the_index_of_x_does_not_reorder_the_data():
 def test_names_methods_and_how_well_answers_last():
     X, y = bumps(channels=2)
     model, table = LogisticRegression().fit(flat(X), y), pumps(X)
-    firm, bare = (Splice(model, table, robustness=r).explain_batch(table[:72]) for r in (0.6, 0))
+    firm, bare = (
+        Splice(model, (table, y), robustness=r).explain_batch(table[:72]) for r in (0.6, 0)
+    )
     rows = evaluate(firm + bare)
     assert rows.index.tolist() == list(range(12)) and set(rows["method"]) == {"Splice"}
     assert rows["name"].tolist() == 2 * list(range(100, 106)) and (rows["model_rows"] > 0).all()

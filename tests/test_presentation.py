@@ -138,14 +138,16 @@ def test_the_words_give_the_models_own_probability_or_else_its_raw_score():
     assert "The probability of 1 goes from {:.2f} to {:.2f}.".format(*own) in str(result)
     barely = altered(result, original_confidence=0.2, confidence=0.5004)
     assert "from 0.2000 to 0.5004" in str(barely)
-    raw = altered(result, original_confidence=np.nan, confidence=np.nan, scores=(-1.25, 3.5))
+    raw = altered(
+        result, original_confidence=np.nan, confidence=np.nan, scores=(result.target, -1.25, 3.5)
+    )
     assert "The score for 1 goes from -1.250 to 3.500." in str(raw) and "probab" not in str(raw)
 
 
 def test_an_id_is_called_as_the_table_calls_it():
     X, y = bumps(channels=2)
     table = pumps(X).rename_axis(["unique_id", "ds"])
-    assert " for unique_id 100 " in str(Splice(forest(X, y), table).explain(table.loc[[100]]))
+    assert " for unique_id 100 " in str(Splice(forest(X, y), (table, y)).explain(table.loc[[100]]))
 
 
 def test_escape_characters_never_reach_the_terminal():
@@ -158,7 +160,7 @@ def test_escape_characters_never_reach_the_terminal():
     times = pd.Index([f"{odd}{step:02}" for step in range(12)])
     frames = {f"{odd}{n}": pd.DataFrame(x.T, times, [odd, "b"]) for n, x in enumerate(X)}
     table = pd.concat(frames, names=[odd, "time"])
-    explainer = Broken(forest(X, np.array([odd, odd + "!"])[y]), table)
+    explainer = Broken(forest(X, np.array([odd, odd + "!"])[y]), table, channels_last=False)
     with pytest.warns(NoCounterfactualWarning) as warned:
         results = [explainer.explain(table[:12]), *explainer.explain_batch(table[:24])]
     for text in (*(str(one.message) for one in warned), *map(str, results), *map(repr, results)):

@@ -23,7 +23,7 @@ from sklearn.tree import DecisionTreeClassifier
 from xgboost import XGBClassifier
 
 from tscf import Constraints, PrototypeMIQP
-from tscf.data.reference import read_reference
+from tscf.data.collection import read_reference
 from tscf.models.model import Model
 
 

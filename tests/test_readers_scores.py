@@ -26,7 +26,7 @@ from sklearn.tree import DecisionTreeRegressor
 from test_readers import LINEAR, TREES, fitted, lightgbm, read, xgboost
 
 from tscf import Glacier, PrototypeMIQP, UnsupportedModelError
-from tscf.data.reference import read_reference
+from tscf.data.collection import read_reference
 from tscf.models.compiled.forest import BLOCK, forest_scores
 from tscf.models.compiled.nodes import Forest
 from tscf.models.model import Model

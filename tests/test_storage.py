@@ -83,7 +83,7 @@ def assert_identical(one, other):
 
 @every_explainer
 def test_results_come_back_as_they_were_and_work_without_the_model(Explainer, path):
-    explainer, frozen = Explainer(MODEL, TABLE), tscf.Constraints(max_change=0)
+    explainer, frozen = Explainer(MODEL, (TABLE, NAMED)), tscf.Constraints(max_change=0)
     with pytest.warns(tscf.NoCounterfactualWarning):
         results = explainer.explain_batch(TABLE[:36], constraints=[None, frozen, None])
     loaded = again(results, path)
@@ -149,12 +149,12 @@ HOLDERS = {
     "float32": X[0].astype(np.float32),
     "list": X[0].tolist(),
     "masked": np.ma.array(X[0], mask=False),
-    "frame": FRAME.astype({"flow": "Float64"}).assign(note="fine")[["heat", "note", "flow"]],
+    "frame": FRAME.astype({"flow": "Float64"})[["heat", "flow"]],
     "long": TABLE.loc[[100]],
     "dict": COLUMNS,
     "channels": [FRAME["flow"], FRAME["heat"]],
     "nested": pd.DataFrame({name: [FRAME[name].reset_index(drop=True)] for name in FRAME}),
-    "polars": pl.DataFrame(COLUMNS).with_columns(pl.col("flow").cast(pl.Float32), note=pl.lit("a")),
+    "polars": pl.DataFrame(COLUMNS).with_columns(pl.col("flow").cast(pl.Float32)),
     "arrow": pa.table(COLUMNS),
     "data array": xr.DataArray(FRAME.tz_localize(None), dims=("time", "channel"), attrs={"a": 1}),
     "dataset": FRAME.tz_localize(None).to_xarray(),
@@ -276,7 +276,7 @@ def test_fields_of_a_later_release_are_passed_over(path):
         for record in (content, content["tables"], result, *result["donors"], *tables):
             record |= later
 
-    result = tscf.Splice(MODEL, TABLE).explain(FRAME)
+    result = tscf.Splice(MODEL, (TABLE, NAMED)).explain(FRAME)
     rewritten(result, path, change)
     assert_identical(tscf.load(path), result)
 
@@ -314,7 +314,7 @@ def test_a_donor_keeps_only_what_the_answer_follows():
 def test_what_results_have_in_common_is_written_once(path):
     sizes = []
     for count in (1, 11):
-        tscf.save(Blend(MODEL, TABLE).explain_batch([FRAME] * count), path)
+        tscf.save(Blend(MODEL, (TABLE, NAMED)).explain_batch([FRAME] * count), path)
         sizes.append(len(json.loads(path.read_text())["content"]["shared"]))
     assert sizes[0] == sizes[1]
 

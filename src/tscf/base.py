@@ -14,14 +14,18 @@ from tscf.contract import verification
 from tscf.contract.context import ExplainerContext, Request
 from tscf.contract.failures import warn_if_failed, warn_of_failures
 from tscf.contract.options import FixedOptions
+from tscf.contract.reading import describe_reading
 from tscf.contract.runner import Runner, checked_search
-from tscf.data.axes import Series
-from tscf.data.reference import read_reference
+from tscf.data.collection import read_reference
+from tscf.data.columns import Declared, declared_steps
+from tscf.data.names import is_text, match_rows
+from tscf.data.reference import Reference
+from tscf.data.sample import Sample
 from tscf.explanation import Explanation
-from tscf.models.batching import rows_per_call
-from tscf.models.declared import habits, masking_value
+from tscf.models.adapters import adapt
+from tscf.models.adapters.torch import reduce_torchscript
+from tscf.models.batching import rows_per_call, searches_at_once
 from tscf.models.model import Model
-from tscf.models.networks import reduce_torchscript
 from tscf.models.outputs import OUTPUTS
 from tscf.query import Query, SearchResult
 from tscf.result import DataForm
@@ -29,6 +33,7 @@ from tscf.utils.deadline import Allowance
 from tscf.utils.options import check_choice, check_count, check_limit, check_number
 from tscf.utils.parallel import map_chunks
 from tscf.utils.progress import progress as show_progress
+from tscf.utils.records import amended
 
 
 class CommonOptions(TypedDict, total=False):
@@ -39,7 +44,8 @@ class CommonOptions(TypedDict, total=False):
     pad_value: float | str | None
     batch_size: int | None
     constraints: Constraints | None
-    channels_last: bool
+    channels_last: bool | None
+    columns: Declared | None
     random_state: int | None
     channel_names: Sequence[Any] | None
 
@@ -67,13 +73,18 @@ class Counterfactual(FixedOptions, ABC):
         What the model returns. "auto" reads that from the model and y, and raises if in doubt.
     pad_value : "auto", float or None
         Marks steps that are no part of a series. They never change and are never copied. "auto"
-        takes a Keras `Masking` value, or one that fills all channels at one end and nowhere else.
+        takes a Keras `Masking` value, and otherwise refuses data that looks padded.
     batch_size : int, optional
         The most series in one model call.
     constraints : Constraints, optional
         What may change, unless a call gives its own.
-    channels_last : bool
-        Whether arrays hold a series as ``(T, C)``.
+    channels_last : bool, optional
+        Whether time comes before the channels: in an array, in a table of one series that has no
+        labels, and in the arrays or flat rows that a model gets for a long table. By default
+        arrays are ``(n, C, T)``, and the rest must follow from labels, the model or y.
+    columns : dict or function, optional
+        The ``(channel, step)`` of each column of a wide table, by its name, where steps rise with
+        time. A column that it leaves out, or maps to None, is a channel of one point.
     random_state : int or None
         Seeds each call afresh. None draws one seed for the explainer's lifetime.
     channel_names : sequence, optional
@@ -96,6 +107,9 @@ class Counterfactual(FixedOptions, ABC):
     # What one search may spend, and whether a slow model may then see only part of the data.
     _allowance = Allowance()
     _samples_data: ClassVar[bool] = False
+    # Whether answers keep linear relations between channels, and a batch joins its model calls.
+    _keeps_relations: ClassVar[bool] = False
+    _shares_calls: ClassVar[bool] = True
 
     def __init__(
         self,
@@ -108,7 +122,8 @@ class Counterfactual(FixedOptions, ABC):
         pad_value: float | str | None = "auto",
         batch_size: int | None = None,
         constraints: Constraints | None = None,
-        channels_last: bool = False,
+        channels_last: bool | None = None,
+        columns: Declared | None = None,
         random_state: int | None = 0,
         channel_names: Sequence[Any] | None = None,
     ) -> None:
@@ -127,24 +142,28 @@ class Counterfactual(FixedOptions, ABC):
         vars(self).update(
             {"robustness": robustness, "also_valid_for": others, "output": output}
             | {"pad_value": pad_value, "batch_size": batch_size, "channel_names": channel_names}
+            | {"columns": columns}
             | vars(self)
         )
         if pad_value is not None and pad_value != "auto":
             check_number("pad_value, unless 'auto' or None,", pad_value, -np.inf, ends="()")
-        elif pad_value == "auto" and masking_value(model) is not None:
-            pad_value = masking_value(model)
+        if channels_last not in (None, True, False):
+            raise ValueError(f"channels_last must be None, True or False; got {channels_last!r}.")
         with show_progress("Reading the model"):
+            reading: dict[str, Any] = {"channels_last": channels_last, "columns": columns}
             reference = read_reference(
-                data, bool(channels_last), channel_names, pad_value, habits(model)
+                data, adapt(model).spec, channel_names=channel_names, pad_value=pad_value, **reading
             )
-            allowance = self._allowance if self._samples_data else None
-            first = Model(model, reference, output, batch_size, allowance)
-            more = [Model(other, reference, output, batch_size, first.rows) for other in others]
+            reading |= {"output": output, "batch_size": batch_size}
+            first = Model(
+                model, reference, self._allowance if self._samples_data else None, **reading
+            )
+            more = [Model(other, reference, first.rows, **reading) for other in others]
         seed = int(np.random.default_rng(random_state).integers(2**63))
-        form = DataForm(
-            reference.reader, reference.container, reference.template, output, batch_size
+        form = _form(reference, first, output, batch_size, columns)
+        self._context = ExplainerContext(
+            reference, (first, *more), robustness, seed, form, self._keeps_relations
         )
-        self._context = ExplainerContext(reference, (first, *more), robustness, seed, form)
         self._is_built = True
 
     @property
@@ -152,9 +171,17 @@ class Counterfactual(FixedOptions, ABC):
         """The model's labels; none for a model of values."""
         return list(self._context.model.classes)
 
+    @property
+    def reading(self) -> str:
+        """A few lines on how the data and the model were read, and on what the data confirms."""
+        return describe_reading(self._context)
+
     @abstractmethod
     def search(self, query: Query) -> ArrayLike | SearchResult | None:
-        """Return a ``(C, T)`` series for `query`, a `SearchResult`, or None if there is none."""
+        """Return a ``(C, T)`` series for `query`, a `SearchResult`, or None if there is none.
+
+        In a batch, many searches are under way at once, so keep no state on the explainer here.
+        """
 
     def explain(
         self,
@@ -186,10 +213,10 @@ class Counterfactual(FixedOptions, ABC):
         Explanation
             If it is not `valid`, a `NoCounterfactualWarning` says why.
         """
-        series = self._context.read(x)[0]
-        request = self._request(series, class_of_interest, output_range, constraints, y_pred)
+        sample = self._context.read(x)[0]
+        request = self._request(sample, class_of_interest, output_range, constraints, y_pred)
         with show_progress("Searching"):
-            result = self._finished(request, self._runner.answer([request])[0])
+            result = self._finished(request, self._runner.answer(request))
         warn_if_failed(result)
         return result
 
@@ -210,8 +237,8 @@ class Counterfactual(FixedOptions, ABC):
         parameters are those of `explain`.
         """
         check_count("k", k)
-        series = self._context.read(x)[0]
-        request = self._request(series, class_of_interest, output_range, constraints, y_pred)
+        sample = self._context.read(x)[0]
+        request = self._request(sample, class_of_interest, output_range, constraints, y_pred)
         with show_progress("Searching"):
             first, found = self._runner.answer_k(request, k)
         warn_if_failed(first)
@@ -228,6 +255,9 @@ class Counterfactual(FixedOptions, ABC):
         progress: bool | str = "auto",
     ) -> list[Explanation]:
         """Explain many series. The results are in order, and equal to those of `explain`.
+
+        What the searches ask of the model is joined into shared calls. Each row keeps its own
+        limits on time and rows.
 
         Parameters
         ----------
@@ -258,11 +288,19 @@ class Counterfactual(FixedOptions, ABC):
         if not requests:
             return []
         self._context.check_early(requests)
-        max_chunk = rows_per_call(2 * max(series.values.size for series in batch))
-        results: list[Explanation] = []
+        runner, results = self._runner, []
+        size = max(sample.values.size for sample in batch)
+        if runner.shares_calls:
+            reference = self._context.reference
+            has_gaps = any(self._context.missing(sample).any() for sample in batch)
+            # With gaps on either side, each search has its own copy of the prototypes.
+            is_copied = has_gaps or reference.observed is not reference.given
+            least = most = searches_at_once(size, len(reference.given) * is_copied)
+        else:
+            least, most = 1, rows_per_call(verification.N_NOISY_COPIES * size)
         with show_progress("Explaining", len(requests), progress) as count:
             for part in map_chunks(
-                self._runner.answer_apart, requests, max_chunk, n_jobs, reduce_torchscript
+                runner.answer_all, requests, least, most, n_jobs, reduce_torchscript
             ):
                 results += part
                 count(len(part))
@@ -284,16 +322,16 @@ class Counterfactual(FixedOptions, ABC):
         has not changed, the runner-up. The other parameters are those of `explain`.
         """
         started, context = time.perf_counter(), self._context
-        series = context.read(x)[0]
-        answer = context.read_answer(counterfactual, series)
+        sample = context.read(x)[0]
+        answer = context.read_answer(counterfactual, sample)
         if class_of_interest is None and output_range is None and context.model.classes:
-            before, after = context.model.labels(context.model.output([series, answer]))
+            before, after = context.model.labels(context.model.output([sample, answer]))
             class_of_interest = after if after != before and after in self.classes else None
         rules = self.constraints if constraints is None else _as_constraints(constraints)
-        request = context.request(series, class_of_interest, output_range, rules)
+        request = context.request(sample, class_of_interest, output_range, rules)
         query = context.query(request)
         found = SearchResult(np.where(np.isnan(answer.values), query.x, answer.values))
-        result = verification.verify(context, "check", [query], [found])[0][0]
+        result = verification.verify_one(context, "check", query, found).result
         return self._finished(request, replace(result, seconds=time.perf_counter() - started))
 
     def _meta_without_search(self, query: Query) -> dict[str, Any]:
@@ -310,15 +348,19 @@ class Counterfactual(FixedOptions, ABC):
         return rules
 
     def _request(
-        self, series: Series, label: Any, output_range: Any, constraints: Any, y_pred: Any = None
+        self, sample: Sample, label: Any, output_range: Any, constraints: Any, y_pred: Any = None
     ) -> Request:
         rules = self._checked(constraints, self.constraints)
-        return self._context.request(series, label, output_range, rules, y_pred)
+        return self._context.request(sample, label, output_range, rules, y_pred)
 
     @property
     def _runner(self) -> Runner:
-        name = type(self).__name__
-        return Runner(self._context, name, self._allowance, self._search, self._meta_without_search)
+        context, name = self._context, type(self).__name__
+        # A compiled copy answers at once, so there is no call to share.
+        shares = self._shares_calls and any(model.compiled is None for model in context.models)
+        return Runner(
+            context, name, self._allowance, self._search, self._meta_without_search, shares
+        )
 
     def _search(self, query: Query) -> SearchResult:
         """Return the answer to one query, which may take more than one call of `search`."""
@@ -326,7 +368,26 @@ class Counterfactual(FixedOptions, ABC):
 
     def _finished(self, request: Request, result: Explanation) -> Explanation:
         """Return a result as the user gets it. This runs in the caller's own process."""
-        return verification.with_noise_survival(self._context, request, result)
+        own, returned = request.sample.container, result.container
+        if own is None or returned is None or returned.whole is own.whole:
+            return result
+        # What the model never sees does not travel to a worker and back.
+        return amended(result, container=replace(returned, whole=own.whole))
+
+
+def _form(
+    reference: Reference, model: Model, output: str, batch_size: int | None, columns: Any
+) -> DataForm:
+    """Return how the data is held and put to the model, with nothing of any one series."""
+    layout, given = reference.layout, model.layout.axes
+    if not layout.has_rows and not is_text(layout.axes.times):
+        axes = replace(layout.axes, times=np.arange(len(layout.axes.times)))
+        layout = replace(layout, axes=axes, times=())
+    if columns is not None and given.columns is not None and layout.axes.columns is None:
+        columns = dict(zip(given.columns, declared_steps(given.columns, columns)))
+    else:
+        columns = None
+    return DataForm(layout, output, batch_size, reference.pad_value, given.channels_last, columns)
 
 
 def _as_constraints(constraints: Any) -> Constraints:
@@ -335,13 +396,11 @@ def _as_constraints(constraints: Any) -> Constraints:
     return constraints
 
 
-def _for_each_row(given: Any, batch: list[Series], name: str) -> list[Any]:
+def _for_each_row(given: Any, batch: list[Sample], name: str) -> list[Any]:
     """Return one value for each series. A pandas Series of them is matched by the rows' names."""
     if not np.ndim(given):
         return [given] * len(batch)
-    names = [series.name for series in batch]
-    if hasattr(given, "loc") and given.index.is_unique and set(names) <= set(given.index):
-        given = given.loc[names]
+    given = match_rows(given, [sample.name for sample in batch], name)
     if len(given) != len(batch):
         raise ValueError(
             f"{name} must be one value, or one for each of the {len(batch)} rows; got {len(given)}."

@@ -12,10 +12,12 @@ from tscf.contract import constraint_kinds as kinds
 from tscf.contract.constraint_set import Limits
 from tscf.data import invariants
 from tscf.data.arrays import Bools, Floats, read_only
-from tscf.data.axes import Axes, Series
+from tscf.data.axes import Axes
+from tscf.data.broadcasting import broadcast, per_channel
 from tscf.data.changes import stretch_starts
-from tscf.data.containers import as_pandas
+from tscf.data.codecs import as_pandas
 from tscf.data.reference import Reference
+from tscf.data.sample import Sample
 from tscf.data.windows import in_window, is_window, window_error
 from tscf.utils.options import check_limit
 
@@ -140,17 +142,17 @@ class Constraints:
         may_be_empty = ("frozen_channels", "keep_total", "derive", "linked_channels")
         return [name for name in names if name not in may_be_empty or getattr(self, name)]
 
-    def resolve(self, x: Floats, series: Series, missing: Bools, reference: Reference) -> Limits:
+    def resolve(self, x: Floats, sample: Sample, missing: Bools, reference: Reference) -> Limits:
         """Return the limits round `x`, whose `missing` points hold no value and never change."""
-        axes, gaps = series.axes, np.isnan(series.values)
-        self._check_positions(series)
+        axes, gaps = sample.axes, np.isnan(sample.values)
+        self._check_positions(sample)
         derived = {axes.channel_number(c, "derive"): f for c, f in (self.derive or {}).items()}
         is_searched = np.array([channel not in derived for channel in range(len(x))])
         has_one_point = np.zeros(len(x), dtype=bool)
         if axes.positions is not None:
             has_one_point = (axes.positions >= 0).sum(axis=1) == 1
         may_move = ~missing & self._editable(
-            axes, reference.reader.any_length, is_searched, has_one_point
+            axes, reference.layout.any_length, is_searched, has_one_point
         )
         box = self._box(x, axes, may_move, missing, reference)
         constant = (reference.is_constant | has_one_point) & is_searched
@@ -163,7 +165,7 @@ class Constraints:
 
         asked = np.full(len(x), np.nan)
         if self.step is not None:
-            asked = axes.per_channel(self.step, "step")
+            asked = per_channel(axes, self.step, "step")
         is_whole = reference.is_whole & is_searched & np.isnan(asked)
         if is_whole.any():
             is_whole &= ((x % 1 == 0) | missing).all(axis=1)
@@ -202,12 +204,14 @@ class Constraints:
             partial(_related, x, missing, is_searched, reference, axes.channels),
         )
 
-    def _check_positions(self, series: Series) -> None:
+    def _check_positions(self, sample: Sample) -> None:
         """Refuse a plain array where it could follow the order of x or that of the data."""
-        reordered = series.reordered
+        reordered = sample.reordered
         for name in self.given if any(reordered) else ():
             if isinstance(given := getattr(self, name), np.ndarray):
-                values = series.axes.broadcast(given, name, by_channel=name in ("step", "max_rate"))
+                values = broadcast(
+                    sample.axes, given, name, by_channel=name in ("step", "max_rate")
+                )
                 varies = (values != values[:1]).any(), (values != values[:, :1]).any()
                 if np.logical_and(reordered, varies).any():
                     raise ValueError(
@@ -218,9 +222,11 @@ class Constraints:
     def _box(
         self, x: Floats, axes: Axes, editable: Bools, missing: Bools, reference: Reference
     ) -> kinds.Box:
-        present = np.where(missing, reference.range[0], x) if missing.any() else x
-        least = np.minimum(reference.range[0], present.min(axis=1, keepdims=True))
-        most = np.maximum(reference.range[1], present.max(axis=1, keepdims=True))
+        least, most = reference.bounds
+        if reference.shares_range:
+            present = np.where(missing, least, x) if missing.any() else x
+            least = np.minimum(least, present.min(axis=1, keepdims=True))
+            most = np.maximum(most, present.max(axis=1, keepdims=True))
         if self.lower is not None and self.upper is not None:
             _check_order(self._spread("lower", axes, -np.inf), self._spread("upper", axes, np.inf))
         lower = np.minimum(self._spread("lower", axes, least), x)
@@ -303,7 +309,7 @@ class Constraints:
             numbers = [axes.channel_number(channel, "keep_total") for channel in channels]
             yield (total := kinds.KeepTotal(x, np.isin(np.arange(len(x)), numbers)))
         if self.max_rate is not None:
-            rate = axes.per_channel(self.max_rate, "max_rate", np.inf)[:, None]
+            rate = per_channel(axes, self.max_rate, "max_rate", np.inf)[:, None]
             beside_gap = missing[:, 1:] | missing[:, :-1]
             yield kinds.MaxRate(x, np.where(beside_gap, np.inf, np.maximum(rate, abs(np.diff(x)))))
             if total is not None:
@@ -330,7 +336,7 @@ class Constraints:
 
     def _spread(self, name: str, axes: Axes, default: Any) -> Floats:
         values = getattr(self, name)
-        return default if values is None else axes.broadcast(values, name, default)
+        return default if values is None else broadcast(axes, values, name, default)
 
     def _set(self, name: str, value: Any) -> None:
         object.__setattr__(self, name, value)

@@ -1,5 +1,6 @@
 """What `explain` returns: a result that can say, draw and hand back itself."""
 
+import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -45,9 +46,11 @@ class Explanation(Result):
     meta : dict
         "method" and the method's own keys. A failure adds "reason".
     original_confidence, confidence : float
-        The model's own probability of the target, before and after. They are NaN if it gives none.
-    scores : (float, float) or None
-        The target's raw score before and after, where the model gives no probability.
+        The model's own probability of the target, before and after. For a model that gives only raw
+        scores they are a softmax of those, and for a range or from labels alone they are NaN.
+    scores : (label, float, float) or None
+        Where the model gives no probability, a class and its raw score before and after. That is
+        the target or, for a model with one score, the second class.
     seconds : float
         The time taken, with an equal share of the model calls made for a whole batch.
     model_rows : int
@@ -56,9 +59,11 @@ class Explanation(Result):
 
     def to_input(self) -> Any:
         """Return the counterfactual in the container that x came in, ready for the model."""
-        if self.source is None:
-            return self.counterfactual.copy()
-        return self.source.fill(self.axes.to_grid(self.counterfactual), self.counterfactual)
+        answer = self.counterfactual
+        if self.container is not None:
+            with contextlib.suppress(ImportError):  # A file may be opened without its library.
+                return self.container.restore(self.axes.to_grid(answer), answer)
+        return answer.copy()
 
     def to_dict(self) -> dict[str, Any]:
         """Return the result in JSON's own types, for other programs. `tscf.save` is exact.

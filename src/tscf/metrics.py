@@ -9,15 +9,17 @@ from sklearn.neighbors import LocalOutlierFactor
 
 from tscf.data.arrays import Floats
 from tscf.data.changes import stretches
+from tscf.data.collection import read_like
 from tscf.data.gaps import fill_gaps, to_length
 from tscf.data.labels import matching_labels
+from tscf.data.layout import Layout
 from tscf.data.names import is_default
-from tscf.data.reference import Reference, read_reference
+from tscf.data.reference import Reference
 from tscf.dtw import dtw_distance
 from tscf.reporting import change_summary, phrases
 from tscf.reporting.agreement import agreement
 from tscf.reporting.shapes import shape_scores
-from tscf.result import Result, as_results
+from tscf.result import DataForm, Result, as_results
 
 __all__ = ["evaluate", "rank_changes"]
 
@@ -169,31 +171,20 @@ def _measure_change(result: Result) -> list[float]:
 
 def _read(data: Any, results: list[Result]) -> Reference:
     """Read the data, with its channels and times in the order of the explainer's."""
-    form = results[0].form
-    axes = form.reader.axes if form else results[0].axes
-    reference = read_reference(data, axes.channels_last, pad_value=_pad_value(results))
+    form = results[0].form or DataForm(Layout(results[0].axes))
+    reference, axes = read_like(data, form.layout, form.pad_value), form.layout.axes
     given, own = reference.observed, reference.axes
     for axis, have, wanted in ((1, own.channels, axes.channels), (2, own.times, axes.times)):
         is_named = not (is_default(have) or is_default(wanted))
         if is_named and set(have) == set(wanted) and len(set(have)) == len(have):
             given = given.take(pd.Index(have).get_indexer(wanted), axis=axis)
-    fixed = 1 if reference.lengths is not None or (form and form.reader.any_length) else 2
+    fixed = 1 if reference.lengths is not None or form.layout.any_length else 2
     if any(result.axes.grid[:fixed] != own.grid[:fixed] for result in results):
         raise ValueError(
             f"data has (channels, length) {own.grid}, but the explanations have "
             f"{sorted({result.axes.grid for result in results})}."
         )
-    return Reference(given, reference.reader, y=reference.y, lengths=reference.lengths)
-
-
-def _pad_value(results: list[Result]) -> float | str:
-    """Return the value with which the explained series are padded, if any of them is."""
-    for result in results:
-        steps = result.missing.all(axis=0)
-        values = result.axes.to_grid(result.original)[0, steps] if steps.any() else np.zeros(0)
-        if not np.isnan(values).all():
-            return float(np.nanmax(values))
-    return "auto"
+    return Reference(given, reference.layout, y=reference.y, lengths=reference.lengths)
 
 
 def _nearness(results: list[Result], reference: Reference) -> Floats:

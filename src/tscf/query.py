@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, get_args
 
 import numpy as np
@@ -10,7 +10,8 @@ from numpy.typing import ArrayLike
 
 from tscf.contract.constraint_set import Limits
 from tscf.data.arrays import Bools, Floats, Ints, read_only
-from tscf.data.axes import Axes, Series
+from tscf.data.axes import Axes
+from tscf.data.sample import Sample
 from tscf.models.noisy import unless_refused
 from tscf.models.targets import BARELY, Target
 from tscf.result import Piece, Status
@@ -60,11 +61,15 @@ class Query:
     rng: np.random.Generator
     budget: Budget = field(repr=False)
     output_target: Target = field(repr=False)
-    sample: Series = field(repr=False)
+    sample: Sample = field(repr=False)
     missing: Bools = field(repr=False)
     output: Any = field(repr=False)
     # Returns some reference series, by their row numbers, on x's steps and without gaps.
     reference: Callable[[Ints], Floats] = field(repr=False)
+    # Each channel's least and greatest value in the reference data.
+    data_range: tuple[Floats, Floats] = field(repr=False)
+    # The named edits that earlier answers of `explain_k` led with.
+    avoid: tuple[dict[str, Any], ...] = ()
     # The part of a call's time that this search may use, and the question that it narrows.
     time_share: float = 1.0
     whole: "Query | None" = field(default=None, repr=False)
@@ -85,7 +90,7 @@ class Query:
         return np.isnan(self.sample.values)
 
     def is_valid(self, batch: ArrayLike) -> Bools:
-        """Tell for each series whether it is allowed, and meets the target as firmly as asked."""
+        """Tell for each series whether it is allowed, and meets the target as robustly as asked."""
         series = self._as_batch(batch)
         valid = self.constraints.allows(series)
         if valid.any():
@@ -143,24 +148,26 @@ class Query:
 
     def noise(self, count: int, seed: int = 0) -> Floats:
         """Return the same `count` draws of noise at each call, with none where `x` has no value."""
-        draws = np.random.default_rng(seed).standard_normal((count, *self.x.shape), np.float32)
-        return draws * (NOISE * self.scale * ~self.missing)
+        return _draws((count, *self.x.shape), seed) * (NOISE * self.scale * ~self.missing)
 
     def as_readings(self, noisy: Floats) -> Floats:
         """Return noisy series within each channel's range, and whole where the data is.
 
         A model may refuse any other value, such as a negative count or a share above one.
         """
-        noisy, rounding = np.clip(noisy, *self._range), self.constraints.rounding
+        noisy, rounding = (
+            np.minimum(np.maximum(noisy, self._range[0]), self._range[1]),
+            self.constraints.rounding,
+        )
         return noisy if rounding is None else rounding.nearest(noisy)
 
     @cached_property
     def _range(self) -> tuple[Floats, Floats]:
-        """The least and the most that x, a prototype or an answer has in each channel."""
-        low = np.minimum(self.constraints.lower, self.prototypes.min(axis=0, initial=np.inf))
-        high = np.maximum(self.constraints.upper, self.prototypes.max(axis=0, initial=-np.inf))
-        low = np.where(self.missing, np.inf, low).min(axis=1, keepdims=True)
-        high = np.where(self.missing, -np.inf, high).max(axis=1, keepdims=True)
+        """The least and the most that the data, x or an answer has in each channel."""
+        present = ~self.missing
+        low = self.constraints.lower.min(axis=1, keepdims=True, initial=np.inf, where=present)
+        high = self.constraints.upper.max(axis=1, keepdims=True, initial=-np.inf, where=present)
+        low, high = np.minimum(low, self.data_range[0]), np.maximum(high, self.data_range[1])
         return np.where(self.missing, self.x, low), np.where(self.missing, self.x, high)
 
     @cached_property
@@ -195,8 +202,6 @@ class SearchResult:
         for the fields of those names, and no other key has any effect.
     reason : str
         Why the search failed, and what to change.
-    confidence : (float, float), optional
-        The target's probability before and after, if the search knows it. Saves a model call.
     objective, lower_bound : float, optional
         The cost, which ranks the answers of `explain_k`, and a cost that none goes below.
     gap : float
@@ -215,6 +220,8 @@ class SearchResult:
         The named edits that make the answer, in plain types, the one that matters most first.
     sampling_rate : float, optional
         The steps in a second, for words and pictures in Hz and seconds.
+    probes : ndarray of shape (n, C, T), optional
+        Series near x on which a model must agree with its compiled copy for a proof to stand.
     robustness : float, optional
         From labels alone, the level that was settled for, so that the final check tries it.
     """
@@ -223,7 +230,6 @@ class SearchResult:
     status: Status = "found"
     meta: dict[str, Any] = field(default_factory=dict)
     reason: str = ""
-    confidence: tuple[float, float] | None = None
     objective: float | None = None
     lower_bound: float | None = None
     gap: float = 1e-3
@@ -235,6 +241,7 @@ class SearchResult:
     robustness: float | None = None
     edits: Sequence[dict[str, Any]] = ()
     sampling_rate: float | None = None
+    probes: Floats | None = None
 
     def __post_init__(self) -> None:
         check_choice("status", self.status, get_args(Status))
@@ -243,3 +250,8 @@ class SearchResult:
         for name in ("prototypes", "objective", "lower_bound"):
             if getattr(self, name) is None and name in self.meta:
                 object.__setattr__(self, name, self.meta[name])
+
+
+@lru_cache(maxsize=4)
+def _draws(shape: tuple[int, ...], seed: int) -> Any:
+    return read_only(np.random.default_rng(seed).standard_normal(shape, np.float32))

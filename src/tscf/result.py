@@ -9,10 +9,9 @@ import numpy as np
 
 from tscf.data.arrays import Bools, Floats
 from tscf.data.axes import Axes
-from tscf.data.containers import Source
 from tscf.data.gaps import to_length
-from tscf.data.reference import Container
-from tscf.data.series import SeriesReader
+from tscf.data.layout import Layout
+from tscf.data.sample import Container
 from tscf.utils.indexes import own_labels
 
 Status = Literal["optimal", "found", "infeasible", "not_found"]
@@ -88,14 +87,24 @@ def excerpts_of(
 class DataForm(NamedTuple):
     """How the reference data was held and put to the model, so that further models can be asked.
 
-    The first three are the `Reference`'s, and the last two the explainer's options.
+    Attributes
+    ----------
+    layout : Layout
+        That of the reference data, without any series' id or times.
+    output, batch_size, pad_value
+        The explainer's options.
+    channels_last : bool
+        Whether the model got a table's values step after step.
+    columns : dict or None
+        The (channel, step) of each of the model's feature names, if an option gave them.
     """
 
-    reader: SeriesReader
-    container: Container = "array"
-    template: Any = None
+    layout: Layout
     output: str = "auto"
     batch_size: int | None = None
+    pad_value: float | None = None
+    channels_last: bool = False
+    columns: dict[Any, Any] | None = None
 
 
 class Question(NamedTuple):
@@ -165,7 +174,7 @@ class Result:
         The shape of x, and the names along it.
     question : Question
     findings : Findings
-    source : Source or None
+    container : Container or None
         The container that x came in.
     form : DataForm or None
     """
@@ -187,10 +196,10 @@ class Result:
     noise_survival: float = np.nan
     original_confidence: float = np.nan
     confidence: float = np.nan
-    scores: tuple[float, float] | None = None
+    scores: tuple[Any, float, float] | None = None
     seconds: float = np.nan
     model_rows: int = 0
-    source: Source | None = None
+    container: Container | None = None
     form: DataForm | None = None
 
     editable, missing = _part("question.editable"), _part("question.missing")

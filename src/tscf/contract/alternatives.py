@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -41,10 +42,16 @@ def find_alternatives(
     found, weaker, deadline = [first], [], Deadline(seconds - min(first.seconds, 0.75 * seconds))
     unused = np.ones(len(query.prototypes), dtype=bool)
     frozen = np.zeros(query.x.shape, dtype=bool)
+    avoid: tuple[dict[str, Any], ...] = ()
     for _ in range(n_attempts if first.change.any() else 0):
-        if latest.valid:
+        # Freezing points cannot steer an edit of the whole series, so that edit is ruled out.
+        lead = latest.edits[0] if latest.valid and latest.edits else None
+        is_named = lead is not None and not (latest.pieces and lead["kind"] == "stretch")
+        if latest.valid and not is_named:
             unused &= ~_prototypes_behind(latest, query, unused)
-        if is_good(latest):
+        if is_named:
+            avoid += latest.edits[:1]
+        elif is_good(latest):
             if latest.pieces or not latest.donors:
                 frozen |= _core(latest.change / scale)
         elif frozen.any() and first.donors and unused.any():
@@ -68,6 +75,7 @@ def find_alternatives(
                 prototype_robustness=query.prototype_robustness[kept],
                 donors=read_only(query.donors[kept]),
                 whole=query,
+                avoid=avoid,
                 constraints=query.constraints.freeze(query.x, frozen),
                 time_share=left / (1 + k - len(found)),
             )
@@ -125,6 +133,6 @@ def _differ(one: Explanation, other: Explanation, scale: Floats) -> bool:
 
 
 def _cost(result: Explanation) -> tuple[float, float]:
-    """Rank by cost. Answers that are less firm than was asked come last, the firmest first."""
+    """Rank by cost. Those that are less robust than was asked come last, the most robust first."""
     cost = np.linalg.norm(result.change) if result.objective is None else result.objective
     return 0.0 if result.is_robust else result.required_robustness - result.robustness, float(cost)

@@ -3,20 +3,23 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tscf.constraints import Constraints
+from tscf.contract.constraint_set import Limits
 from tscf.data.arrays import Bools, Floats, not_finite, read_only
-from tscf.data.axes import Series
-from tscf.data.containers import as_pandas
+from tscf.data.codecs import as_pandas
 from tscf.data.gaps import fill_gaps, missing_points, resample
 from tscf.data.labels import find_label
+from tscf.data.layout import Layout
+from tscf.data.parsing import read_batch, read_sample
 from tscf.data.reference import Reference
-from tscf.data.series import SeriesReader
+from tscf.data.sample import Sample
+from tscf.data.windows import WindowOutsideSeriesError
 from tscf.models.evaluator import Evaluator
 from tscf.models.model import Model
 from tscf.models.predictor import only_one_class
@@ -24,15 +27,16 @@ from tscf.models.targets import ClassTarget, RangeTarget, all_of
 from tscf.query import Query
 from tscf.result import DataForm
 from tscf.utils.deadline import Budget
+from tscf.utils.errors import raise_if_fatal
 
 # A channel that mostly lies this many spreads outside the data's range is in other units.
 FAR_SPREADS = 50
 
 
 class Request(NamedTuple):
-    """What the user asked about one series, checked but not yet put to the model."""
+    """What the user asked about one sample, checked but not yet put to the model."""
 
-    series: Series
+    sample: Sample
     label: Any
     output_range: Any
     constraints: Constraints
@@ -41,40 +45,67 @@ class Request(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class ExplainerContext:
-    """What all of an explainer's questions share. The first model is the one explained."""
+    """What all of an explainer's questions share.
+
+    Attributes
+    ----------
+    reference : Reference
+    models : tuple of Model
+        The one that is explained, and then those of `also_valid_for`.
+    robustness : float
+    seed : int
+        Seeds the generator of each query.
+    form : DataForm
+        What a result must know to put its answer to further models.
+    keeps_relations : bool
+        Whether answers keep the linear relations between the data's channels.
+    """
 
     reference: Reference
     models: tuple[Model, ...]
     robustness: float
     seed: int
     form: DataForm
-    # What depends only on the target class is worked out once.
-    _by_class: dict[Any, Any] = field(default_factory=dict)
+    keeps_relations: bool = False
+    # What depends only on the target is worked out once for each class, and for the last range.
+    _by_target: dict[Any, Any] = field(default_factory=dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_by_class": {}}
+        return vars(self) | {"_by_target": {}}
 
     @property
     def model(self) -> Model:
         """The model that is explained."""
         return self.models[0]
 
-    @property
-    def reader(self) -> SeriesReader:
-        """Reads series by the data's names or, if it has none, by the model's."""
-        reader, columns = self.reference.reader, self.model.layout.columns
-        is_unnamed = self.reference.container == "array" and columns is not None
-        return replace(reader, columns=columns) if is_unnamed else reader
+    @cached_property
+    def layout(self) -> Layout:
+        """What a series must look like. It has the data's names or, failing those, the model's."""
+        layout, columns = self.reference.layout, self.model.layout.axes.columns
+        is_unnamed = layout.codec == "array" and columns is not None
+        return replace(layout, axes=replace(layout.axes, columns=columns)) if is_unnamed else layout
 
-    def read(self, x: Any, *, batch: bool = False) -> list[Series]:
+    def read(self, x: Any, *, batch: bool = False) -> list[Sample]:
         """Check one series, or a batch."""
-        read = self.reader.read_batch(x) if batch else [self.reader.read(x)]
-        self._check_gaps(read, batch)
-        self._warn_if_far(read)
-        return read
+        samples = read_batch(x, self.layout) if batch else [read_sample(x, self.layout)]
+        self._check_gaps(samples, batch)
+        self._warn_if_far(samples)
+        return samples
+
+    def read_answer(self, counterfactual: Any, sample: Sample) -> Sample:
+        """Check someone else's answer for a sample. Without labels, it is in the sample's shape."""
+        layout = self.layout
+        if as_pandas(counterfactual) is None and np.shape(counterfactual) == sample.axes.shape:
+            layout = replace(layout, axes=sample.axes)
+        answer = read_sample(counterfactual, layout, "counterfactual")
+        if not np.array_equal(np.isnan(answer.values), np.isnan(sample.values)):
+            raise ValueError(
+                "counterfactual must have the length of x, and its gaps and no others."
+            )
+        return answer._replace(axes=sample.axes)
 
     def request(
-        self, series: Series, label: Any, output_range: Any, rules: Constraints, y_pred: Any = None
+        self, sample: Sample, label: Any, output_range: Any, rules: Constraints, y_pred: Any = None
     ) -> Request:
         """Check the target of a question."""
         model = self.model
@@ -85,6 +116,8 @@ class ExplainerContext:
                     "should lie with output_range=(low, high). If they are class scores, set "
                     "output='logits' or 'probabilities'."
                 )
+            if model.doubt and model.reference_output.shape[1] > 1:
+                raise _may_be_values(model)
             label = None if label is None else find_label(label, model.classes, "class_of_interest")
             y_pred = None if y_pred is None else find_label(y_pred, model.classes, "y_pred")
         elif label is not None:
@@ -94,99 +127,96 @@ class ExplainerContext:
                 "output_range is for a model of values, but this one gives classes. Use "
                 "class_of_interest, or pass a function that returns a score, with output='values'."
             )
-        return Request(series, label, output_range, rules, y_pred)
-
-    def query(self, request: Request, trusted: bool = True) -> Query:
-        """Put one series to the model, and return its query."""
-        return self.queries([request], self.model.output([request.series]), trusted)[0]
-
-    def queries(
-        self, requests: Sequence[Request], outputs: NDArray[Any], trusted: bool = True
-    ) -> list[Query]:
-        """Return the query for each request, given the model's output for each series."""
-        shared: dict[Any, Any] = {}
-        return [
-            self._query(r, output[None], trusted, shared) for r, output in zip(requests, outputs)
-        ]
-
-    def read_answer(self, counterfactual: Any, series: Series) -> Series:
-        """Check someone else's answer for a series. Without labels, it is in that series' shape."""
-        reader = self.reader
-        if as_pandas(counterfactual) is None and np.shape(counterfactual) == series.axes.shape:
-            reader = replace(reader, axes=series.axes)
-        answer = reader.read(counterfactual, "counterfactual")
-        if not np.array_equal(np.isnan(answer.values), np.isnan(series.values)):
-            raise ValueError(
-                "counterfactual must have the length of x, and its gaps and no others."
-            )
-        return answer._replace(axes=series.axes)
+        return Request(sample, label, output_range, rules, y_pred)
 
     def check_early(self, requests: Sequence[Request]) -> None:
-        """Raise for a range or constraints that do not fit, which is no one row's fault."""
+        """Raise for a range or constraints that fit no row of a batch, which is no row's fault."""
         if requests[0].output_range is not None:
             RangeTarget(Evaluator(self.model, as_values=True), requests[0].output_range)
-        for series, *_, rules, _ in {id(r.constraints): r for r in reversed(requests)}.values():
-            rules.resolve(self.filled(series), series, self.missing(series), self.reference)
+        fitted, misses = set(), []
+        for sample, *_, rules, _ in requests:
+            try:
+                if rules not in fitted:
+                    self._limits(rules, sample, self._filled(sample), self.missing(sample))
+                    fitted.add(rules)
+            except WindowOutsideSeriesError as error:
+                misses.append(error)
+        if not fitted:
+            raise misses[0]
 
-    def missing(self, series: Series) -> Bools:
-        """Mark the points of a series that hold no value."""
-        missing = missing_points(series.values, series.axes, self.reference.pad_value)
-        positions = self.reference.axes.positions
-        return missing if positions is None else missing | (positions < 0)
-
-    def filled(self, series: Series) -> Floats:
-        """Return a series with its gaps interpolated."""
-        return fill_gaps(series.values, self.reference.range[0])
-
-    def _query(
-        self, request: Request, output: NDArray[Any], trusted: bool, shared: dict[Any, Any]
+    def query(
+        self, request: Request, output: NDArray[Any] | None = None, trusted: bool = True
     ) -> Query:
-        series, label, output_range, constraints, y_pred = request
-        budget, x, missing = Budget(self.model.pace), self.filled(series), self.missing(series)
-        budget.n_rows = 1
-        kind: Any
-        if output_range is None:
-            views = [
-                Evaluator(model, series, budget, trust_scores=trusted) for model in self.models
-            ]
-            own = self.model.labels(output)[0]
-            label = self._runner_up(views[0], x, own) if label is None else label
-            kind, wish, key, shared = ClassTarget, label, label, self._by_class
-        else:
-            views = [
-                Evaluator(model, series, budget, trust_scores=trusted, as_values=True)
-                for model in self.models
-            ]
-            kind, wish, key = RangeTarget, output_range, id(output_range)
-        # A model's scores are in other units without its compiled copy.
-        key = key, *(view.compiled is None for view in views)
-        if key not in shared:
-            parts = [kind(view, wish) for view in views]
-            rows = read_only(self.model.rows[parts[0].is_prototype])
-            shared[key] = parts, rows, read_only(self.reference.observed[rows])
-        parts, rows, donors = shared[key]
-        parts = [part.on(view) for part, view in zip(parts, views)]
-        goal, own = all_of(parts), parts[0].shown(output)[0]
+        """Return the query for a request.
+
+        `output` is the model's for the sample, as a batch of one, if that is known. Unless
+        `trusted`, the search gets neither the compiled copy nor scores in place of `predict`.
+        """
+        sample, label, output_range, constraints, y_pred = request
+        output = self.model.output([sample]) if output is None else output
+        budget, x, missing = Budget(self.model.pace), self._filled(sample), self.missing(sample)
+        budget.n_rows, is_range = 1, output_range is not None
+        evaluators = [
+            Evaluator(model, sample, budget, trust_scores=trusted, as_values=is_range)
+            for model in self.models
+        ]
+        if not is_range and label is None:
+            label = self._runner_up(evaluators[0], x, self.model.labels(output)[0])
+        parts, rows, donors = self._target(evaluators, label, output_range)
+        target, own = all_of(parts), parts[0].shown(output)[0]
         if y_pred is not None and not _same(y_pred, own):
             raise ValueError(f"y_pred is {y_pred!r}, but the model predicts {own!r} for x.")
         return Query(
             x=read_only(x),
             label=own,
-            target=goal.label,
+            target=output_range if is_range else label,
             prototypes=read_only(self._on_steps(x, missing, rows, donors)),
             prototype_rows=rows,
-            prototype_robustness=read_only(goal.reference[parts[0].is_prototype]),
+            prototype_robustness=read_only(target.reference[parts[0].is_prototype]),
             donors=donors,
-            constraints=constraints.resolve(x, series, missing, self.reference),
-            required=self.robustness if output_range is None else 0.0,
+            constraints=self._limits(constraints, sample, x, missing),
+            required=0.0 if is_range else self.robustness,
             rng=np.random.default_rng(self.seed),
             budget=budget,
-            output_target=goal,
-            sample=series,
+            output_target=target,
+            sample=sample,
             missing=missing,
             output=output,
             reference=partial(self._on_steps, x, missing),
+            data_range=self.reference.range,
         )
+
+    def missing(self, sample: Sample) -> Bools:
+        """Mark the points of a sample that hold no value."""
+        missing = missing_points(sample.values, sample.axes, self.reference.pad_value)
+        positions = self.reference.axes.positions
+        return missing if positions is None else missing | (positions < 0)
+
+    def _filled(self, sample: Sample) -> Floats:
+        return fill_gaps(sample.values, self.reference.range[0])
+
+    def _limits(self, rules: Constraints, sample: Sample, x: Floats, missing: Bools) -> Limits:
+        limits = rules.resolve(x, sample, missing, self.reference)
+        return limits.with_relations() if self.keeps_relations else limits
+
+    def _target(self, evaluators: list[Evaluator], label: Any, output_range: Any) -> Any:
+        """Return the target for each model, and the rows and series that the first puts in it."""
+        kind, aim = (ClassTarget, label) if output_range is None else (RangeTarget, output_range)
+        ends = None
+        if output_range is not None:
+            ends = RangeTarget.ends(output_range, self.model.reference_output.shape[1]).tobytes()
+        # A model's scores are in other units without its compiled copy.
+        key = label, *(evaluator.compiled is None for evaluator in evaluators)
+        if (known := self._by_target.get(key)) is None or known[0] != ends:
+            parts = [kind(evaluator, aim) for evaluator in evaluators]
+            rows = read_only(self.model.rows[parts[0].is_prototype])
+            known = self._by_target[key] = (
+                ends,
+                parts,
+                rows,
+                read_only(self.reference.observed[rows]),
+            )
+        return [part.on(evaluator) for part, evaluator in zip(known[1], evaluators)], *known[2:]
 
     def _on_steps(
         self, x: Floats, missing: Bools, rows: Any, donors: Floats | None = None
@@ -196,11 +226,7 @@ class ExplainerContext:
         donors = reference.observed[rows] if donors is None else donors
         if reference.lengths is not None:
             donors = resample(donors, reference.lengths[rows], x.shape[1])
-        if (
-            reference.observed is reference.given
-            and reference.lengths is None
-            and not missing.any()
-        ):
+        elif reference.observed is reference.given and not missing.any():
             return donors
         return np.where(np.isnan(donors) | missing, x, donors)
 
@@ -219,40 +245,39 @@ class ExplainerContext:
             near = self._on_steps(x, np.zeros(x.shape, dtype=bool), model.rows[places])
             gaps = (((near - x) / self.reference.scale) ** 2).sum(axis=(1, 2))
             others = [predicted[places[gaps.argmin()]]] if len(places) else others
-        if model.classes[others[0]] == 0 and model.may_be_a_quantity:
-            raise ValueError(
-                "model's one output is positive for every series, so it may be a quantity and not "
-                "a logit. Give an output_range or, if it is a logit, set output='logits'."
-            )
+        # An x whose output is negative shows that this one can be.
+        if model.doubt and others[0] == 0:
+            raise _may_be_values(model)
         return model.classes[others[0]]
 
-    def _check_gaps(self, read: list[Series], batch: bool) -> None:
+    def _check_gaps(self, samples: list[Sample], batch: bool) -> None:
         """Refuse gaps unless each model takes them."""
-        gapped = [row for row, series in enumerate(read) if np.isnan(series.values).any()]
+        gapped = [row for row, sample in enumerate(samples) if np.isnan(sample.values).any()]
         if not gapped:
             return
-        series, cause = read[gapped[0]], None
+        sample, cause = samples[gapped[0]], None
         try:
-            outputs = [model.output([series]) for model in self.models]
+            outputs = [model.output([sample]) for model in self.models]
             if not any(out.dtype.kind == "f" and np.isnan(out).any() for out in outputs):
                 return
         except Exception as error:  # Each library refuses NaN in its own way.
+            raise_if_fatal(error)
             cause = error
-        values = series.axes.from_grid(series.values)
+        values = sample.axes.from_grid(sample.values)
         if not batch:
             raise not_finite(values, np.isnan(values), "x") from cause
         values = np.squeeze(values)
         raise not_finite(values, np.isnan(values), "X", gapped[0]) from cause
 
-    def _warn_if_far(self, read: list[Series]) -> None:
+    def _warn_if_far(self, samples: list[Sample]) -> None:
         (low, high), reach = self.reference.range, FAR_SPREADS * self.reference.scale
-        for series in read:
-            outside = (series.values < low - reach) | (series.values > high + reach)
+        for sample in samples:
+            outside = (sample.values < low - reach) | (sample.values > high + reach)
             if outside.any():
-                present = ~self.missing(series)
+                present = ~self.missing(sample)
                 far = 2 * (outside & present).sum(axis=1) > present.sum(axis=1)
                 if far.any():
-                    channel = series.axes.channels[far.argmax()]
+                    channel = sample.axes.channels[far.argmax()]
                     warnings.warn(
                         f"x lies more than {FAR_SPREADS} spreads outside the reference data, in "
                         f"channel {channel!r}. Was a scaler applied to only one of them?",
@@ -263,12 +288,18 @@ class ExplainerContext:
 
 def no_prototypes(query: Query) -> str:
     """Return the reason to give when a search needs prototypes and there are none."""
-    where = (
-        f"in class {query.target!r}"
-        if isinstance(query.output_target.parts[0], ClassTarget)
-        else "in the range"
-    )
+    part = query.output_target.parts[0]
+    where = f"in class {query.target!r}" if isinstance(part, ClassTarget) else "in the range"
+    if part.model.is_sampled:
+        return f"None of the reference series that the model has seen is predicted {where}."
     return f"No reference series is predicted {where}; add some to data."
+
+
+def _may_be_values(model: Model) -> ValueError:
+    return ValueError(
+        f"model may return values, such as a forecast, and not class scores: {model.doubt}. Give "
+        "an output_range=(low, high) or, if they are class scores, set output='logits'."
+    )
 
 
 def _same(given: Any, predicted: Any) -> bool:

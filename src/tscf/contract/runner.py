@@ -1,25 +1,29 @@
-"""Run an explainer's search for each question, and have the models check what it finds.
+"""Run an explainer's search for each request, and have the models check what it finds.
 
-A compiled copy of the model stands in for it until the final check. Where that check disagrees, the
-search runs again on the model alone.
+A compiled copy of the model, or its scores, stand in for `predict` until the final check. Where
+that check disagrees, the search runs again on `predict` itself.
 """
 
 import logging
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tscf.contract import verification
 from tscf.contract.alternatives import find_alternatives
 from tscf.contract.context import ExplainerContext, Request, no_prototypes
-from tscf.data.arrays import Floats, to_floats
+from tscf.contract.verification import Attempt
+from tscf.data.arrays import to_floats
 from tscf.explanation import Explanation
 from tscf.models.predictor import came_from_model
+from tscf.models.sharing import run_together
 from tscf.query import Query, SearchResult
-from tscf.utils.deadline import Allowance
+from tscf.utils.deadline import Allowance, now
+from tscf.utils.errors import apart
 from tscf.utils.records import amended
 
 log = logging.getLogger(__name__)
@@ -29,7 +33,12 @@ log = logging.getLogger(__name__)
 class Runner:
     """Answers requests by the `search` of the explainer named `method`.
 
-    `meta_without_search` gives that explainer's keys where a series needs or allows no change.
+    Attributes
+    ----------
+    meta_without_search : callable
+        Gives that explainer's keys where a series needs or allows no change.
+    shares_calls : bool
+        Whether the searches of a batch run in turn, with their model calls joined.
     """
 
     context: ExplainerContext
@@ -37,67 +46,83 @@ class Runner:
     allowance: Allowance
     search: Callable[[Query], SearchResult]
     meta_without_search: Callable[[Query], dict[str, Any]]
+    shares_calls: bool
 
-    def answer(self, requests: Sequence[Request], trusted: bool = True) -> list[Explanation]:
-        """Answer the requests, sharing the model calls before and after the searches."""
-        started, model = time.perf_counter(), self.context.model
-        originals = [request.series for request in requests]
-        expected = model.expected_output(originals) if trusted else None
-        outputs = model.output(originals) if expected is None else expected
-        queries = self.context.queries(requests, outputs, trusted)
-        found, seconds = [], []
-        for query in queries:
-            began = time.perf_counter()
-            found.append(self._run(query))
-            seconds.append(time.perf_counter() - began)
-        results, real = verification.verify(
-            self.context, self.method, queries, found, expected is not None
-        )
-        shared = (time.perf_counter() - started - sum(seconds)) / len(requests)
-        for row, (query, result) in enumerate(zip(queries, results)):
-            is_same = expected is None or query.output_target.parts[0].is_same(
-                query.output, real[[row]]
-            )
-            if trusted and not (
-                is_same and (result.valid or not _misled(query, found[row].counterfactual))
-            ):
-                log.info("The model's scores and its predict disagree; searching by predict.")
-                result = self.answer([requests[row]], trusted=False)[0]
-            results[row] = amended(result, seconds=result.seconds + seconds[row] + shared)
+    def answer(self, request: Request) -> Explanation:
+        """Answer one request, and raise whatever the model or the search does."""
+        outcome = self._outcomes([request])[0]
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    def answer_all(self, requests: Sequence[Request]) -> list[Explanation]:
+        """Answer many requests. An exception costs only the row that caused it."""
+        results = []
+        for request, outcome in zip(requests, self._outcomes(requests)):
+            if isinstance(outcome, Exception):
+                log.debug("A row failed.", exc_info=outcome)
+                outcome = verification.failed(self.context, self.method, request, outcome)
+            results.append(outcome)
         return results
-
-    def answer_apart(self, requests: Sequence[Request]) -> list[Explanation]:
-        """Answer the requests so that an exception costs only the row that caused it."""
-        try:
-            return self.answer(requests)
-        except Exception as error:
-            if len(requests) == 1:
-                log.debug("A row failed.", exc_info=True)
-                return [verification.failed(self.context, self.method, requests[0], error)]
-        return [self.answer_apart([request])[0] for request in requests]
 
     def answer_k(self, request: Request, k: int) -> tuple[Explanation, list[Explanation]]:
         """Return the plain answer, and up to `k` valid and different ones, best first."""
-        query, seconds = self.context.query(request), self.allowance.seconds
-        first, found = find_alternatives(query, k, self._answer_narrowed, seconds)
-        attempt = np.where(query.gaps, query.x, query.axes.to_grid(first.counterfactual))
-        if not first.valid and _misled(query, attempt):
-            query = self.context.query(request, trusted=False)
-            return find_alternatives(query, k, self._answer_narrowed, seconds)
+        for trusted in (True, False):
+            doubts: list[bool] = []
+            answer = partial(self._answer_narrowed, doubts=doubts)
+            query = self.context.query(request, trusted=trusted)
+            first, found = find_alternatives(query, k, answer, self.allowance.seconds)
+            if not doubts[0]:
+                break
         return first, found
 
-    def _answer_narrowed(self, query: Query) -> Explanation:
-        started, query.budget.n_rows = time.perf_counter(), 0
+    def _outcomes(self, requests: Sequence[Request], trusted: bool = True) -> list[Any]:
+        """Return each request's explanation or exception. Each step is taken for all of them."""
+        started, context, samples = now(), self.context, [request.sample for request in requests]
+        expected = context.model.expected_output(samples) if trusted else None
+        outputs = apart(context.model.output, samples) if expected is None else expected
+        tasks = [partial(self._attempt, *pair, trusted) for pair in zip(requests, outputs)]
+        if self.shares_calls and len(tasks) > 1:
+            outcomes: list[Any] = run_together(tasks)
+        else:
+            outcomes = [apart(lambda own: [own[0]()], [task])[0] for task in tasks]
+        rows = [row for row, outcome in enumerate(outcomes) if isinstance(outcome, Attempt)]
+        attempts = [outcomes[row] for row in rows]
+        verdicts = verification.verify(context, self.method, attempts, expected is not None)
+        shared = (now() - started - sum(attempt.seconds for attempt in attempts)) / len(requests)
+        for row, attempt, verdict in zip(rows, attempts, verdicts):
+            if isinstance(verdict, Exception):
+                outcomes[row] = verdict
+            elif trusted and verdict.contradicts_scores:
+                log.info("The model's scores and its predict disagree; searching by predict.")
+                outcomes[row] = self._outcomes([requests[row]], trusted=False)[0]
+            else:
+                outcomes[row] = amended(verdict.result, seconds=attempt.seconds + shared)
+        return outcomes
+
+    def _attempt(
+        self, request: Request, output: NDArray[Any] | Exception, trusted: bool
+    ) -> Attempt:
+        if isinstance(output, Exception):
+            raise output
+        started, query = now(), self.context.query(request, output[None], trusted)
+        return verification.prepare(query, self._run(query), started)
+
+    def _answer_narrowed(self, query: Query, doubts: list[bool]) -> Explanation:
+        """Answer one of `explain_k`'s queries, and note whether `predict` contradicted a score."""
+        started, query.budget.n_rows = now(), 0
         found = self._run(query)
-        results = verification.verify(self.context, self.method, [query.whole or query], [found])[0]
-        return amended(results[0], seconds=time.perf_counter() - started)
+        verdict = verification.verify_one(self.context, self.method, query.whole or query, found)
+        doubts.append(verdict.contradicts_scores)
+        return amended(verdict.result, seconds=now() - started)
 
     def _run(self, query: Query) -> SearchResult:
-        first, *others = query.output_target.parts
+        (first, *others), limits = query.output_target.parts, query.constraints
         if first.accepts(query.output)[0] and all(part.is_met(query.x[None])[0] for part in others):
             return SearchResult(None, "optimal", self.meta_without_search(query))
-        if not (query.constraints.lower < query.constraints.upper).any():
-            reason = "The constraints let no point change. Loosen them."
+        if not (limits.lower < limits.upper).any():
+            reason = "No point is free to change."
+            reason = "The constraints let no point change. Loosen them." if limits.given else reason
             return SearchResult(None, "infeasible", self.meta_without_search(query), reason)
         seconds, rows = self.allowance
         query.budget.restart(
@@ -123,15 +148,3 @@ def checked_search(search: Callable[[Query], Any], query: Query, method: str) ->
     if np.squeeze(series).shape != np.squeeze(query.x).shape:
         raise ValueError(f"{name} has shape {series.shape}; query.x has {query.x.shape}.")
     return amended(record, counterfactual=query.constraints.rounded(series.reshape(query.x.shape)))
-
-
-def _misled(query: Query, attempt: Floats | None) -> bool:
-    """Tell whether the scores call an attempt valid, though the model has rejected it."""
-    parts = query.output_target.parts
-    if attempt is None or not any(
-        part.evaluator.compiled or part.evaluator.source for part in parts
-    ):
-        return False
-    return bool(
-        query.constraints.allows(attempt) and query.output_target.robustness(attempt[None])[0] > 0
-    )

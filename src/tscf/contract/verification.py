@@ -1,21 +1,28 @@
-"""Turn what a search returned into an `Explanation`, going by the models' own word alone."""
+"""Turn what a search returned into an `Explanation`, going by the models' own word alone.
+
+All that a result says of the model is taken here, in one call of `predict` for a whole batch, so
+that it describes the model as it was and the answer as it is returned.
+"""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tscf.contract.context import ExplainerContext, Request
-from tscf.data.arrays import Bools, Floats, as_float32
-from tscf.data.axes import Series
-from tscf.data.containers import id_name, is_long
+from tscf.contract.reading import narrowings
+from tscf.data.arrays import Bools, Floats
+from tscf.data.sample import Sample
 from tscf.explanation import Explanation
-from tscf.models.model import Model
+from tscf.models.batching import join_batches
 from tscf.models.targets import ClassTarget
 from tscf.query import Query, SearchResult
 from tscf.result import Donor, Findings, Question, Status, excerpts_of, reaches
-from tscf.utils.records import amended
+from tscf.utils.deadline import now
+from tscf.utils.errors import apart
 
 # From labels alone, the robustness reached is the highest of these, or the one required, to hold.
 LEVELS = (0.25, 1.0)
@@ -25,232 +32,265 @@ N_NOISY_COPIES = 20
 EXACT = 1e-10
 
 
-class _Checked(NamedTuple):
-    """What the models say about one attempt. Pairs are for the original and the attempt."""
+class Attempt(NamedTuple):
+    """A search's answer, ready for the final check.
 
-    labels: list[Any]
-    met: NDArray[np.bool_]  # a row for each model, and a second column for float32
-    robustness: float
-    confidence: Any
+    Attributes
+    ----------
+    query, found
+        The question, and what the search returned.
+    series : ndarray of shape (1 or 2, C, T)
+        The answer and, if the types of x's container round it, its rounded copy.
+    robustness : float or None
+        None if it follows from the scores that the final check takes.
+    scores : ndarray of shape (2, K), or None
+        The model's own scores for x and the answer, if its compiled copy has given them.
+    noisy : ndarray of shape (n, C, T), or None
+        The noisy copies that `predict` must judge. None if noise is not tried.
+    n_survived : int
+        How many further copies the compiled copies have already found to meet the target.
+    seconds : float
+    """
+
+    query: Query
+    found: SearchResult
+    series: Floats
+    robustness: float | None
+    scores: Floats | None
+    noisy: Floats | None
+    n_survived: int
+    seconds: float
+
+
+class Verdict(NamedTuple):
+    """A checked result, and whether `predict` has contradicted what stood in for it."""
+
+    result: Explanation
+    contradicts_scores: bool
 
 
 def closing_rows(context: ExplainerContext) -> int:
-    """Return the most rows that `verify` scores for one answer."""
-    # The answer, its float32 copy and x, then the scores of two; and three rows a level for labels.
+    """Return the most rows that the final check needs for one answer, noise aside."""
+    # The answer, its rounded copy and x, then the scores of two; and three rows a level for labels.
     return sum(5 + 3 * (1 + len(LEVELS)) * (not model.is_graded) for model in context.models)
 
 
+def prepare(query: Query, found: SearchResult, started: float) -> Attempt:
+    """Do the part of the final check that each row does for itself, as the last of its search."""
+    (part, *others), budget, container = (
+        query.output_target.parts,
+        query.budget,
+        query.sample.container,
+    )
+    answer = query.x if found.counterfactual is None else found.counterfactual
+    stored = container.as_stored(answer) if container else None
+    robustness = scores = noisy = None
+    if part.evaluator.compiled is not None and part.is_graded:
+        copied = part.evaluator.scores(np.array([query.x, answer]))
+        robustness = part.margin_of(copied[1:])[0] / part.unit
+        source = part.evaluator.source
+        # The copy has the differences between raw scores, but not always their level.
+        if (
+            source
+            and part.evaluator.copy_error < EXACT
+            and (source.is_probability or source.is_single)
+        ):
+            scores = part.model.copied(copied)
+        scores = copied if source is None and not part.model.is_multi_label else scores
+    if others or not part.is_graded:
+        levels = tuple(sorted({*LEVELS, found.robustness or query.required}))
+        robustness = query.measure(answer, levels)[0]
+    n_survived, parts = 0, query.output_target.parts
+    is_compiled = all(each.evaluator.compiled is not None for each in parts)
+    spare = budget.spare_rows if is_compiled else budget.affordable
+    is_answer = found.counterfactual is not None or found.status == "optimal"
+    if is_answer and spare >= 2 * N_NOISY_COPIES * len(parts):
+        noisy = query.as_readings(answer + query.noise(N_NOISY_COPIES))
+        if is_compiled:
+            met, is_tie = np.array([each.by_copy(noisy) for each in parts]).swapaxes(0, 1)
+            is_open = is_tie.any(axis=0) & (met | is_tie).all(axis=0)
+            noisy, n_survived = noisy[is_open], int((met.all(axis=0) & ~is_open).sum())
+    series = answer[None] if stored is None else np.array([answer, stored])
+    return Attempt(query, found, series, robustness, scores, noisy, n_survived, now() - started)
+
+
 def verify(
-    context: ExplainerContext,
-    method: str,
-    queries: Sequence[Query],
-    found: Sequence[SearchResult],
-    recheck: bool = False,
-) -> tuple[list[Explanation], NDArray[Any]]:
-    """Have each model predict all the attempts in one call, and the originals if `recheck`.
+    context: ExplainerContext, method: str, attempts: Sequence[Attempt], recheck: bool = False
+) -> list[Verdict | Exception]:
+    """Have each model predict all the attempts in one call, and the originals too if `recheck`."""
+    check = partial(_verdicts, context, method, recheck)
+    verdicts = apart(check, attempts)
+    for row, (attempt, verdict) in enumerate(zip(attempts, verdicts)):
+        # A model may refuse noisy values, which must not cost the answer.
+        is_refusal = isinstance(verdict, Exception) and not isinstance(
+            verdict, MemoryError | OSError
+        )
+        if is_refusal and attempt.noisy is not None:
+            verdicts[row] = apart(check, [attempt._replace(noisy=None)])[0]
+    return verdicts
 
-    Return the results, and the first model's output for the originals.
-    """
-    originals, attempts = [query.sample for query in queries], list(map(_attempt, queries, found))
+
+def verify_one(
+    context: ExplainerContext, method: str, query: Query, found: SearchResult
+) -> Verdict:
+    """Check one answer, and raise whatever the model does."""
+    verdict = verify(context, method, [prepare(query, found, now())])[0]
+    if isinstance(verdict, Exception):
+        raise verdict
+    return verdict
+
+
+def _verdicts(
+    context: ExplainerContext, method: str, recheck: bool, attempts: Sequence[Attempt]
+) -> list[Verdict]:
+    # Each model gets the answer and its rounded copy, the noisy copies, the probes, and then x.
     asked = [
-        series._replace(values=np.where(np.isnan(series.values), np.nan, attempt))
-        for series, attempt in zip(originals, attempts)
+        [a.series, a.noisy, a.found.probes, a.query.x[None] if recheck else None] for a in attempts
     ]
-    places = [[row] for row in range(len(asked))]
-    for row, series in enumerate(originals):
-        # `to_input` hands float32 back as float32, so that must be checked too.
-        if series.source is not None and series.source.has_float32:
-            places[row].append(len(asked))
-            asked.append(series._replace(values=as_float32(asked[row].values)))
-    outputs = [context.model.output(asked + originals * recheck)]
-    outputs += [other.output(asked) for other in context.models[1:]]
-    before = outputs[0][len(asked) :] if recheck else np.concatenate([q.output for q in queries])
-    pairs = [series for pair in zip(originals, asked) for series in pair]
-    output_pairs = np.stack([before, outputs[0][: len(queries)]], axis=1)
-    scores = _own_scores(context.model, queries, pairs, output_pairs)
-    results = []
-    for row, query in enumerate(queries):
-        parts, attempt = query.output_target.parts, attempts[row]
-        met = np.array([part.accepts(out[places[row]]) for part, out in zip(parts, outputs)])
-        query.budget.n_rows += met.size + recheck
-        robustness, confidence = _firmness(
-            query, found[row], None if scores is None else scores[row]
-        )
-        checked = _Checked(
-            parts[0].shown(output_pairs[row]),
-            met,
-            max(robustness, 0.0) if met[:, 0].all() else min(robustness, 0.0),
-            (found[row].confidence or confidence) if parts[0].is_graded else confidence,
-        )
-        results.append(_result(context, method, query, found[row], attempt, checked))
-    return results, before
-
-
-def _attempt(query: Query, found: SearchResult) -> Floats:
-    return query.x if found.counterfactual is None else found.counterfactual
+    batches = [np.concatenate([part for part in own if part is not None]) for own in asked]
+    stops, outputs = np.cumsum([len(batch) for batch in batches])[:-1], []
+    for number, model in enumerate(context.models):
+        evaluators = [attempt.query.output_target.parts[number].evaluator for attempt in attempts]
+        rows = join_batches([each.as_batch(batch) for each, batch in zip(evaluators, batches)])
+        outputs.append(np.split(model.output(rows), stops))
+    before = [own[-1:] if recheck else a.query.output for a, own in zip(attempts, outputs[0])]
+    scores = _own_scores(context, attempts, before, outputs[0])
+    return [
+        _verdict(context, method, attempt, before[row], [own[row] for own in outputs], scores[row])
+        for row, attempt in enumerate(attempts)
+    ]
 
 
 def _own_scores(
-    model: Model, queries: Sequence[Query], pairs: list[Series], outputs: NDArray[Any]
-) -> Floats | None:
-    """Return the model's scores for each original and attempt, unless its copy has them too."""
-    views = [query.output_target.parts[0].evaluator for query in queries]
-    is_copied = all(view.copy_error < EXACT for view in views)
-    if is_copied or not views[0].is_graded:
-        return None
-    if model.kind != "labels" and not model.is_multi_label:
-        scores = views[0].scores_of(np.concatenate(outputs))
-    else:
-        scores = model.scores(pairs)
-        for query in queries:
-            query.budget.n_rows += 2
-    return scores.reshape(len(queries), 2, -1)
+    context: ExplainerContext, attempts: Sequence[Attempt], before: list[Any], after: list[Any]
+) -> list[Floats | None]:
+    """Return the model's own ``(2, K)`` scores for each original and answer, if it has any."""
+    model, scores = context.model, [attempt.scores for attempt in attempts]
+    evaluators = [attempt.query.output_target.parts[0].evaluator for attempt in attempts]
+    rows = [row for row, own in enumerate(scores) if own is None and evaluators[row].is_graded]
+    if model.score_call == model.call:
+        for row in rows:
+            scores[row] = evaluators[row].scores_of(np.concatenate([before[row], after[row][:1]]))
+    elif rows:
+        pairs = [np.array([attempts[row].query.x, attempts[row].series[0]]) for row in rows]
+        found = model.scores(join_batches([evaluators[r].as_batch(p) for r, p in zip(rows, pairs)]))
+        for row, pair in zip(rows, np.split(found, len(rows))):
+            scores[row] = pair
+            attempts[row].query.budget.n_rows += 2
+    return scores
 
 
-def _firmness(query: Query, found: SearchResult, scores: Floats | None) -> tuple[float, Any]:
-    """Return an attempt's robustness, and the confidence before and after, in the fewest rows."""
-    (part, *others), attempt = query.output_target.parts, _attempt(query, found)
-    searched = scores if part.evaluator.compiled is None else None  # The units of robustness.
-    if scores is None and part.is_graded:
-        searched = part.evaluator.scores(np.array([query.x, attempt]))
-        scores = part.model.copied(searched)
-    if searched is not None and not others:
-        robustness = part.margin_of(searched[1:])[0] / part.unit
-    else:
-        robustness = query.measure(
-            attempt, tuple(sorted({*LEVELS, found.robustness or query.required}))
-        )[0]
-    return float(robustness), (np.nan, np.nan) if scores is None else part.confidence_of(scores)
-
-
-def failed(
-    context: ExplainerContext, method: str, request: Request, error: Exception
-) -> Explanation:
-    """Return the record of a series on which the model or the search raised."""
-    series, happened = request.series, f"{type(error).__name__}: {error}"
-    is_range = request.output_range is not None
-    return Explanation(
-        counterfactual=series.axes.from_grid(series.values),
-        label=None,
-        original=series.axes.from_grid(series.values),
-        original_label=None,
-        target=request.output_range if is_range else request.label,
-        status="not_found",
-        method=method,
-        meta={"method": method, "error": happened, "reason": happened},
-        axes=series.axes,
-        question=Question(
-            editable=np.ones(series.values.shape, dtype=bool),
-            missing=context.missing(series),
-            scale=context.reference.scale,
-            classes=() if is_range else tuple(context.model.classes),
-            **_names(context, series),
-        ),
-        name=series.name,
-        reason=happened,
-        source=series.source,
-        form=context.form,
-    )
-
-
-def with_noise_survival(
-    context: ExplainerContext, request: Request, result: Explanation
-) -> Explanation:
-    """Return a result with the share of its noisy copies that are valid."""
-    if not result.valid:
-        return result
-    answer = result.axes.to_grid(result.counterfactual).copy()
-    asked = request._replace(label=None if result.is_range else result.target, y_pred=None)
-    try:
-        return amended(result, noise_survival=_noise_survival(context, asked, answer))
-    except ValueError:  # A model may refuse noisy values, which must not cost the answer.
-        return result
-
-
-def _noise_survival(context: ExplainerContext, request: Request, answer: Floats) -> float:
-    query = context.queries([request], context.model.reference_output[:1])[0]
-    answer = np.where(query.missing, query.x, answer)
-    return float(
-        query.output_target.is_met(query.as_readings(answer + query.noise(N_NOISY_COPIES))).mean()
-    )
-
-
-def _result(
+def _verdict(
     context: ExplainerContext,
     method: str,
-    query: Query,
-    found: SearchResult,
-    attempt: Floats,
-    checked: _Checked,
-) -> Explanation:
-    labels, met, robustness, confidence = checked
-    series, part, changed = (
-        query.sample,
-        query.output_target.parts[0],
-        bool((attempt != query.x).any()),
+    attempt: Attempt,
+    before: NDArray[Any],
+    outputs: list[NDArray[Any]],
+    scores: Floats | None,
+) -> Verdict:
+    """Judge one attempt, given the first model's output for x and each model's for its batch."""
+    query, found, series, robustness, _, noisy, n_survived, _ = attempt
+    parts, sample, answer = query.output_target.parts, query.sample, series[0]
+    query.budget.n_rows += sum(map(len, outputs))
+    met = np.array([part.accepts(output) for part, output in zip(parts, outputs)])
+    is_met, broken = bool(met[:, 0].all()), query.constraints.broken_by(answer)
+    valid, changed = is_met and not broken, answer != query.x
+    if robustness is None:
+        robustness = parts[0].margin_of(np.asarray(scores)[1:])[0] / parts[0].unit
+    is_misled = not is_met and robustness > 0 and not broken and found.counterfactual is not None
+    robustness = float(max(robustness, 0.0) if is_met else min(robustness, 0.0))
+
+    end = len(series) + (0 if noisy is None else len(noisy))
+    survival = (n_survived + met[:, len(series) : end].all(axis=0).sum()) / N_NOISY_COPIES
+    agrees = found.probes is None or all(
+        part.agrees(found.probes, output[end : end + len(found.probes)])
+        for part, output in zip(parts, outputs)
     )
-    broken = query.constraints.broken_by(attempt)
-    valid = bool(met[:, 0].all()) and not broken
-    meta, reason = {"method": method, **found.meta}, ""
-    status: Status
-    if valid:
-        is_proved = found.status == "optimal" and _bound_holds(found)
-        is_firm = reaches(robustness, query.required) or not (
-            changed and query.output_target.is_graded
+    status, reason = _status(query, found, valid, robustness, bool(changed.any())), ""
+    if not valid:
+        readings = [*query.constraints.readings, *narrowings(context)]
+        reason = " ".join([_reason(query, found, broken, met[:, 0]), *readings])
+    container = sample.container
+    if container is not None and valid and not met[:, : len(series)].all():
+        container = replace(container, keeps_types=False)
+    confidence: Any = np.nan, np.nan
+    raw = None
+    if scores is not None and isinstance(parts[0], ClassTarget):
+        confidence, raw = (
+            parts[0].confidence_of(scores),
+            parts[0].raw_of(scores),
         )
-        status = "optimal" if is_proved and is_firm else "found"
-    else:
-        status = "infeasible" if found.status == "infeasible" else "not_found"
-        reason = _reason(found, broken, met[:, 0])
-        if (pad := context.reference.pad_value) is not None:
-            reason += f" Steps of {pad:g} are padding; pass pad_value=None if they are readings."
-        meta["reason"] = reason
-    source = series.source
-    if source is not None and met.shape[1] > 1:
-        source = source._replace(keeps_float32=bool(met[:, 1].all()) or not valid)
-    return Explanation(
-        counterfactual=series.axes.from_grid(np.where(query.gaps, np.nan, attempt)),
-        label=labels[1],
-        original=series.axes.from_grid(series.values),
-        original_label=labels[0],
+    result = Explanation(
+        counterfactual=sample.axes.from_grid(np.where(query.gaps, np.nan, answer)),
+        label=parts[0].shown(outputs[0][:1])[0],
+        original=sample.axes.from_grid(sample.values),
+        original_label=parts[0].shown(before)[0],
         target=query.target,
         status=status,
         method=method,
-        meta=meta,
-        axes=series.axes,
+        meta={"method": method, **found.meta, **({"reason": reason} if reason else {})},
+        axes=sample.axes,
         question=Question(
-            editable=query.constraints.editable | (attempt != query.x),
+            editable=query.constraints.editable | changed,
             missing=query.missing,
             scale=query.scale,
-            classes=tuple(part.model.classes) if isinstance(part, ClassTarget) else (),
+            classes=tuple(context.model.classes) if isinstance(parts[0], ClassTarget) else (),
             required_robustness=query.required,
-            n_models=len(met),
+            n_models=len(parts),
             is_graded=query.output_target.is_graded,
-            **_names(context, series),
+            **_names(context, sample),
         ),
-        findings=_findings(context, found, attempt != query.x),
-        name=series.name,
+        findings=_findings(context, found, changed),
+        name=sample.name,
         reason=reason,
         robustness=robustness,
+        noise_survival=float(survival) if valid and noisy is not None else np.nan,
         original_confidence=float(confidence[0]),
         confidence=float(confidence[1]),
-        seconds=0.0,
+        scores=raw,
+        seconds=attempt.seconds,
         model_rows=query.budget.n_rows,
-        source=source,
+        container=container,
         form=context.form,
     )
+    has_stand_in = any(part.evaluator.compiled or part.evaluator.source for part in parts)
+    is_same = before is query.output or parts[0].is_same(query.output, before)
+    return Verdict(result, not (is_same and agrees) or (is_misled and has_stand_in))
 
 
-def _names(context: ExplainerContext, series: Series) -> dict[str, Any]:
-    reference, template = context.reference, series.source and series.source.template
-    own = id_name(template) if is_long(template) else ""
+def _status(
+    query: Query, found: SearchResult, valid: bool, robustness: float, is_changed: bool
+) -> Status:
+    """Return the search's claim, as far as the check bears it out."""
+    if not valid:
+        return "infeasible" if found.status == "infeasible" else "not_found"
+    cost, bound = found.objective, found.lower_bound
+    is_tight = cost is None or bound is None or 0 <= cost - bound <= found.gap * abs(cost)
+    is_measured = is_changed and query.output_target.is_graded
+    is_robust = not is_measured or reaches(robustness, query.required)
+    return "optimal" if found.status == "optimal" and is_tight and is_robust else "found"
+
+
+def _reason(query: Query, found: SearchResult, broken: list[str], met: Bools) -> str:
+    if broken:
+        return f"The answer breaks the constraints: {', '.join(broken)}."
+    if found.reason:
+        return found.reason
+    if found.counterfactual is None:
+        advice = "Loosen the constraints or add" if query.constraints.given else "Add"
+        return f"The search returned nothing. {advice} reference series."
+    if met[0]:
+        return (
+            f"Model {int(met.argmin()) - 1} of also_valid_for does not predict the target for it."
+        )
+    return "The model does not predict the target for the answer."
+
+
+def _names(context: ExplainerContext, sample: Sample) -> dict[str, Any]:
+    reference, container = context.reference, sample.container
+    levels = container.labels[0].names[:-1] if container and container.codec == "long" else ()
+    own = " ".join(str(name) for name in levels if name is not None)
     return {"id_name": reference.id_name or own, "output_names": reference.output_names}
-
-
-def _bound_holds(found: SearchResult) -> bool:
-    if found.objective is None or found.lower_bound is None:
-        return True
-    return bool(0 <= found.objective - found.lower_bound <= found.gap * abs(found.objective))
 
 
 def _findings(context: ExplainerContext, found: SearchResult, changed: Bools) -> Findings:
@@ -279,15 +319,31 @@ def _findings(context: ExplainerContext, found: SearchResult, changed: Bools) ->
     )
 
 
-def _reason(found: SearchResult, broken: list[str], met: NDArray[np.bool_]) -> str:
-    if broken:
-        return f"The answer breaks the constraints: {', '.join(broken)}."
-    if found.reason:
-        return found.reason
-    if found.counterfactual is None:
-        return "The search returned nothing. Loosen the constraints or add reference series."
-    if met[0]:
-        return (
-            f"Model {int(met.argmin()) - 1} of also_valid_for does not predict the target for it."
-        )
-    return "The model does not predict the target for the answer."
+def failed(
+    context: ExplainerContext, method: str, request: Request, error: Exception
+) -> Explanation:
+    """Return the record of a series on which the model or the search raised."""
+    sample, happened = request.sample, f"{type(error).__name__}: {error}"
+    is_range = request.output_range is not None
+    return Explanation(
+        counterfactual=sample.axes.from_grid(sample.values),
+        label=None,
+        original=sample.axes.from_grid(sample.values),
+        original_label=None,
+        target=request.output_range if is_range else request.label,
+        status="not_found",
+        method=method,
+        meta={"method": method, "error": happened, "reason": happened},
+        axes=sample.axes,
+        question=Question(
+            editable=np.ones(sample.values.shape, dtype=bool),
+            missing=context.missing(sample),
+            scale=context.reference.scale,
+            classes=() if is_range else tuple(context.model.classes),
+            **_names(context, sample),
+        ),
+        name=sample.name,
+        reason=happened,
+        container=sample.container,
+        form=context.form,
+    )

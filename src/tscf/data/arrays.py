@@ -96,9 +96,17 @@ def _to_numpy(values: Any) -> NDArray[Any]:
     if hasattr(values, "toarray"):
         return values.toarray()
     if np.ma.isMaskedArray(values):
-        return values.astype(float).filled(np.nan)
+        return np.ma.filled(values.astype(float), np.nan)
     if isinstance(values, np.ndarray) and values.dtype == object:
         values = values.tolist()
     if isinstance(values, list | tuple) and values and np.ndim(values[0]):
         return np.array([_to_numpy(part) for part in values])  # `asarray` would drop their masks.
     return np.asarray(values)
+
+
+def to_array(output: Any) -> Any:
+    """Return a model's output as a NumPy array, with a tensor's floats widened."""
+    if not hasattr(output, "detach"):
+        return np.asarray(output)
+    output = output.detach().cpu()
+    return (output.double() if output.is_floating_point() else output).numpy()

@@ -7,20 +7,32 @@ import numpy as np
 from tscf.data.arrays import Bools, Floats, Ints
 from tscf.data.axes import Axes
 
+# A value that also occurs inside the series more often than this, for each time at their ends, is
+# plainly a reading.
+RARE_SHARE = 0.05
 
-def find_padding(series: Floats) -> float | None:
-    """Return a value that fills all channels at one end, to different lengths, and nothing else."""
-    for ordered in (series, series[:, :, ::-1]):
+
+def check_not_padded(series: Floats) -> None:
+    """Refuse series in which one value fills all channels at one end, to different lengths.
+
+    That may be padding, or a reading that rests there, as a running total does at zero.
+    """
+    for end, ordered in (("end", series), ("start", series[:, :, ::-1])):
         values, counts = np.unique(ordered[:, 0, -1], return_counts=True)
-        if counts.max() < 2:
+        value = values[counts.argmax()]
+        if counts.max() < 2 or np.isnan(value):
             continue
-        found = ordered == values[counts.argmax()]
-        lengths = found[:, 0].sum(axis=1)
-        at_end = np.arange(series.shape[2])[::-1] < lengths[:, None, None]
-        # One step, or a whole series, is as likely to be a real reading.
-        if lengths.min() < lengths.max() > 1 and (found == at_end).all():
-            return float(values[counts.argmax()]) if lengths.max() < series.shape[2] else None
-    return None
+        found = (ordered == value).all(axis=1)
+        lengths = np.logical_and.accumulate(found[:, ::-1], axis=1).sum(axis=1)
+        lengths = np.where(lengths < series.shape[2], lengths, 0)  # A flat series is no sign.
+        elsewhere = found.sum() - lengths.sum() - series.shape[2] * found.all(axis=1).sum()
+        is_rare = elsewhere <= RARE_SHARE * lengths.sum()
+        if np.count_nonzero(lengths > 1) > 1 and lengths.min() < lengths.max() and is_rare:
+            raise ValueError(
+                f"data looks padded: series {end} in runs of {value:g} of different lengths. Pass "
+                f"pad_value={value:g} if those steps are padding, which then never changes, or "
+                "pad_value=None if they are real readings."
+            )
 
 
 def missing_points(series: Floats, axes: Axes, pad_value: float | None) -> Bools:

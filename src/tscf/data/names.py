@@ -2,14 +2,22 @@
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from tscf.data.arrays import Ints
+from tscf.data.arrays import Ints, is_pandas
 
-# These spell the times of one channel, as "t3" and "08:15" do.
-STEP_COLUMN = re.compile(r"t[_ ]?[-+]?\d+|\d\d?:\d\d(:\d\d)?")
+# What users call an index, a dimension or a numbered column.
+TIME_NAMES = frozenset(
+    {"time", "times", "t", "step", "steps", "timestep", "timestamp", "date", "datetime", "cycle"}
+    | {"second", "minute", "hour", "day", "week", "month", "year"}
+)
+CHANNEL_NAMES = frozenset(
+    {"channel", "channels", "ch", "sensor", "sensors", "variable", "var", "feature", "features"}
+    | {"dim", "lead", "electrode"}
+)
 
 
 def is_default(labels: Any) -> bool:
@@ -31,15 +39,40 @@ def is_text(labels: Any) -> bool:
     return may_be and any(isinstance(label, str | tuple) for label in labels)
 
 
-def are_steps(labels: Any) -> bool:
-    """Tell whether labels can only be times."""
-    spelled = (isinstance(label, str) and STEP_COLUMN.fullmatch(label) for label in labels)
-    return is_time_like(labels) or (len(labels) > 1 and all(spelled))
+def match_rows(given: Any, names: Sequence[Any], name: str) -> Any:
+    """Return one item of `given` for each series, by its id where both sides have ids.
+
+    A pandas object with a plain range for an index has no ids, unless the series' ids are that
+    range in another order. Then both readings are possible, and they must agree.
+    """
+    if not is_pandas(given) or None in names or given.index.tolist() == list(names):
+        return given
+    is_plain = type(given.index).__name__ == "RangeIndex" and given.index.name is None
+    is_plain = is_plain and is_default(given.index)
+    if given.index.is_unique and set(names) <= set(given.index):
+        by_id = given.iloc[given.index.get_indexer(list(names))]
+        if is_plain and len(given) == len(names) and not by_id.set_axis(given.index).equals(given):
+            raise ValueError(
+                f"{name} is numbered 0, 1, 2 and so on, and the series have those ids in another "
+                "order. Pass it in the series' order with .to_numpy(), or index it by their ids."
+            )
+        return by_id
+    if is_plain or (is_default(names) and len(given) == len(names) and _are_numbers(given.index)):
+        return given
+    lacking = [label for label in names if label not in given.index]
+    raise ValueError(
+        f"{name} is matched to the series by id, but "
+        + (
+            f"it lacks {lacking[:3]} and has {given.index[:3].tolist()}."
+            if lacking
+            else "its ids repeat."
+        )
+        + " Correct its index, or pass it in the series' order with .to_numpy()."
+    )
 
 
-def are_channels(labels: Any) -> bool:
-    """Tell whether labels can only be channels: they are words, with no number to order them."""
-    return all(isinstance(label, str) and not label[-1:].isdigit() for label in labels)
+def _are_numbers(labels: Any) -> bool:
+    return labels.dtype.kind in "iu"
 
 
 def match(have: Any, wanted: Any, name: str, *, strict: bool = False) -> Ints | None:
@@ -82,9 +115,8 @@ def check_times(times: Any, name: str) -> None:
     if times.is_monotonic_increasing:
         return
     if is_text(times):
-        numbers = [
-            tuple(map(int, re.findall(r"\d+", time))) for time in times if are_steps(times[:2])
-        ]
+        is_step = all(re.fullmatch(r"t[_ ]?\d+|\d\d?(:\d\d)+", str(time)) for time in times)
+        numbers = [tuple(map(int, re.findall(r"\d+", time))) for time in times if is_step]
         if numbers and numbers == sorted(numbers):
             return
         raise ValueError(

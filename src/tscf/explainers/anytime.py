@@ -28,7 +28,7 @@ class AnytimeExplainer(Counterfactual):
     A model that is too slow for these limits sees only a sample of the reference series.
     """
 
-    _samples_data = True
+    _samples_data = _keeps_relations = True
 
     def __init__(
         self,

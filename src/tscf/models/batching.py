@@ -1,6 +1,6 @@
 """Call a model on many series without holding more than a fixed amount of memory."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,10 @@ from numpy.typing import NDArray
 # Larger batches save little more of a call's overhead, and a model's own memory grows with them.
 MAX_CALL_BYTES = 32 * 2**20
 # Models such as ROCKET expand even a short series into thousands of features.
-MAX_CALL_ROWS = 2048
+MAX_CALL_ROWS = 4096
+# The most searches that share their calls, and the memory for all of them. Each holds about as much
+# as SEARCH_ROWS series.
+MAX_SEARCHES, MAX_SEARCH_BYTES, SEARCH_ROWS = 128, 512 * 2**20, 300
 
 
 def rows_per_call(row_size: int) -> int:
@@ -30,3 +33,15 @@ def call_in_chunks(
     size = getattr(batch[0], "values", batch[0]).size
     parts = [call(batch[rows]) for rows in chunks(len(batch), size, most)]
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+def join_batches(batches: Sequence[Any]) -> Any:
+    """Return the rows of several arrays as one array, or those of several lists as one list."""
+    if isinstance(batches[0], np.ndarray):
+        return batches[0] if len(batches) == 1 else np.concatenate(batches)
+    return [row for batch in batches for row in batch]
+
+
+def searches_at_once(row_size: int, n_copied: int) -> int:
+    """Return how many searches may be under way together, if each copies `n_copied` series."""
+    return max(1, min(MAX_SEARCHES, MAX_SEARCH_BYTES // (8 * row_size * (SEARCH_ROWS + n_copied))))

@@ -1,108 +1,107 @@
-"""Checks that a model is a function of one series, and gets its input the right way round."""
+"""Checks that refuse a model whose output would be misread. None of them chooses a reading."""
 
-import warnings
-from collections.abc import Iterator
-from dataclasses import replace
-from typing import Any
+import time
+from collections.abc import Callable
 
 import numpy as np
 
-from tscf.data.arrays import Floats
+from tscf.data.arrays import Floats, as_float32
 from tscf.data.labels import matching_labels
-from tscf.data.layout import Layout
+from tscf.data.layout import Batch
 from tscf.data.reference import Reference
-from tscf.models.declared import is_keras, is_torch_module
-from tscf.models.outputs import are_classes
+from tscf.models.outputs import are_classes, are_log_probabilities
+from tscf.models.predictor import Predictor
 
-# Scores may differ between batches by this share of their range, and by more in half precision.
-BATCH_TOLERANCE, HALF_TOLERANCE = 3e-3, 0.03
+# Scores may differ between batches by this share of their range, in each precision.
+DOUBLE_TOLERANCE, SINGLE_TOLERANCE, HALF_TOLERANCE = 3e-4, 3e-3, 0.03
 # More series show a fainter dependence on the batch, and slow the constructor.
 N_CHECKED = 8
-# Another reading is taken for the true one if it gets this much more of y right, on so many series.
-ACCURACY_GAIN = 0.25
-MIN_COMPARED, MAX_COMPARED = 16, 200
+# Another order of the classes is the true one if it gets this much more of y right.
+ACCURACY_GAIN, MIN_COMPARED = 0.25, 16
 
 
-def check_alone(model: Any, reference: Reference) -> None:
-    """Refuse a model whose output for a series changes with the rest of its batch."""
-    scores: Floats = model.own_reference_scores
+def check_alone(
+    model: Predictor, score: Callable[[Batch], Floats], scores: Floats, reference: Reference
+) -> float:
+    """Refuse a model whose `scores` for a series change with the rest of its batch.
+
+    `score` gives such scores. Return the seconds that it takes for one series.
+    """
     # Series at one extreme make a batch as unlike the data as can be.
     order = np.argsort(scores[:, -1], kind="stable")
     count = min(N_CHECKED, len(model.probes) // 4 + 1)
     finite = scores[np.isfinite(scores)]
-    is_half = is_torch_module(model.model) or is_keras(model.model) or _are_half(finite)
-    share = HALF_TOLERANCE if is_half else BATCH_TOLERANCE
+    share = model.adapter.tolerance or _tolerance(scores[np.isfinite(scores[:, -1]), -1])
     allowed = share * np.ptp(finite) + 1e-5 * np.abs(finite).max()
+    began = time.perf_counter()
     for places in (np.sort(order[-count:]), order[:1]):
-        again = model.scores(reference.rows(model.rows[places]))
+        again = score(reference.rows(model.rows[places]))
         with np.errstate(invalid="ignore"):
             differs = (np.abs(again - scores[places]) > allowed).any(axis=1)
         # From labels alone, one series may be a tie that is broken at random.
-        if differs.sum() > (not model.is_graded and len(places) > 1):
+        if differs.sum() > (np.isin(scores, (0, 1)).all() and len(places) > 1):
             raise ValueError(
                 "model's output for a series depends on the rest of its batch, or is random, so no "
-                "answer could be trusted. Scale with statistics fixed at training time, and switch "
-                "dropout off."
+                "answer could be trusted. If you call it on one series at a time, pass "
+                "batch_size=1. Otherwise scale with statistics fixed at training time, fix any "
+                "seed, and switch dropout off."
             )
+    return (time.perf_counter() - began) / (count + 1)
 
 
-def check_against_y(model: Any, reference: Reference) -> None:
-    """Refuse a reading of the model's input or output that y shows to be the wrong one."""
-    y, rows = reference.y, model.rows[:MAX_COMPARED]
-    if y is None or not model.classes or not are_classes(y) or len(rows) < MIN_COMPARED:
+def check_column_order(model: Predictor, reference: Reference) -> None:
+    """Refuse unnamed columns of scores that y shows are not in the sorted order of its labels."""
+    from scipy.optimize import linear_sum_assignment
+
+    y, count = reference.y, len(model.classes)
+    is_named_by_y = model.kind != "labels" and count and model.classes != list(range(count))
+    if y is None or not (is_named_by_y and are_classes(y)) or len(model.rows) < MIN_COMPARED:
         return
-    known = np.unique(y).tolist()
-    numbers = {k: n for n, label in enumerate(model.classes) for k in matching_labels(label, known)}
-    truth = np.array([numbers.get(label, -2) for label in y[rows].tolist()])
-    predicted = model.reference_classes[: len(rows)]
-    accuracy = np.mean(predicted == truth)
-    if accuracy > 1 - ACCURACY_GAIN or not numbers:
-        return
-    says = f"model gets {accuracy:.0%} of y right"
-    if model.kind != "labels" and model.classes != list(range(len(model.classes))):
-        best = sum(
-            np.unique(predicted[truth == n], return_counts=True)[1].max() for n in set(truth)
-        )
-        if accuracy < ACCURACY_GAIN and best > (1 - ACCURACY_GAIN) * len(rows):
-            raise ValueError(
-                f"{says} if its output is for {model.classes}, in that order, so it is not. Have "
-                "it return its scores in that order, or as a DataFrame with a column a label."
-            )
-    if reference.times is None or model.layout.container not in ("array", "wide"):
-        return
-    for advice, layout in _other_orders(model.layout):
-        try:
-            other = model.class_numbers(model.laid_out(layout).output(reference.given[rows]))
-        except Exception:  # A model that cannot take this order was not trained on it.
-            continue
-        if (otherwise := np.mean(other == truth)) > accuracy + ACCURACY_GAIN:
-            raise ValueError(
-                f"{says}, but {otherwise:.0%} with the values in another order. {advice}"
-            )
-    if (
-        accuracy <= np.bincount(truth[truth >= 0]).max() / len(rows)
-        and model.layout.axes.grid[0] > 1
-    ):
-        warnings.warn(
-            f"{says}, which is no better than chance. Does it take the channels as "
-            f"{list(reference.axes.channels)}? If not, pass a function of the table.",
-            stacklevel=2,
+    known, predicted = np.unique(y).tolist(), model.reference_classes
+    truths = [np.isin(y[model.rows], matching_labels(label, known)) for label in model.classes]
+    hits = np.array([np.bincount(predicted[truth], minlength=count) for truth in truths])
+    accuracy, best = np.trace(hits), hits[linear_sum_assignment(hits, maximize=True)].sum()
+    if best > max(1 - ACCURACY_GAIN, accuracy / len(predicted) + ACCURACY_GAIN) * len(predicted):
+        raise ValueError(
+            f"model gets {accuracy / len(predicted):.0%} of y right if its output is for "
+            f"{model.classes}, in that order, so it is not. Have it return its scores in that "
+            "order, or as a DataFrame with a column a label."
         )
 
 
-def _are_half(values: Floats) -> bool:
-    """Tell whether values need no more digits than float16 has."""
-    return bool((np.frexp(values)[0] * 2**11 % 1 == 0).all())
+def doubt_about_classes(model: Predictor, reference: Reference) -> str:
+    """Return why output that was taken for logits looks like values; empty if it does not."""
+    if model.kind != "logits" or not model.may_be_values:
+        return ""
+    output = model.reference_output.astype(float)
+    width, length = output.shape[1], reference.axes.grid[1]
+    if width == 1:
+        return "its one output is positive for every series" * bool(output.min() > 0)
+    if reference.y is not None or are_log_probabilities(output) or model.adapter.has_scores:
+        return ""
+    if width > 3 and width in (length, length * reference.axes.grid[0]):
+        return "it has an output for each step"
+    if len(output) < MIN_COMPARED:
+        return ""
+    if output.min() > 0 and not model.adapter.has_logits:
+        return "all of its outputs are positive"
+    # Classes compete, where the steps of a forecast rise and fall together, and with the past.
+    scores = _standard(output)
+    if (scores[:, 1:] * scores[:, :-1]).mean() > (0.5 if width > 3 else 0.95):
+        return "neighbouring outputs rise and fall together"
+    points = _standard(reference.series[model.rows].reshape(len(output), -1))
+    if (np.abs(points.T @ scores).max(axis=0) > 0.999 * len(output)).all():
+        return "each output follows one point of the series"
+    return ""
 
 
-def _other_orders(layout: Layout) -> Iterator[tuple[str, Layout]]:
-    """Yield the other ways in which tables are commonly turned into arrays, with the remedy."""
-    axes = layout.axes
-    if min(axes.grid) == 1 or axes.positions is not None:
-        return
-    turned = replace(axes, shape=axes.shape[::-1], channels_last=not axes.channels_last)
-    yield f"Set channels_last={turned.channels_last}.", replace(layout, axes=turned)
-    ranks = np.argsort(np.argsort(np.array(axes.channels, str)))
-    positions = axes.to_grid(np.arange(np.prod(axes.grid)).reshape(axes.shape))[ranks]
-    advice = "Sort the table's columns by name, as pivot_table does."
-    yield advice, replace(layout, axes=replace(axes, positions=positions))
+def _standard(values: Floats) -> Floats:
+    with np.errstate(invalid="ignore"):
+        return np.nan_to_num((values - values.mean(axis=0)) / (values.std(axis=0) + 1e-300))
+
+
+def _tolerance(values: Floats) -> float:
+    """Return the share by which values with as many digits as these may differ."""
+    if (np.frexp(values)[0] * 2**11 % 1 == 0).all():
+        return HALF_TOLERANCE
+    return SINGLE_TOLERANCE if (as_float32(values) == values).all() else DOUBLE_TOLERANCE

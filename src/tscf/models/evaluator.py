@@ -1,6 +1,5 @@
 """The one way in which a search reaches a model."""
 
-import logging
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -9,20 +8,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tscf.data.arrays import Floats
-from tscf.data.axes import Series
 from tscf.data.layout import Batch
+from tscf.data.sample import Sample
 from tscf.models.compiled.refusal import UnsupportedModelError
 from tscf.models.model import Model
+from tscf.models.sharing import call_jointly
 from tscf.utils.deadline import Budget
-
-log = logging.getLogger(__name__)
 
 
 class Evaluator:
     """Scores variants of one sample with one model, and charges them to a budget.
 
     A search passes plain ``(n, C, T)`` arrays. The evaluator puts the sample's gaps and times back,
-    and answers from the compiled copy where there is one.
+    and answers from the compiled copy where there is one. In a batch of searches, its calls are
+    joined with those of the others.
 
     Parameters
     ----------
@@ -50,7 +49,7 @@ class Evaluator:
     def __init__(
         self,
         model: Model,
-        sample: Series | None = None,
+        sample: Sample | None = None,
         budget: Budget | None = None,
         *,
         use_compiled: bool = True,
@@ -63,7 +62,7 @@ class Evaluator:
         self.follows_predict = not trust_scores or bool(self.source and not self.source.decides)
         is_copied = use_compiled and trust_scores and not self._is_reread
         self.compiled, self.refusal = model.compiled if is_copied else None, model.refusal
-        gaps = np.isnan(sample.values) if sample else np.False_
+        gaps = np.isnan(sample.values if sample else [])
         self._gaps = gaps if gaps.any() else None
         if self.compiled is not None and self._gaps is not None:
             try:
@@ -95,7 +94,7 @@ class Evaluator:
 
     def output(self, batch: Floats) -> NDArray[Any]:
         """Return what the model's own `predict` gives, as ``(n, outputs)``."""
-        return self._call(self.model.output, batch)
+        return self._call(self.model.call, batch)
 
     def scores(self, batch: Floats) -> Floats:
         """Return ``(n, K)`` class scores or values, from the compiled copy if there is one."""
@@ -108,7 +107,7 @@ class Evaluator:
         """Return the model's own scores; from labels alone, 1 for the label and 0 elsewhere."""
         if self._is_reread:
             return self.output(batch).astype(float)
-        return self._call(self.model.scores, batch)
+        return self.model.scores_of(self._call(self.model.score_call, batch))
 
     def scores_of(self, output: NDArray[Any]) -> Floats:
         """Return the scores that a network's or a function's output stands for."""
@@ -129,27 +128,29 @@ class Evaluator:
         model = self.model
         if self.compiled is not None and self.compiled.coefficients is not None:
             scores = self.scores(series[None])
-            gradient = _slopes(function, scores) @ self.compiled.jacobian(series)
+            gradient = _slopes(function, scores[0]) @ self.compiled.jacobian(series)
             return function(scores)[0], gradient.reshape(series.shape)
-        if model.network is None or model.layout.container != "array" or model.kind == "labels":
+        if (
+            model.layout.codec != "array"
+            or model.kind == "labels"
+            or not model.adapter.has_gradient
+        ):
             return None
-        rows = model.layout.as_array(self._with_gaps(series[None]))
+        request = self._with_gaps(series), partial(_slopes, function)
         with self.budget.spending(1):
-            try:
-                found = model.network.gradient(rows, model.pick, partial(_slopes, function))
-            except RuntimeError as error:
-                log.warning("Autograd failed, so gradients come from finite differences: %s", error)
-                return None
-        if found is None:
-            return None
-        return function(found[0])[0], np.nan_to_num(model.layout.from_model(found[1])[0])
+            found = call_jointly(model.gradients, [request])[0]
+        return found and (function(found[0][None])[0], np.nan_to_num(found[1]))
 
-    def _call(self, method: Callable[[Batch], Any], batch: Floats) -> Any:
-        rows: Batch = self._with_gaps(self.model.rounded(batch))
-        if self._sample is not None and self.model.layout.has_times:
-            rows = [Series(values, self._sample.axes) for values in rows]
-        with self.budget.spending(len(rows)):
-            return method(rows)
+    def as_batch(self, batch: Floats) -> Batch:
+        """Return variants of the sample as its model must get them, with its gaps and times."""
+        rows = self._with_gaps(batch)
+        if self._sample is None or self.model.layout.has_rows:
+            return rows
+        return [Sample(values, self._sample.axes) for values in rows]
+
+    def _call(self, call: Callable[[Any], Any], batch: Floats) -> NDArray[Any]:
+        with self.budget.spending(len(batch)):
+            return call_jointly(self.model.output, self.as_batch(self.model.rounded(batch)), call)
 
     def _with_gaps(self, batch: Floats) -> Floats:
         return batch if self._gaps is None else np.where(self._gaps, np.nan, batch)
@@ -157,7 +158,7 @@ class Evaluator:
 
 def _slopes(function: Callable[[Floats], Floats], outputs: Floats) -> Floats:
     """Differentiate a function of a model's few outputs, numerically and in float64."""
-    flat = outputs[0].astype(float)
+    flat = outputs.astype(float)
     is_share = (flat > 0) & (flat < 1)
     steps = 1e-6 * np.where(is_share, np.minimum(flat, 1 - flat), np.abs(flat) + np.ptp(flat))
     steps = np.maximum(steps, 1e-30 if is_share.all() else 1e-12)

@@ -1,40 +1,67 @@
-"""Work out how a model takes a batch: from what it declares, or else from the user's container."""
+"""Work out how a model takes a batch.
 
-from collections.abc import Callable
+That is declared, by the model's feature names, its input layers or the `channels_last` option; or
+confirmed, because the model runs on one layout only, or because `y` fits one clearly best. Where
+several layouts remain, the model is refused.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from tscf.data.arrays import not_finite
-from tscf.data.columns import grid_of_columns
+from tscf.data.arrays import Floats, Ints, not_finite, to_array
+from tscf.data.axes import Axes
+from tscf.data.columns import Declared, declared_steps, grid_of, split_step, time_order
+from tscf.data.labels import matching_labels
 from tscf.data.layout import Batch, Layout
-from tscf.data.names import is_text, match
+from tscf.data.names import TIME_NAMES, is_default, is_text, match
 from tscf.data.reference import Reference
-from tscf.models.declared import is_keras, is_torch_module, library
+from tscf.models.adapters import Adapter
+from tscf.models.outputs import are_classes, are_probabilities, several_outputs
+from tscf.models.sampling import sample_order
+from tscf.utils.errors import raise_if_fatal
+
+# Layouts are compared on this many series. More tell nearer ones apart, and slow the constructor.
+N_COMPARED = 96
+# One fits y clearly better than another if its loss is below this share of the other's, and lower
+# by this many standard errors.
+CLEAR_SHARE, CLEAR_ERRORS = 0.7, 3.0
+
+# Returns a model's ``(n, outputs)`` for a batch, from one of its methods, in a layout.
+Output = Callable[[Batch, Any, Layout], NDArray[Any]]
 
 
-def find_layout(
-    model: Any,
-    call: Callable[[Any], Any],
+def running_layouts(
+    adapter: Adapter,
     reference: Reference,
+    sample: Batch,
+    channels_last: bool | None = None,
+    columns: Declared | None = None,
     name: str = "model",
-    sample: Batch | None = None,
-) -> tuple[Layout, Any]:
-    """Return the first plausible layout in which `call` takes reference series, and its output."""
+) -> tuple[list[Layout], Any]:
+    """Return the likeliest layouts in which a model runs on `sample`, and its output in the first.
+
+    If there are several, `confirm_layout` must choose.
+    """
     errors = []
-    if sample is None:
-        sample = reference.rows(sample_rows(reference))
-    for layout in _candidates(getattr(model, "__self__", model), reference):
-        # skorch, and frozen TorchScript, do not cast their input.
-        for typed in (layout, replace(layout, dtype=np.float32)):
-            try:
-                output = call(typed.for_model(sample))
-                if typed.has_times and np.shape(output)[:1] != (len(sample),):
-                    raise ValueError(f"it gave {len(output)} outputs for {len(sample)} series")
-                return typed, output
-            except Exception as error:  # The first, in the likeliest layout, is raised below.
-                errors.append(error)
+    for rivals in _candidates(adapter, reference, channels_last, columns):
+        running: list[tuple[Layout, Any]] = []
+        for layout in rivals:
+            # skorch, and frozen TorchScript, do not cast their input.
+            for typed in (layout, replace(layout, dtype=np.float32)):
+                try:
+                    running.append(
+                        (typed, _checked(adapter.predict(typed.for_model(sample)), sample))
+                    )
+                    break
+                except Exception as error:  # The first, in the likeliest layout, is raised below.
+                    raise_if_fatal(error)
+                    errors.append(error)
+        if running:
+            return [layout for layout, _ in running], running[0][1]
     if reference.lengths is not None:
         raise ValueError(
             f"data holds series of unequal length, {reference.lengths.max()} and "
@@ -42,15 +69,54 @@ def find_layout(
             f"to one length. It said: {errors[0]}"
         ) from errors[0]
     refuse_gaps(reference, errors[0])
-    axes = reference.axes
-    is_built = reference.container in ("long", "nested") and axes.grid[0] > 1
-    hint = f" (channels_last={not axes.channels_last} would turn them)" if is_built else ""
     raise ValueError(
-        f"{name} failed on reference series of shape {axes.shape}{hint}: {errors[0]}"
+        f"{name} failed on {len(sample)} reference series of shape {reference.axes.shape}: "
+        f"{errors[0]}\nIf it takes a fixed number of series, give that, as in batch_size=1. If it "
+        "takes several inputs, pass a function of one of them that supplies the others."
     ) from errors[0]
 
 
-def sample_rows(reference: Reference) -> Any:
+def confirm_layout(
+    rivals: list[Layout], output: Output, adapter: Adapter, reference: Reference
+) -> tuple[Layout, str]:
+    """Return the one layout that fits, and what showed that if `y` did.
+
+    A layout that was declared is refused all the same if `y` shows that it is the wrong one.
+    """
+    first, y = rivals[0], reference.y
+    y = y if y is not None and len(y) == len(reference.given) else None  # It may only name classes.
+    if len(rivals) == 1 and (y is None or not any(_alternatives(first, reference))):
+        return first, ""
+    rows = np.sort(sample_order(y, len(reference.given))[:N_COMPARED])
+    batch = reference.rows(rows)
+    call = dict(adapter.score_methods()).get("predict_proba", adapter.predict)
+    outputs = [output(batch, call, layout) for layout in rivals]
+    if y is None:
+        if _are_same(outputs, first.axes):
+            return first, ""
+        raise _order_in_doubt("there is no y to", first.axes)
+    losses, best, basis = [_losses(each, y, rows, adapter) for each in outputs], 0, ""
+    if not _are_same(outputs, first.axes):
+        best, basis = int(losses[1].mean() < losses[0].mean()), "y"
+        if not (
+            _is_clearly_less(losses[best], losses[1 - best])
+            and _beats_chance(losses[best], y, rows)
+        ):
+            raise _order_in_doubt("y does not", first.axes)
+    for advice, layout, is_likely in _alternatives(rivals[best], reference):
+        try:
+            other = _losses(output(batch, call, layout), y, rows, adapter)
+        except Exception as error:  # A model that cannot take this order was not trained on it.
+            raise_if_fatal(error)
+            continue
+        is_better = _is_clearly_less(other, losses[best]) and _beats_chance(other, y, rows)
+        # With nothing declared, a fit that is only somewhat better leaves doubt enough.
+        if is_better or (basis and is_likely and other.mean() < 0.8 * np.mean(losses[best])):
+            raise ValueError(f"model fits y better with the values in another order. {advice}")
+    return rivals[best], basis
+
+
+def sample_rows(reference: Reference) -> Ints:
     """Return a few rows that show a model the data at its hardest: with gaps, and unequal."""
     gaps = np.isnan(reference.given).sum(axis=(1, 2))
     return np.unique([gaps.argmin(), gaps.argmax(), *range(min(3, len(gaps)))])
@@ -66,73 +132,209 @@ def refuse_gaps(reference: Reference, cause: Exception | None = None) -> None:
         raise not_finite(values, gaps, "data") from cause
 
 
-def _candidates(model: Any, reference: Reference) -> list[Layout]:
-    axes, container, columns = reference.axes, reference.container, reference.reader.columns
-    own = Layout(
-        axes, container, columns, reference.template, max(reference.times or [()], key=len)
-    )
-    if reference.lengths is not None:
-        arrays = [Layout(axes, "list")]
-    else:
-        arrays = [Layout(axes), Layout(replace(axes, shape=(int(np.prod(axes.shape)),)))]
-    if library(model) in ("aeon", "sktime"):
-        # Both read an array as (n, C, T), and aeon reads its frames that way too.
-        panel = replace(axes, shape=axes.grid, channels_last=False, positions=None)
-        is_panel = container in ("array", "list") and len(axes.shape) == 2
-        is_sktime_table = library(model) == "sktime" and own.has_times and container != "xarray"
-        if is_panel or is_sktime_table:
-            return [own]
-        return [Layout(panel, arrays[0].container), *arrays[1:] * (container == "wide")]
-    n_features = getattr(model, "n_features_in_", None)
-    if reference.lengths is None and n_features == arrays[1].axes.shape[0]:
-        return [_flat(arrays[1], own, getattr(model, "feature_names_in_", None))]
-    if is_keras(model) or is_torch_module(model):
-        return _for_network(model, arrays, container not in ("array", "list"))
-    if container == "wide":
-        return [own, arrays[0]]
-    return [own, *arrays] if container != "array" else arrays[: len(axes.shape)]
+def _checked(returned: Any, sample: Batch) -> Any:
+    if len(sample) > 1 and not several_outputs(returned, len(sample)):
+        shape = getattr(returned, "shape", None) or to_array(returned).shape
+        if shape[:1] != (len(sample),):
+            raise ValueError(f"it must return one output for each series, but gave shape {shape}.")
+    return returned
 
 
-def _flat(flat: Layout, own: Layout, names: Any) -> Layout:
-    """Return the layout for a model of flat features, in the order of its own names."""
+def _candidates(
+    adapter: Adapter, reference: Reference, channels_last: bool | None, columns: Declared | None
+) -> Iterator[list[Layout]]:
+    """Yield groups of layouts, the likeliest first. Nothing declared tells one group's apart."""
+    own, axes, spec = reference.layout, reference.axes, adapter.spec
+    size, declared = int(np.prod(axes.shape)), adapter.array_is_last()
+    as_array = Layout(replace(axes, columns=None), "list" if own.any_length else "array")
+    # An array or a row has its values in an order. A table of one series has two.
+    is_table = _is_table(reference)
+    both = [False, True] if channels_last is None else [bool(channels_last)]
+    flats = [_turned(axes, is_last, flat=True) for is_last in both[: min(axes.grid)]]
+    flats = flats if is_table else [Layout(replace(as_array.axes, shape=(size,)))]
+    if spec.n_features == size and not own.any_length:
+        yield _by_name(flats, own, spec.feature_names, columns, is_table)
+        return
+    if adapter.takes_as_held(own):
+        yield [own]
+
+    def panels(ways: Sequence[bool]) -> list[Layout]:
+        return [replace(_turned(axes, is_last), codec=as_array.codec) for is_last in ways]
+
+    if declared is not None:
+        yield panels([declared])
+    if not is_table or len(axes.shape) == 1:
+        yield [as_array]
+    elif declared is None:
+        yield panels(both)
+    if not own.any_length and len(axes.shape) > 1:
+        yield flats
+    if declared is None and own.codec != "array":
+        yield panels([False, True])
+
+
+def _is_table(reference: Reference) -> bool:
+    """Tell whether each reference series is a table, which has no one way to become an array."""
+    layout = reference.layout
+    is_frames = layout.codec in ("list", "dict") and bool(layout.template)
+    return (layout.codec in ("long", "nested") or is_frames) and layout.axes.columns is None
+
+
+def _turned(axes: Axes, is_last: bool, flat: bool = False) -> Layout:
+    grid = axes.grid[::-1] if is_last else axes.grid
+    return Layout(Axes((grid[0] * grid[1],) if flat else grid, is_last, axes.channels, axes.times))
+
+
+def _by_name(
+    flats: list[Layout], own: Layout, names: Any, columns: Declared | None, is_table: bool
+) -> list[Layout]:
+    """Return the layouts for a model of flat features, in the order of its names if it has any."""
     if names is None:
-        return flat
+        return flats
     import pandas as pd
 
-    order, what = None, "data, against the model's feature names,"
-    if own.columns is not None and is_text(own.columns):
+    axes, given, names = flats[0].axes, own.axes.columns, pd.Index(names)
+    codec, template = ("narwhals", own.template) if own.codec == "narwhals" else ("pandas", {})
+    if given is not None:
         # LightGBM stores a name's spaces as underscores.
-        spelling = {str(label).replace(" ", "_"): label for label in own.columns}
-        names = [name if name in own.columns else spelling.get(name, name) for name in names]
-        order = match(own.columns, names, what)
-    elif is_text(own.axes.channels) and (spelled := grid_of_columns(pd.Index(names), False)):
-        channels, steps, positions = spelled
-        if steps.name == "lag" and steps.is_monotonic_increasing:  # Lag 0 is the last step.
-            positions = positions[:, ::-1]
-        if positions.shape == own.axes.grid and set(channels) == set(own.axes.channels):
-            positions = positions[[channels.index(channel) for channel in own.axes.channels]]
-            return Layout(replace(flat.axes, positions=positions), "wide", names)
-    if order is None:
-        template = own.template if own.container == "wide" else None
-        return Layout(flat.axes, "wide", pd.Index(names), template)
-    positions = flat.axes.to_grid(np.argsort(order) + 1) - 1
-    return Layout(replace(flat.axes, positions=positions), "wide", names, own.template)
+        spelling = {str(label).replace(" ", "_"): label for label in given}
+        wanted = [name if name in given else spelling.get(name, name) for name in names]
+        order = match(given, wanted, "data, against the model's feature names,")
+        if order is not None:
+            axes = replace(axes, positions=axes.to_grid(np.argsort(order) + 1) - 1)
+        names = pd.Index(wanted) if is_text(given) and given.nlevels == 1 else names
+        return [Layout(replace(axes, columns=names), codec, template)]
+    if (is_table or own.codec == "xarray") and (
+        positions := _spelled_positions(names, own.axes, columns)
+    ) is not None:
+        return [Layout(replace(axes, positions=positions, columns=names), "pandas")]
+    return [Layout(replace(flat.axes, columns=names), "pandas") for flat in flats]
 
 
-def _for_network(model: Any, arrays: list[Layout], from_tables: bool) -> list[Layout]:
-    """Return a network's layouts. A table becomes the array that a Keras input declares."""
-    declared = getattr(model, "input_shape", None) if is_keras(model) else None
-    if isinstance(declared, list | dict):
-        raise ValueError(
-            "model has several inputs, and only one can be explained. Pass a function of that "
-            "input which supplies the others."
-        )
-    axes, container = arrays[0].axes, arrays[0].container
-    if not from_tables:
-        return arrays
-    is_last = axes.channels_last
-    if declared is not None and len(declared) == 3 and np.ptp(axes.grid):
-        is_last = declared[2] == axes.grid[0]
-    shape = axes.grid[::-1] if is_last else axes.grid
-    panel = Layout(replace(axes, shape=shape, channels_last=is_last, positions=None), container)
-    return [panel, *arrays] if declared is not None and len(declared) == 3 else [*arrays, panel]
+def _spelled_positions(names: Any, axes: Axes, columns: Declared | None) -> Ints | None:
+    """Return each point's place among feature names; None if the names do not say."""
+    if columns is not None:
+        pairs = declared_steps(names, columns)
+    elif len(axes.channels) == 1:
+        found = time_order(names)
+        return None if found is None else found[0][None]
+    else:
+        pairs = [_channel_and_step(name, axes) for name in names]
+        if not any(pairs) and not any(_mentions(name, axes.channels) for name in names):
+            return None
+    if all(pairs) and len(set(map(tuple, filter(None, pairs)))) == len(pairs):
+        channels, _, positions, _ = grid_of(names, pairs)
+        if positions is not None and positions.shape == axes.grid:
+            if len(channels) == 1:
+                return positions
+            if set(channels) == set(axes.channels):
+                return positions[[channels.index(channel) for channel in axes.channels]]
+    raise ValueError(
+        f"model's feature names, such as {list(names[:3])}, do not spell each of the data's "
+        f"channels, {list(axes.channels)}, at each of its {axes.grid[1]} steps. Pass columns=, a "
+        "dict or a function from a feature's name to (channel, step), where steps rise with time."
+    )
+
+
+def _channel_and_step(name: str, axes: Axes) -> tuple[Any, float] | None:
+    """Read a feature's name as a channel of the data, with a step or a time label beside it."""
+    for channel in sorted(axes.channels, key=lambda channel: -len(str(channel))):
+        for text in (channel, channel.replace(" ", "_")) if isinstance(channel, str) else ():
+            start = name.lstrip("('")
+            rests = [start[len(text) :]] if start.startswith(text) else []
+            rests += [name[: -len(text)]] if name.endswith(text) else []
+            for rest in rests:
+                step = split_step(rest if rest[:1] != "-" else rest[1:])
+                if step and step.channel.strip("'(), ").lower() in {"", "h", *TIME_NAMES}:
+                    return channel, step.number
+                if not rest.strip("_ "):  # "temp" beside "temp_lag1" is its lag 0.
+                    return channel, 0.0
+                labels = [str(label) for label in axes.times]
+                if rest.strip("_ ") in labels:
+                    return channel, labels.index(rest.strip("_ "))
+    return None
+
+
+def _mentions(name: str, channels: Sequence[Any]) -> bool:
+    return not is_default(channels) and any(
+        name.startswith(f"{channel}_") or name.endswith(f"_{channel}") for channel in channels
+    )
+
+
+def _alternatives(layout: Layout, reference: Reference) -> Iterator[tuple[str, Layout, bool]]:
+    """Yield other common ways to turn a table into an array, each with its remedy.
+
+    The third item says whether it is still likely once `y` has chosen steps or channels first.
+    """
+    axes = layout.axes
+    if not (_is_table(reference) and layout.has_rows):
+        return
+    if axes.positions is not None:
+        advice = "If the numbers in its feature names are lags, say so with columns=."
+        yield advice, replace(layout, axes=replace(axes, positions=axes.positions[:, ::-1])), False
+    elif min(axes.grid) > 1:
+        turned = replace(axes, shape=axes.shape[::-1], channels_last=not axes.channels_last)
+        yield f"Pass channels_last={turned.channels_last}.", replace(layout, axes=turned), False
+        ranks = np.argsort(np.argsort(np.array(axes.channels, str)))
+        for way in (axes, turned) if is_text(axes.channels) and (np.diff(ranks) < 0).any() else ():
+            positions = way.to_grid(np.arange(np.prod(axes.grid)).reshape(way.shape))[ranks]
+            advice = (
+                "Sort the table's columns by name, as pivot_table does, or put them in the model's "
+                f"order, and pass channels_last={way.channels_last}."
+            )
+            yield advice, replace(layout, axes=replace(way, positions=positions)), way is axes
+
+
+def _are_same(outputs: list[NDArray[Any]], axes: Axes) -> bool:
+    """Tell whether the order makes no difference. Labels may agree by chance, but scores do not."""
+    one, other = outputs[0], outputs[-1]
+    if len(outputs) == 1 or (min(axes.grid) == 1 and np.array_equal(one, other)):
+        return True
+    is_graded = one.dtype.kind == "f" and len(np.unique(one, axis=0)) > 0.9 * len(one)
+    return is_graded and one.shape == other.shape and np.allclose(one, other, 1e-6, 0)
+
+
+def _order_in_doubt(why: str, axes: Axes) -> ValueError:
+    return ValueError(
+        f"model runs on the data's {axes.grid[0]} channel(s) and {axes.grid[1]} steps in either "
+        f"order, and {why} show which it was trained "
+        "on. Pass channels_last=False for channel after channel, as in (n, C, T), or "
+        "channels_last=True for step after step, as in (n, T, C). The channels must be in the "
+        f"model's order; here they are {list(axes.channels)[:10]}."
+    )
+
+
+def _losses(output: NDArray[Any], y: NDArray[Any], rows: Ints, adapter: Adapter) -> Floats:
+    """Return each series' squared error, in values or in class probabilities."""
+    from scipy.special import softmax
+
+    known, width = np.unique(y).tolist() if are_classes(y) else [], output.shape[1]
+    if known and width == 1 and adapter.output != "values":
+        seen = {label: matching_labels(label, known) for label in np.unique(output).tolist()}
+        if all(seen.values()) or output.dtype.kind not in "f":
+            return np.array(
+                [t not in seen[p] for p, t in zip(output[:, 0].tolist(), y[rows])], float
+            )
+    scores, classes = output.astype(float), adapter.classes or known
+    if known and adapter.output != "values" and len(classes) == max(width, 2):
+        is_share = are_probabilities(scores)
+        scores = scores if width > 1 else np.hstack([is_share - is_share * scores, scores])
+        truth = np.array([np.isin(y[rows], matching_labels(c, known)) for c in classes]).T
+        return (((scores if is_share else softmax(scores, axis=1)) - truth) ** 2).sum(axis=1) / 2
+    if y.dtype.kind not in "biuf" or y[0].size != width:
+        return np.ones(len(rows))
+    spread = y.reshape(len(y), -1).astype(float).var(axis=0).sum() or 1.0
+    # A constant guess then has the loss that it has between two equal classes.
+    return ((scores - y[rows].reshape(scores.shape)) ** 2).sum(axis=1) / spread / 4
+
+
+def _beats_chance(losses: Floats, y: NDArray[Any], rows: Ints) -> bool:
+    """Tell whether losses are below those of the best constant guess."""
+    shares = np.unique(y[rows], return_counts=True)[1] / len(rows)
+    return bool(losses.mean() < 0.9 * ((1 - shares @ shares) / 2 if are_classes(y) else 0.25))
+
+
+def _is_clearly_less(losses: Floats, others: Floats) -> bool:
+    gains = others - losses
+    error = gains.std() / np.sqrt(len(gains))
+    return bool(losses.mean() < CLEAR_SHARE * others.mean() and gains.mean() > CLEAR_ERRORS * error)

@@ -1,8 +1,7 @@
-"""One view of any model: its predictions, its scores, and its gradients or trees if it has them."""
+"""All that is known of a model once it has been read: its scores, and its compiled copy."""
 
-import copy
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
@@ -10,14 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tscf.data.arrays import Floats, Ints
-from tscf.data.axes import Series
-from tscf.data.layout import Batch, Layout
+from tscf.data.layout import Batch
 from tscf.data.reference import Reference
-from tscf.models.checks import check_against_y, check_alone
+from tscf.data.sample import Sample
+from tscf.models.batching import chunks
+from tscf.models.checks import check_alone, check_column_order, doubt_about_classes
 from tscf.models.compiled.refusal import UnsupportedModelError, unsupported
-from tscf.models.declared import has_classes, is_booster
 from tscf.models.predictor import Predictor
-from tscf.models.scores import ScoreSource, describe_scores, find_source, label_probabilities
+from tscf.models.scores import ScoreSource, find_source, label_probabilities
 from tscf.utils.deadline import Allowance
 
 if TYPE_CHECKING:
@@ -30,94 +29,106 @@ log = logging.getLogger(__name__)
 
 
 class Model(Predictor):
-    """A predictor with graded scores.
+    """A predictor with graded scores. Searches reach it through an `Evaluator`.
 
     Attributes
     ----------
-    readable : ScoreModel or None
-        The model's trees or linear form, checked against it. If None, `unreadable` is the error.
+    compiled : ScoreModel or None
+        The model's trees or linear form, checked against it. If None, `refusal` is the error.
     source : ScoreSource or None
         Where the model's own graded class scores come from. None for values, or labels alone.
-    saturates : bool
-        Whether those are probabilities that flatten toward 0 and 1, so that log-odds tell more.
-    reference_scores : ndarray of shape (m, K)
-        `scores` for each of `rows`.
-    copy_error : float
-        How far `copied` was from the model's own scores on the probes.
+    score_call : callable
+        The method of the model that gives its scores or, if there are none, its output.
     pace : float
-        The seconds that one series took while the model was read.
-    follows_predict : bool
-        Whether the scores are known to mislead, so that each use must ask for labels as well.
+        The seconds that one series took while the model was read; zero if it is compiled.
+    doubt : str
+        Why its output may not be class scores after all; empty if there is no such reason.
     """
 
     def __init__(
         self,
         model: Any,
         reference: Reference,
-        output: str = "auto",
-        batch_size: int | None = None,
         rows: Ints | Allowance | None = None,
+        **options: Any,
     ) -> None:
+        super().__init__(model, reference, rows, **options)
         self._reference = reference
-        super().__init__(model, reference, output, batch_size, rows)
+        self.is_multi_label = (
+            self.adapter.has_scores and self.kind == "values" and self.kind_basis == "model"
+        )
         self.compiled: ScoreModel | None = None
         self.refusal = unsupported(model, "it is no tree or linear estimator")
-        self.is_multi_label = self.kind == "values" and has_classes(model)
-        if self.is_multi_label:
-            self.refusal = unsupported(model, "it predicts several labels at once")
-        elif hasattr(model, "fit") or is_booster(model):
-            self._read()
-        self.source: ScoreSource | None = None
-        self._probe_scores: Floats | None = None
-        self._find_source()
+        if self.adapter.may_compile:
+            self._compile()
+        self.source: ScoreSource | None
+        self._probe_scores: Floats | None
+        self.source, self._probe_scores = find_source(self) or (None, None)
+        self.score_call = self.source.call if self.source else self.call
+        if self.is_multi_label and hasattr(model, "predict_proba"):
+            self.score_call = partial(label_probabilities, model)
         self.pace = 0.0
         if self.compiled is None:
-            check_alone(self, reference)
-            self.saturates  # noqa: B018
-            self.pace = self.seconds / self.n_rows
+            self.pace = check_alone(self, self.scores, self.own_reference_scores, reference)
         else:
-            self.copy_scores = self.compiled.scores(reference.take(self.rows))
-        check_against_y(self, reference)
+            self.copy_scores: Floats = self.compiled.scores(reference.take(self.rows))
+        check_column_order(self, reference)
+        self.doubt = doubt_about_classes(self, reference)
 
     @property
     def is_graded(self) -> bool:
         """Whether the model tells how clear its decision is, and not only what it is."""
         return self.kind == "values" or self.source is not None
 
-    @property
-    def may_be_a_quantity(self) -> bool:
-        """Whether one output was taken for a logit by default, though it was never negative."""
-        is_guess = self.kind == "logits" and self.may_be_values
-        return is_guess and self.reference_output.shape[1] == 1 and self.reference_output.min() > 0
+    @cached_property
+    def own_reference_scores(self) -> Floats:
+        """The model's own scores for each of `rows`."""
+        if self.score_call == self.call:
+            return self.scores_of(self.reference_output)
+        return self.scores(self._reference.rows(self.rows))
 
-    def expected_output(self, series: Sequence[Series]) -> NDArray[Any] | None:
+    @cached_property
+    def copy_error(self) -> float:
+        """How far `copied` was from the model's own scores on the probes."""
+        if self.compiled is None or self.source is None:
+            return np.inf
+        errors = self.copied(self.compiled.scores(self.probes)) - np.asarray(self._probe_scores)
+        if not self.source.is_probability:  # Only differences count there.
+            errors -= errors[:, :1]
+        return float(np.abs(errors).max())
+
+    @cached_property
+    def saturates(self) -> bool:
+        """Whether its own scores are probabilities that flatten toward 0 and 1.
+
+        A forest's votes do not: they move in steps, and stay clear of zero.
+        """
+        if self.source is None or not self.source.is_probability:
+            return False
+        seen = np.concatenate([self.own_reference_scores, np.asarray(self._probe_scores)])
+        if seen[seen > 0].min() < SMALLEST_VOTE:
+            return True
+        mixes = self.probes[-4:]
+        nudged = np.concatenate([mixes, mixes + 1e-5 * (self.probes[:1] - mixes)])
+        before, after = np.split(self.scores(self.rounded(nudged)), 2)
+        return bool((before == after).all(axis=1).mean() < 0.5)
+
+    def expected_output(self, samples: Sequence[Sample]) -> NDArray[Any] | None:
         """Return the output that the compiled copy foretells, unless a tie leaves doubt."""
         if self.compiled is None or self.kind not in ("labels", "values"):
             return None
-        batch = np.array([row.values for row in series])
+        batch = np.array([sample.values for sample in samples])
         if self.kind == "values":
             return self.compiled.scores(batch)
         numbers = self.compiled.clear_winners(batch)
         return None if -1 in numbers else np.array(self.classes, object)[numbers, None]
 
-    def laid_out(self, layout: Layout) -> "Model":
-        """Return the model with its input laid out otherwise."""
-        view = copy.copy(self)
-        view.layout = layout
-        return view
-
-    def rounded(self, batch: Floats) -> Floats:
-        """Return a search's trials with whole numbers where the model refuses fractions."""
-        return batch if self._whole is None else np.where(self._whole, batch.round(), batch)
-
     def scores(self, batch: Batch) -> Floats:
-        """Return the model's own scores; from labels alone, 1 for the label and 0 elsewhere."""
-        if self.is_multi_label and hasattr(self.model, "predict_proba"):
-            return self.output(batch, partial(label_probabilities, self.model)).astype(float)
-        return self.scores_of(self.output(batch, self.source.call if self.source else None))
+        """Return the model's own ``(n, K)`` scores."""
+        return self.scores_of(self.output(batch, self.score_call))
 
     def scores_of(self, output: NDArray[Any]) -> Floats:
-        """Return the output of the score source, or else of the model, as ``(n, K)`` scores."""
+        """Return what `score_call` gave as scores; from labels alone, 1 for the label, else 0."""
         if self.source is not None:
             return self.source.columns(output)
         if self.kind == "values":
@@ -132,56 +143,34 @@ class Model(Predictor):
         is_raw = self.source.is_probability and not self.compiled.is_probability
         return softmax(scores, axis=1) if is_raw else scores
 
-    def _read(self) -> None:
+    def gradients(self, requests: Sequence[tuple[Floats, Callable[[Floats], Floats]]]) -> list[Any]:
+        """Return a network's outputs and ``(C, T)`` gradient for each request, or else None.
+
+        A request is a series, and the function that gives the slopes to weigh its outputs by.
+        """
+        found: list[Any] = []
+        for rows in chunks(len(requests), requests[0][0].size, self.batch_size):
+            series, functions = zip(*self.filled_up(requests[rows]))
+            both = self.adapter.gradient(
+                self.layout.as_array(np.array(series)),
+                self.pick,
+                lambda outputs, own=functions: np.array([f(o) for f, o in zip(own, outputs)]),  # type: ignore[misc]
+            )
+            count = rows.stop - rows.start
+            found += (
+                zip(both[0][:count], self.layout.from_model(both[1])) if both else [None] * count
+            )
+        return found
+
+    def _compile(self) -> None:
         from tscf.models.compiled.reading import read_model
 
-        if self._reference.lengths is not None:
-            self.refusal = unsupported(self.model, "the series are of unequal length")
-            return
         try:
+            if self.is_multi_label:
+                raise unsupported(self.model, "it predicts several labels at once")
+            if self._reference.lengths is not None:
+                raise unsupported(self.model, "the series are of unequal length")
             self.compiled = read_model(self, self._reference.take(self.rows))
         except UnsupportedModelError as error:
             log.debug("%s", error)
             self.refusal = error.with_traceback(None)
-
-    def _find_source(self) -> None:
-        if self.kind == "labels":
-            self.source, self._probe_scores = find_source(self) or (None, None)
-        elif self.kind != "values":
-            output = self.reference_output
-            source = describe_scores(self.call, output, self.kind == "probabilities")
-            on_probes = self.probe_output
-            if not np.isin(np.concatenate([output, on_probes]), (0, 1)).all():
-                self.source, self._probe_scores = source, source.columns(on_probes)
-
-    @cached_property
-    def own_reference_scores(self) -> Floats:
-        """The model's own scores for each of `rows`."""
-        if self.is_multi_label or (self.kind == "labels" and self.source is not None):
-            return self.scores(self._reference.rows(self.rows))
-        return self.scores_of(self.reference_output)
-
-    @cached_property
-    def copy_error(self) -> float:
-        """How far `copied` was from the model's own scores on the probes."""
-        if self.compiled is None or self.source is None or self._probe_scores is None:
-            return np.inf
-        errors = self.copied(self.compiled.scores(self.probes)) - self._probe_scores
-        errors -= errors[:, :1] * (not self.source.is_probability)  # Only differences count there.
-        return float(np.abs(errors).max())
-
-    @cached_property
-    def saturates(self) -> bool:
-        """Whether the model's own scores are probabilities that flatten toward 0 and 1."""
-        return self.source is not None and self.source.is_probability and not self._gives_votes()
-
-    def _gives_votes(self) -> bool:
-        """Tell whether probabilities move in steps and stay clear of zero, as a forest's do."""
-        on_probes = np.concatenate([self.own_reference_scores, np.asarray(self._probe_scores)])
-        if on_probes[on_probes > 0].min() < SMALLEST_VOTE:
-            return False
-        mixes = self.probes[-4:]
-        nudged = self.scores(
-            self.rounded(np.concatenate([mixes, mixes + 1e-5 * (self.probes[:1] - mixes)]))
-        )
-        return bool((nudged[: len(mixes)] == nudged[len(mixes) :]).all(axis=1).mean() >= 0.5)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tscf.data.labels import matching_labels
-from tscf.models.declared import declared_classes, declares_values, has_classes
+from tscf.models.adapters import Adapter
 
 OUTPUTS = ("auto", "labels", "probabilities", "logits", "values")
 # Wide enough for a softmax in bfloat16, whose entries have three digits.
@@ -20,11 +20,14 @@ MAX_UNDECLARED_CLASSES = 20
 
 
 class Meaning(NamedTuple):
-    """What the output is, the labels if it has any, and whether it may also be read as values."""
+    """What the output is, the labels if it has any, and what showed that.
+
+    The basis is "option", "model", "y" or, where only the numbers themselves did, "values".
+    """
 
     kind: str
     classes: list[Any]
-    may_be_values: bool = False
+    basis: str
 
 
 def several_outputs(output: Any, n_rows: int) -> dict[Any, Any] | None:
@@ -79,27 +82,43 @@ def are_log_probabilities(values: NDArray[Any]) -> bool:
 
 
 def read_meaning(
-    model: Any, asked: str, output: NDArray[Any], on_mixes: NDArray[Any], y: NDArray[Any] | None
+    adapter: Adapter,
+    asked: str,
+    output: NDArray[Any],
+    on_mixes: NDArray[Any],
+    y: NDArray[Any] | None,
 ) -> Meaning:
     """Return the meaning of ``(n, K)`` output on reference series; `on_mixes` is between them."""
-    declared = declared_classes(model)
-    if declared is not None and output.shape[1] == 1:
+    known = np.unique(y).tolist() if y is not None and are_classes(y) else []
+    declared, width = adapter.output, output.shape[1]
+    if declared == "labels" and width > 1:  # It predicts several labels at once.
+        declared = "values"
+    if y is not None and y.ndim > 1 and y.shape[1] != width and declared in ("labels", None):
+        raise ValueError(
+            f"y holds {y.shape[1]} values a series, but model's output has {width}. If data holds "
+            "several inputs, pass only the one to explain, and a function that supplies the others."
+        )
+    if declared == "labels":
         if asked == "values":
             raise ValueError(
-                f"output='values', but {type(model).__name__} predicts labels. For a range on its "
-                "scores, pass its predict_proba or decision_function as the model."
+                f"output='values', but {type(adapter.model).__name__} predicts labels. For a range "
+                "on its scores, pass its predict_proba or decision_function as the model."
             )
-        return Meaning("labels", declared)
-    known = np.unique(y).tolist() if y is not None and are_classes(y) else []
-    kind = _infer(model, output, on_mixes, y, known) if asked == "auto" else asked
+        return Meaning("labels", adapter.classes or [], "model")
+    if asked != "auto":
+        kind, basis = asked, "option"
+    elif declared and (width > 1 or output.dtype.kind in "iuf"):
+        kind, basis = declared, "model"
+    else:
+        kind, basis = _infer(output, on_mixes, y, known), "values" if y is None else "y"
     if kind != "labels" and output.dtype.kind not in "biuf":
         raise ValueError(f"output={kind!r}, but model returns {output.dtype}. Use 'labels'.")
     if kind == "values":
-        return Meaning(kind, [], True)
+        return Meaning(kind, [], basis)
     if kind == "labels":
         if output.shape[1] > 1:
             raise ValueError(f"output='labels', but model returns {output.shape[1]} a series.")
-        return Meaning(kind, _label_classes(np.concatenate([output, on_mixes]), known))
+        return Meaning(kind, _label_classes(np.concatenate([output, on_mixes]), known), basis)
     if kind == "probabilities" and not are_probabilities(output):
         raise ValueError(
             "output='probabilities', but model's outputs leave [0, 1] or do not add up to one. "
@@ -107,24 +126,16 @@ def read_meaning(
         )
     count = max(2, output.shape[1])
     # Columns carry no names, so they take y's, in scikit-learn's sorted order.
-    classes = known if len(known) == count else list(range(count))
-    return Meaning(kind, classes, asked == "auto")
+    classes = adapter.classes or (known if len(known) == count else list(range(count)))
+    return Meaning(kind, classes, basis)
 
 
 def _infer(
-    model: Any,
-    output: NDArray[Any],
-    on_mixes: NDArray[Any],
-    y: NDArray[Any] | None,
-    known: list[Any],
+    output: NDArray[Any], on_mixes: NDArray[Any], y: NDArray[Any] | None, known: list[Any]
 ) -> str:
     width = output.shape[1]
     if width == 1 and output.dtype.kind not in "iuf":
         return "labels"
-    if declares_values(model) and not (known and width > 1 and are_probabilities(output)):
-        return "values"
-    if has_classes(model):  # A multi-label estimator.
-        return "values"
     if y is not None and not known:
         if y[0].size != width:
             raise _doubt(f"y holds {y[0].size} value(s) a series, but model returns {width}")

@@ -1,6 +1,5 @@
 """The user's own model as a function of ``(n, C, T)`` batches. It has the last word."""
 
-import time
 import traceback
 from collections.abc import Callable
 from functools import cached_property, partial
@@ -9,39 +8,49 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tscf.data.arrays import Bools, Floats, Ints
+from tscf.data.arrays import Bools, Floats, Ints, to_array
+from tscf.data.columns import Declared
 from tscf.data.labels import plain
-from tscf.data.layout import Batch
+from tscf.data.layout import Batch, Layout
 from tscf.data.names import is_text
 from tscf.data.reference import Reference
-from tscf.models import declared
+from tscf.models.adapters import adapt
 from tscf.models.batching import call_in_chunks
-from tscf.models.layouts import find_layout, refuse_gaps, sample_rows
-from tscf.models.networks import KerasNetwork, TorchNetwork, to_array
+from tscf.models.layouts import confirm_layout, refuse_gaps, running_layouts, sample_rows
 from tscf.models.outputs import choose_output, read_meaning, several_outputs
 from tscf.models.sampling import sample_order, sample_size
 from tscf.utils.deadline import Allowance
+from tscf.utils.errors import raise_if_fatal
 
 # How many reference series, and midpoints between them, a model's behaviour is judged on.
-N_PROBES = 32
-N_SLOW_PROBES = 4
+N_PROBES, N_SLOW_PROBES = 32, 4
 
 
 class Predictor:
-    """A fitted model, and what it predicts for the reference data.
+    """A fitted model, how it is called, and what it predicts for the reference data.
 
-    Attributes
+    Parameters
     ----------
     model
         The user's own object.
+    reference : Reference
+    rows : ndarray or Allowance, optional
+        The reference series to put to it, or what a search may spend, so that a model that is too
+        slow sees only a sample. By default it sees them all.
+    output, batch_size, channels_last, columns
+        The explainer's options.
+
+    Attributes
+    ----------
+    adapter : Adapter
     layout : Layout
-        How it takes a batch.
+        How it takes a batch. `layout_basis` is "y" if that chose between several.
     kind : {"labels", "probabilities", "logits", "values"}
-        What it returns.
+        What it returns. `kind_basis` is "option", "model", "y" or "values", whichever showed that.
     classes : list
         Its labels; none for values. A class number is a position in this list.
     rows : ndarray of shape (m,)
-        The reference series that it has seen: all, unless it is too slow for that.
+        The reference series that it has seen. `is_sampled` says that those are not all.
     reference_output : ndarray of shape (m, outputs)
         What it returned for those.
     probes : ndarray of shape (p, C, T)
@@ -52,24 +61,26 @@ class Predictor:
         self,
         model: Any,
         reference: Reference,
+        rows: Ints | Allowance | None = None,
+        *,
         output: str = "auto",
         batch_size: int | None = None,
-        rows: Ints | Allowance | None = None,
+        channels_last: bool | None = None,
+        columns: Declared | None = None,
     ) -> None:
-        self.model, self.call = model, _entry_point(model)
-        self._fixed_size = declared.fixed_batch_size(model)
-        self.batch_size = self._fixed_size or batch_size
-        self._key: Any = None
-        self.seconds, self.n_rows = 0.0, 0
-        # The channels in which it refuses fractions, if any.
-        self._whole: Bools | None = None
-        sample = reference.rows(sample_rows(reference)[: self.batch_size])
-        self.layout, returned = find_layout(
-            model, self.call, reference, sample=self._filled_up(sample)
+        self.model, self.adapter = model, adapt(model)
+        self.call, self.batch_size = (
+            self.adapter.predict,
+            self.adapter.spec.batch_size or batch_size,
         )
-        if parts := several_outputs(returned, self._fixed_size or len(sample)):
-            self._key = choose_output(parts, reference.y)
-        self._names = list(getattr(self.pick(returned), "columns", ()))
+        self._is_filled_up = self.adapter.spec.batch_size is not None
+        self._key: Any = None
+        self._whole: Bools | None = None
+        rivals, returned = self._first_call(reference, channels_last, columns)
+        self.layout, self.layout_basis = confirm_layout(
+            rivals, self.output, self.adapter, reference
+        )
+        self._names = list(getattr(returned, "columns", ()))
         if isinstance(rows, np.ndarray):
             self._read_output(reference, output, rows, len(rows))
         else:
@@ -78,18 +89,19 @@ class Predictor:
             order = np.arange(size) if is_all else sample_order(reference.y, len(reference.given))
             self._read_output(reference, output, order, size)
         # A function may have more labels than the data shows, as a detector on normal series does.
-        if len(self.classes) == 1 and declared.has_classes(model):
+        if len(self.classes) == 1 and self.adapter.classes:
             raise only_one_class(self.classes)
-        if self.classes and len(np.squeeze(to_array(self.pick(returned))).shape) > 2:
+        if self.classes and sum(size > 1 for size in to_array(returned).shape[1:]) > 1:
             raise ValueError(
                 "model returns a table for each series, which cannot be class scores. Check how "
                 "it takes its input, or pass output='values'."
             )
 
     @property
-    def network(self) -> TorchNetwork | None:
-        """The model as a torch network, if it is one."""
-        return self.call if isinstance(self.call, TorchNetwork) else None
+    def may_be_values(self) -> bool:
+        """Whether an `output_range` may apply: it returns values, or undeclared scores."""
+        is_open = self.kind != "labels" and self.kind_basis not in ("option", "model")
+        return self.kind == "values" or is_open
 
     @property
     def reference_classes(self) -> Ints:
@@ -101,19 +113,20 @@ class Predictor:
         """What the model returns for `probes`."""
         return self.output(self.probes)
 
-    def predict(self, batch: Batch) -> Ints:
-        """Return the class number that the model predicts; -1 for a label not seen before."""
-        return self.class_numbers(self.output(batch))
+    def output(
+        self, batch: Batch, call: Callable[[Any], Any] | None = None, layout: Layout | None = None
+    ) -> NDArray[Any]:
+        """Return what the model, or one of its methods, gives for a batch, as ``(n, outputs)``."""
+        one_call = partial(self._output, call or self.call, layout or self.layout)
+        return call_in_chunks(one_call, batch, self.batch_size)
 
-    def output(self, batch: Batch, call: Callable[[Any], Any] | None = None) -> NDArray[Any]:
-        """Return what the model, or one of its methods, gives as ``(n, outputs)``."""
-        started = time.perf_counter()
-        if self._whole is not None and isinstance(batch, np.ndarray):
-            batch = np.where(self._whole, batch.round(), batch)
-        output = call_in_chunks(partial(self._output, call or self.call), batch, self.batch_size)
-        self.seconds += time.perf_counter() - started
-        self.n_rows += len(batch)
-        return output
+    def predict(self, batch: Floats) -> Ints:
+        """Return the class number that the model predicts; -1 for a label not seen before."""
+        return self.class_numbers(self.output(self.rounded(batch)))
+
+    def rounded(self, batch: Floats) -> Floats:
+        """Return made-up series with whole numbers in the channels where it refuses fractions."""
+        return batch if self._whole is None else np.where(self._whole, batch.round(), batch)
 
     def class_numbers(self, output: NDArray[Any]) -> Ints:
         """Return the class numbers that the model's output stands for. NaN stands for none."""
@@ -145,9 +158,16 @@ class Predictor:
         is_attribute = isinstance(self._key, str) and not hasattr(returned, "keys")
         return getattr(returned, self._key) if is_attribute else returned[self._key]
 
-    def _output(self, call: Callable[[Any], Any], batch: Batch) -> NDArray[Any]:
-        full = self._filled_up(batch)
-        output = to_array(self.pick(call(self.layout.for_model(full))))
+    def filled_up(self, batch: Any) -> Any:
+        """Repeat rows until there are as many as a model with a fixed batch size takes."""
+        if not self._is_filled_up:
+            return batch
+        rows = np.arange(self.batch_size or 1) % len(batch)
+        return batch[rows] if isinstance(batch, np.ndarray) else [batch[row] for row in rows]
+
+    def _output(self, call: Callable[[Any], Any], layout: Layout, batch: Batch) -> NDArray[Any]:
+        full = self.filled_up(batch)
+        output = to_array(self.pick(call(layout.for_model(full))))
         if len(full) > 1 and output.shape[:1] != (len(full),):
             raise ValueError(
                 f"model must return a label or scores for each of the {len(full)} series in a "
@@ -155,39 +175,49 @@ class Predictor:
             )
         return output.reshape(len(full), -1)[: len(batch)]
 
+    def _first_call(
+        self, reference: Reference, channels_last: bool | None, columns: Declared | None
+    ) -> tuple[list[Layout], Any]:
+        """Return the layouts in which the model runs, and the output to explain, as it came."""
+        # One series short of `batch_size` shows whether the model insists on that many.
+        most = self.batch_size and max(self.batch_size - 1, 1)
+        sample = self.filled_up(reference.rows(sample_rows(reference)[:most]))
+        try:
+            found = running_layouts(self.adapter, reference, sample, channels_last, columns)
+        except ValueError:
+            if self._is_filled_up or len(sample) == (self.batch_size or len(sample)):
+                raise
+            self._is_filled_up = True
+            return self._first_call(reference, channels_last, columns)
+        if parts := several_outputs(found[1], len(sample)):
+            self._key = choose_output(parts, reference.y)
+        return found[0], self.pick(found[1])
+
     def _refuses(self, batch: Floats) -> bool:
         try:
             self.output(batch)
-        except Exception:  # Each library refuses in its own way. Any other cause is raised later.
+        except Exception as error:  # Each library refuses in its own way.
+            raise_if_fatal(error)
             return True
         return False
-
-    def _filled_up(self, batch: Any) -> Batch:
-        """Repeat series until there are as many as a network's input declares."""
-        if self._fixed_size is None:
-            return batch
-        rows = np.arange(self._fixed_size) % len(batch)
-        return batch[rows] if isinstance(batch, np.ndarray) else [batch[row] for row in rows]
 
     def _read_output(self, reference: Reference, asked: str, order: Ints, size: int) -> None:
         """Put the first `size` series to the model, and more for as long as a class is missing."""
         count = N_PROBES if size == len(reference.given) else N_SLOW_PROBES
         self.probes = _probes(reference, order[:size], count)
-        is_declared = declared.declared_classes(self.model) or declared.declares_values(self.model)
-        if reference.is_whole.any() and self._refuses(
-            0.63 * self.probes + 0.37 * self.probes[::-1]
-        ):
-            self._whole = reference.is_whole[:, None]
+        is_declared, is_whole = self.adapter.output is not None, reference.is_whole
+        if is_whole.any() and self._refuses(0.63 * self.probes + 0.37 * self.probes[::-1]):
+            self._whole = is_whole[:, None]
         if is_declared or self._whole is not None:  # Whole numbers may be categories.
-            self.probes[:, reference.is_whole] = self.probes[:, reference.is_whole].round()
+            self.probes[:, is_whole] = self.probes[:, is_whole].round()
         output = self.output(reference.rows(order[:size]))
         if output.dtype.kind == "f" and np.isnan(output).any():
             refuse_gaps(reference)
             raise ValueError("model returned NaN for a reference series.")
         while True:
             on_mixes = output if is_declared else self.probe_output
-            self.kind, self.classes, self.may_be_values = read_meaning(
-                self.model, asked, output, on_mixes, reference.y
+            self.kind, self.classes, self.kind_basis = read_meaning(
+                self.adapter, asked, output, on_mixes, reference.y
             )
             if self.kind in ("probabilities", "logits") and is_text(self._names[1:]):
                 self.classes = self._names
@@ -200,6 +230,7 @@ class Predictor:
             output = np.concatenate([output, more])
         ranks = np.argsort(order[: len(output)])
         self.rows, self.reference_output = order[ranks], output[ranks]
+        self.is_sampled = len(self.rows) < len(reference.given)
 
 
 def came_from_model(error: Exception) -> bool:
@@ -213,27 +244,6 @@ def only_one_class(classes: list[Any]) -> ValueError:
     return ValueError(
         f"model knows only one class, {classes}, so there is no other to aim for. If it has more, "
         "give labels that include them, as data=(X, y)."
-    )
-
-
-def _entry_point(model: Any) -> Callable[[Any], Any]:
-    if isinstance(model, type):
-        raise TypeError(f"model must be a fitted instance; got the class {model.__name__}.")
-    if declared.is_keras(model):
-        return KerasNetwork(model)
-    if declared.is_torch_module(model):
-        return TorchNetwork(model)
-    if declared.is_booster(model):
-        return getattr(model, "inplace_predict", model.predict)
-    if hasattr(model, "predict"):
-        declared.check_fitted(model)
-        return model.predict
-    if callable(model):
-        return model
-    advice = " Fit it with novelty=True." if hasattr(model, "novelty") else ""
-    raise TypeError(
-        "model must be a fitted estimator with predict, a network, or a function of a batch; "
-        f"got {type(model).__name__}.{advice}"
     )
 
 

@@ -97,9 +97,16 @@ class ModelTarget(Target):
         """Return the model's output for each series as a user reads it."""
         return self.model.labels(output)
 
-    def confidence_of(self, scores: Floats) -> Floats:
-        """Return the probability of the target for the model's own scores; NaN if it has none."""
-        return np.full(len(scores), np.nan)
+    def by_copy(self, batch: Floats) -> tuple[Bools, Bools]:
+        """Mark the series that the compiled copy puts in the target, and those too near to tell."""
+        margins = self.margin_of(self.evaluator.scores(batch))
+        return margins > 0, np.abs(margins) <= self._error(batch)
+
+    def agrees(self, batch: Floats, output: NDArray[Any]) -> bool:
+        """Tell whether the compiled copy, if there is one, foretold the model's `output`."""
+        compiled, model = self.evaluator.compiled, self.model
+        found = output if model.kind == "values" else model.class_numbers(output)
+        return compiled is None or compiled.agrees(batch, found)
 
     def robustness(self, batch: Floats) -> Floats:
         scores = self.evaluator.scores(batch)
@@ -107,9 +114,7 @@ class ModelTarget(Target):
         values = self._scaled(margins)
         if self.evaluator.compiled is not None:
             # At a tie the model itself decides, and a tie is too close to build on.
-            return np.where(
-                np.abs(margins) <= self.evaluator.compiled.error(batch), 0.0, values + 1e-12
-            )
+            return np.where(np.abs(margins) <= self._error(batch), 0.0, values + 1e-12)
         if self.evaluator.follows_predict and self.is_graded:
             values = self._signed(values, self.is_met(batch))
         return np.where((values > 0) & (values < ROUNDING), 0.0, values)
@@ -120,8 +125,7 @@ class ModelTarget(Target):
     def is_met(self, batch: Floats) -> Bools:
         if self.evaluator.compiled is None:
             return self.accepts(self.evaluator.output(batch))
-        margins = self.margin_of(self.evaluator.scores(batch))
-        met, ties = margins > 0, np.abs(margins) <= self.evaluator.compiled.error(batch)
+        met, ties = self.by_copy(batch)
         if ties.any():
             met[ties] = self.accepts(self.evaluator.output(batch[ties]))
         return met
@@ -133,6 +137,11 @@ class ModelTarget(Target):
 
         found = self.evaluator.gradient(series, robustness) if self.is_graded else None
         return found and (0.0 if 0 < found[0] < ROUNDING else found[0], found[1])
+
+    def _error(self, batch: Floats) -> Floats:
+        """Return how far the compiled copy's margins may be from the model's own."""
+        compiled = self.evaluator.compiled
+        return np.zeros(len(batch)) if compiled is None else compiled.error(batch)
 
     def _scaled(self, margins: Floats) -> Floats:
         """Return margins as robustness, finite even where the model's output is not."""
@@ -186,9 +195,18 @@ class ClassTarget(ModelTarget):
         return scores[:, self.number] - scores[:, self._others].max(axis=1)
 
     def confidence_of(self, scores: Floats) -> Floats:
-        if self.evaluator.source is None:
-            return super().confidence_of(scores)
+        """Return the class's probability, or else a softmax, for the model's own scores."""
+        assert self.evaluator.source is not None
         return self.evaluator.source.probabilities(scores)[:, self.number].clip(0.0, 1.0)
+
+    def raw_of(self, scores: Floats) -> Any:
+        """Return a class and the figures that the model gives it, if those are raw scores."""
+        source = self.evaluator.source
+        if source is None or not source.is_raw:
+            return None
+        if source.is_single:
+            return self.model.classes[1], *(scores[:, 1] - scores[:, 0]).tolist()
+        return self.label, *scores[:, self.number].tolist()
 
     def reference_against(self, output: NDArray[Any]) -> Floats:
         """Return each reference series' margin over the class of one `output` alone.
@@ -215,7 +233,7 @@ class RangeTarget(ModelTarget):
 
     def __init__(self, evaluator: Evaluator, output_range: tuple[Any, Any]) -> None:
         values = evaluator.model.reference_output.astype(float)
-        self.low, self.high = _ends(output_range, values.shape[1])
+        self.low, self.high = self.ends(output_range, values.shape[1])
         self.spread = np.where(np.ptp(values, axis=0) > 0, values.std(axis=0), 1.0)
         super().__init__(evaluator, output_range)
 
@@ -242,16 +260,36 @@ class RangeTarget(ModelTarget):
         margins = self.margin_of(self.evaluator.scores(batch))
         values = self._scaled(margins)
         # A model that moves in steps can sit on an end, which is included.
-        on_end = np.abs(margins) <= (compiled.error(batch) / self.spread.min() if compiled else 0.0)
+        on_end = np.abs(margins) <= self._error(batch)
         values[(values > 0) & (values < ROUNDING) & (compiled is None)] = 0.0
         if on_end.any():
             values[on_end] = BARELY * self.accepts(self.evaluator.output(batch[on_end]))
         return values
 
-    def is_met(self, batch: Floats) -> Bools:
-        if self.evaluator.compiled is None:
-            return super().is_met(batch)
-        return self.robustness(batch) > 0
+    def _error(self, batch: Floats) -> Floats:
+        return super()._error(batch) / self.spread.min()
+
+    @staticmethod
+    def ends(output_range: Any, width: int) -> Floats:
+        """Return a range's ``(2, width)`` low and high ends, with infinity for an open one."""
+        problem = (
+            "output_range must be (low, high), where each end is None, a number, or one of those "
+            f"for each of the model's {width} output(s); got {output_range!r}."
+        )
+        try:
+            low, high = (
+                np.broadcast_to([float(far if v is None else v) for v in end.ravel()], width)
+                for end, far in zip(map(np.asarray, output_range), (-np.inf, np.inf), strict=True)
+            )
+        except (TypeError, ValueError):
+            raise ValueError(problem) from None
+        if not (low <= high).all():
+            raise ValueError(
+                f"output_range must have low <= high, and no NaN; got {output_range!r}."
+            )
+        if np.isinf(low).all() and np.isinf(high).all():
+            raise ValueError("output_range is open at both ends, so every series is in it.")
+        return np.array([low, high])
 
 
 class JointTarget(Target):
@@ -279,23 +317,3 @@ class JointTarget(Target):
 def all_of(parts: Sequence[ModelTarget]) -> Target:
     """Return the target that is met where each of these is."""
     return parts[0] if len(parts) == 1 else JointTarget(parts)
-
-
-def _ends(output_range: Any, width: int) -> tuple[Floats, Floats]:
-    """Return a range's ends for each output, with infinity for an open one."""
-    problem = (
-        "output_range must be (low, high), where each end is None, a number, or one of those for "
-        f"each of the model's {width} output(s); got {output_range!r}."
-    )
-    try:
-        low, high = (
-            np.broadcast_to([float(far if v is None else v) for v in end.ravel()], width)
-            for end, far in zip(map(np.asarray, output_range), (-np.inf, np.inf), strict=True)
-        )
-    except (TypeError, ValueError):
-        raise ValueError(problem) from None
-    if not (low <= high).all():
-        raise ValueError(f"output_range must have low <= high, and no NaN; got {output_range!r}.")
-    if np.isinf(low).all() and np.isinf(high).all():
-        raise ValueError("output_range is open at both ends, so every series is in it.")
-    return low, high

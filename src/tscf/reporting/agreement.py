@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from tscf.data.arrays import Floats
-from tscf.data.axes import Series
 from tscf.data.gaps import stack_padded
 from tscf.data.labels import matching_labels
+from tscf.data.layout import Layout
 from tscf.data.reference import Reference
-from tscf.data.series import SeriesReader
+from tscf.data.sample import Sample
 from tscf.models.predictor import Predictor
 from tscf.reporting.phrases import is_inside
 from tscf.result import DataForm, Result
@@ -27,7 +27,7 @@ def agreement(results: Sequence[Result], models: Sequence[Any]) -> Floats:
     groups: dict[Any, list[int]] = {}
     for row, result in enumerate(results):
         form = _form(result)
-        kind = form.container, form.output, form.reader.axes.shape, np.size(result.label)
+        kind = form.layout.codec, form.output, form.layout.axes.shape, np.size(result.label)
         groups.setdefault((result.classes, *kind), []).append(row)
     shares = np.zeros(len(results))
     for rows in groups.values():
@@ -40,8 +40,9 @@ def agreement(results: Sequence[Result], models: Sequence[Any]) -> Floats:
 def _agrees(model: Any, reference: Reference, results: list[Result]) -> list[bool]:
     first, form = results[0], _form(results[0])
     kind, rows = "values" if first.is_range else form.output, np.arange(len(reference.given))
-    predictor = Predictor(model, reference, kind, form.batch_size, rows)
-    output = predictor.output([Series(r.axes.to_grid(r.counterfactual), r.axes) for r in results])
+    options = {name: getattr(form, name) for name in ("batch_size", "channels_last", "columns")}
+    predictor = Predictor(model, reference, rows, output=kind, **options)
+    output = predictor.output([Sample(r.axes.to_grid(r.counterfactual), r.axes) for r in results])
     if first.is_range:
         if output.shape[1] != np.size(first.label):
             raise ValueError(
@@ -72,12 +73,12 @@ def _stand_in(results: list[Result]) -> Reference:
     given, lengths = stack_padded([grid for grid, _ in rows])
     # y only names the classes, or gives the number of values.
     y = np.zeros((1, np.size(first.label))) if first.is_range else np.array(first.classes)
-    reference = Reference(given, form.reader, form.container, form.template, y)
-    if form.container in ("array", "wide"):
+    reference = Reference(given, replace(form.layout, times=first.axes.times), y)
+    if form.layout.has_rows:
         return reference
     times = [axes.times for _, axes in rows]
-    return replace(reference, times=times, lengths=lengths if form.reader.any_length else None)
+    return replace(reference, times=times, lengths=lengths if form.layout.any_length else None)
 
 
 def _form(result: Result) -> DataForm:
-    return result.form or DataForm(SeriesReader(result.axes))
+    return result.form or DataForm(Layout(result.axes))

@@ -167,9 +167,8 @@ def _outcome(result: Result) -> list[str]:
     lines = [] if result.valid else [f"The model predicts {result.label!r} for it."]
     probabilities = result.original_confidence, result.confidence
     if result.scores is not None:
-        lines.append(
-            f"The score for {result.target!r} goes {phrases.pair_text(*result.scores, 3)}."
-        )
+        label, before, after = result.scores
+        lines.append(f"The score for {label!r} goes {phrases.pair_text(before, after, 3)}.")
     elif not np.isnan(probabilities).any():
         # A probability of 0.504 is not to read as 0.50, which would leave the class open.
         move = phrases.pair_text(*probabilities, 2, marks=[0.5])

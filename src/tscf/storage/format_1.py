@@ -6,13 +6,15 @@ converts to what the library uses today.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from tscf.data.axes import Axes
-from tscf.data.containers import Source
-from tscf.data.series import SeriesReader
+from tscf.data.codecs import CODECS
+from tscf.data.layout import Layout
+from tscf.data.sample import Container
 from tscf.explanation import Explanation
 from tscf.result import DataForm, Donor, Piece, excerpts_of
 from tscf.storage.encoding import Decoder
@@ -39,11 +41,18 @@ def read(record: dict[str, Any], decode: Decoder) -> Explanation:
     for rank, (row, name, values, times) in enumerate(decode(record["donors"], True)):
         followed = changed if weights is None else changed & (weights[rank, :, None] != 0)
         donors.append(Donor(row, name, excerpts_of(row, values, times, fields["pieces"], followed)))
+    container, form = fields.pop("source"), fields.pop("form")
+    # It did not keep the pad value, but any padded step of x shows it.
+    padding = fields["axes"].to_grid(fields["original"])[0, fields["missing"].all(axis=0)]
+    if form is not None and not np.isnan(padding).all():
+        form = form._replace(pad_value=float(np.nanmax(padding)))
     return Explanation.from_flat(
         **fields,
+        container=container,
+        form=form,
         meta=decode(record["meta"]),
         donors=tuple(donors),
-        scores=None if np.isnan(scores).any() else scores,
+        scores=None if np.isnan(scores).any() else (fields["target"], *scores),
     )
 
 
@@ -66,7 +75,7 @@ def _donor(row: int, name: Any, values: Any, times: Any) -> Any:
     return row, name, values, times
 
 
-def _source(template: Any, cells: Any, keeps_float32: bool) -> Source | None:
+def _source(template: Any, cells: Any, keeps_float32: bool) -> Container | None:
     """Convert the container that x came in.
 
     `template` is that container, emptied if it was an array, a list or a tensor. `cells` is where
@@ -75,16 +84,22 @@ def _source(template: Any, cells: Any, keeps_float32: bool) -> Source | None:
     # It was no plain data, or its library is not installed.
     if template is None or isinstance(template, str):
         return None
-    return Source(template, cells, keeps_float32)
+    return replace(Container.of(template, cells), keeps_types=keeps_float32)
 
 
-def _reader(axes: Axes, columns: Any, any_length: bool, has_times: bool) -> SeriesReader:
-    return SeriesReader(axes, columns, any_length, has_times)
+def _reader(axes: Axes, columns: Any, any_length: bool, has_times: bool) -> Layout:
+    return Layout(replace(axes, columns=columns), any_length=any_length)
 
 
-def _form(reader: Any, container: str, template: Any, output: str, batch_size: int | None) -> Any:
+def _form(layout: Any, container: str, template: Any, output: str, batch_size: int | None) -> Any:
     """Convert how the reference data was held; `template` is one of its series, or None."""
-    return DataForm(reader, container, template, output, batch_size)  # type: ignore[arg-type]
+    name = {"frames": "list", "wide": "pandas" if template is None else "narwhals"}
+    codec = CODECS[name.get(container, container)]
+    if template is not None and not isinstance(template, str):
+        layout = replace(layout, codec=codec.name, template=codec.template(template))
+    elif codec.name in ("list", "pandas"):
+        layout = replace(layout, codec=codec.name)
+    return DataForm(layout, output, batch_size, channels_last=layout.axes.channels_last)
 
 
 def _table(backend: str, names: tuple[str, ...], columns: list[tuple[Any, str]]) -> Any:

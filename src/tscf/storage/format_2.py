@@ -7,17 +7,11 @@ default for one that a file lacks, so a release may add fields but never changes
 from typing import Any
 
 from tscf.data.axes import Axes
-from tscf.data.containers import Source
-from tscf.data.series import SeriesReader
+from tscf.data.layout import Layout
+from tscf.data.sample import Container
 from tscf.explanation import Explanation
 from tscf.result import DataForm, Donor, Excerpt, Piece, Result
 from tscf.storage.encoding import Decoder, Encoder
-
-
-def _source(template: Any, **rest: Any) -> Source | None:
-    """Return the record of a container, unless that was saved as text or its library is missing."""
-    return None if template is None or isinstance(template, str) else Source(template, **rest)
-
 
 RESULT = (
     *("name", "method", "status", "reason", "original_label", "target", "label"),
@@ -25,7 +19,7 @@ RESULT = (
     *("robustness", "required_robustness", "noise_survival", "n_models", "is_graded"),
     *("original_confidence", "confidence", "scores", "classes", "output_names", "id_name"),
     *("objective", "lower_bound", "edits", "pieces", "donors", "weights", "step_weights", "notes"),
-    *("seconds", "model_rows", "meta", "source", "form"),
+    *("seconds", "model_rows", "meta", "container", "form"),
 )
 # The fields that hold a list of records: what builds one, and its own fields.
 LISTS: dict[str, tuple[Any, tuple[str, ...]]] = {
@@ -36,10 +30,10 @@ LISTS: dict[str, tuple[Any, tuple[str, ...]]] = {
 # The fields that hold one record, which many results have in common. A file has each such record
 # once, in a table of the field's name, and the field gives its place there.
 TABLES: dict[str, tuple[Any, tuple[str, ...]]] = {
-    "axes": (Axes, ("shape", "channels_last", "channels", "times", "positions")),
-    "source": (_source, ("template", "cells", "keeps_float32")),
-    "form": (DataForm, ("reader", "container", "template", "output", "batch_size")),
-    "reader": (SeriesReader, ("axes", "columns", "any_length", "has_times")),
+    "axes": (Axes, ("shape", "channels_last", "channels", "times", "positions", "columns")),
+    "container": (Container, ("codec", "details", "dtypes", "labels", "cells", "keeps_types")),
+    "form": (DataForm, ("layout", "output", "batch_size", "pad_value", "channels_last", "columns")),
+    "layout": (Layout, ("axes", "codec", "template", "any_length")),
 }
 
 

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tscf.data.containers import is_xarray, native_frame
+from tscf.data.codecs import codec_of
 from tscf.utils.indexes import own_labels
 
 # Values that many results may have in common, and that nothing writes into.
@@ -57,14 +57,16 @@ def take_apart(value: Any) -> tuple[str, Any] | None:
         return _zone_parts(value)
     if isinstance(value, pathlib.PurePath):
         return "path", (str(value),)
-    if is_xarray(value):
+    if codec_of(value).name == "xarray":
         return _xarray_parts(value)
     if isinstance(value, Mapping):
         return take_apart(dict(value))
     if kind.__module__.partition(".")[0] == "torch" and hasattr(value, "detach"):
         values = value.detach().cpu().double().numpy()
         return "tensor", (values, str(value.dtype).removeprefix("torch."))
-    frame = native_frame(value)
+    import narwhals as nw
+
+    frame = nw.from_native(value) if codec_of(value).name == "narwhals" else None
     if frame is not None and (backend := str(frame.implementation)) in BACKENDS:
         return "table", (backend, tuple(frame.columns), [_cells(c) for c in frame.iter_columns()])
     return None

@@ -1,6 +1,7 @@
 """The clock and the row count that every stage of a search watches."""
 
 import math
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,6 +9,19 @@ from typing import NamedTuple
 
 # Turning a solution into a feasible one may take this long, even once time is up.
 REPAIR_SECONDS = 0.1
+
+
+_THREAD = threading.local()
+
+
+def now() -> float:
+    """Return the time in seconds, less any that this thread has spent waiting for its turn."""
+    return time.perf_counter() - getattr(_THREAD, "waited", 0.0)
+
+
+def stop_clock(seconds: float) -> None:
+    """Take some seconds off this thread's time, because they went on another search."""
+    _THREAD.waited = getattr(_THREAD, "waited", 0.0) + seconds
 
 
 class Allowance(NamedTuple):
@@ -21,12 +35,12 @@ class Deadline:
     """A moment by which to return. Stages also cap their own work, so most never meet it."""
 
     def __init__(self, seconds: float) -> None:
-        self._end = time.perf_counter() + seconds
+        self._end = now() + seconds
 
     @property
     def remaining(self) -> float:
         """Seconds left, negative once passed."""
-        return self._end - time.perf_counter()
+        return self._end - now()
 
     @property
     def passed(self) -> bool:
@@ -46,7 +60,7 @@ class Budget(Deadline):
     def restart(self, allowance: Allowance, reserved_rows: int = 0) -> None:
         """Start the clock, keeping some rows and their time back. Rows counted so far count."""
         reserved = min(reserved_rows * self.pace, allowance.seconds / 2)
-        self._end = time.perf_counter() + allowance.seconds - reserved
+        self._end = now() + allowance.seconds - reserved
         self._max_rows = allowance.rows - reserved_rows
 
     @property
@@ -55,10 +69,15 @@ class Budget(Deadline):
         return self._seconds_spent / self._n_timed
 
     @property
+    def spare_rows(self) -> float:
+        """How many more series fit the limit on rows."""
+        return self._max_rows - self.n_rows
+
+    @property
     def affordable(self) -> int:
         """How many more series fit both limits, at the pace so far."""
         in_time = self.remaining / max(self.pace, 1e-9)
-        return int(max(min(self._max_rows - self.n_rows, in_time, 1e9), 0))
+        return int(max(min(self.spare_rows, in_time, 1e9), 0))
 
     @property
     def passed(self) -> bool:
@@ -78,8 +97,8 @@ class Budget(Deadline):
     @contextmanager
     def spending(self, n_rows: int) -> Iterator[None]:
         """Count one model call."""
-        started = time.perf_counter()
+        started = now()
         yield
         self.n_rows += n_rows
         self._n_timed += n_rows
-        self._seconds_spent += time.perf_counter() - started
+        self._seconds_spent += now() - started

@@ -22,11 +22,12 @@ CHUNKS_PER_WORKER = 16
 def map_chunks(
     work: Callable[[Sequence[Item]], list[Result]],
     items: Sequence[Item],
-    max_chunk: int,
+    least: int,
+    most: int,
     n_jobs: int | None,
     reduce: Callable[[Any], Any],
 ) -> Iterator[list[Result]]:
-    """Yield `work`'s results for all `items`, in order.
+    """Yield `work`'s results for all `items`, in order, in chunks of `least` to `most` items.
 
     `reduce` pickles what cannot pickle itself, and returns NotImplemented for all else.
     """
@@ -34,10 +35,11 @@ def map_chunks(
 
     n_workers = joblib.effective_n_jobs(n_jobs)
     if n_workers == 1 or len(items) == 1:
-        return _in_turn(work, items, max_chunk)
+        return _in_turn(work, items, least, most)
     from sklearn.utils.parallel import Parallel, delayed  # These carry scikit-learn's config.
 
-    size = min(max_chunk, -(-len(items) // (n_workers * CHUNKS_PER_WORKER)))
+    each = -(-len(items) // n_workers)
+    size = min(most, max(min(least, each), -(-each // CHUNKS_PER_WORKER)))
     # joblib ships a repeated array once: as a memory map to processes, and by scatter to Dask.
     packed, key = np.frombuffer(_pack(work, reduce), dtype=np.uint8), uuid.uuid4().hex
     streams = joblib.parallel.get_active_backend()[0].supports_return_generator
@@ -50,15 +52,15 @@ def map_chunks(
 
 
 def _in_turn(
-    work: Callable[[Sequence[Item]], list[Result]], items: Sequence[Item], max_chunk: int
+    work: Callable[[Sequence[Item]], list[Result]], items: Sequence[Item], least: int, most: int
 ) -> Iterator[list[Result]]:
-    start, size = 0, 1
+    start, size = 0, least
     while start < len(items):
         began = time.perf_counter()
         yield work(items[start : start + size])
         start += size
         fitting = size * SECONDS_PER_CHUNK / max(time.perf_counter() - began, 1e-6)
-        size = max(1, min(int(fitting), 8 * size, max_chunk))
+        size = max(least, min(int(fitting), 8 * size, most))
 
 
 def _pack(value: Any, reduce: Callable[[Any], Any]) -> bytes:

@@ -11,6 +11,7 @@ from scipy.special import logit
 from tscf.base import CommonOptions
 from tscf.contract.context import Request, no_prototypes
 from tscf.data.arrays import Floats
+from tscf.data.broadcasting import broadcast
 from tscf.data.gaps import to_length
 from tscf.explainers.anytime import AnytimeExplainer, stretch_for_float32
 from tscf.explainers.glacier import weights
@@ -176,7 +177,11 @@ class Glacier(AnytimeExplainer):
         )
         reference, probes = self._context.reference, self._context.model.probes
         self._units = shared_units(reference.scale)
-        self._coder = None if autoencoder is None else Autoencoder(autoencoder, reference, probes)
+        self._coder = (
+            None
+            if autoencoder is None
+            else Autoencoder(autoencoder, reference, probes, self._context.form.channels_last)
+        )
         widths = [probe_width(each, self._units) for each in self._context.models]
         width = None if None in widths else max(filter(None, widths))
         self._options = Options(self.learning_rate, self.max_iter, self.gradient_subsample, width)
@@ -294,7 +299,7 @@ class Glacier(AnytimeExplainer):
     def _weights_for_all(self, weight_type: str | ArrayLike) -> Floats:
         reference, model = self._context.reference, self._context.model
         if self.weight_type == "array":
-            given = reference.axes.broadcast(weight_type, "weight_type", 1.0)
+            given = broadcast(reference.axes, weight_type, "weight_type", 1.0)
             if not ((given >= 0) & (given < np.inf)).all():
                 raise ValueError("weight_type must hold finite weights, none of them negative.")
             return np.array(given)

@@ -204,7 +204,9 @@ def probe_width(model: Model, scale: Floats) -> float | None:
     steps[~steps.any(axis=(1, 2))] = 1.0
     steps *= scale / np.sqrt((steps**2).sum(axis=(1, 2), keepdims=True))
     for width in PROBE_WIDTHS:
-        scores = model.scores(np.concatenate([starts + k * width * steps for k in range(3)]))
+        scores = Evaluator(model).scores(
+            np.concatenate([starts + k * width * steps for k in range(3)])
+        )
         if model.saturates:
             scores = np.diff(np.log(np.maximum(scores, 1e-300)))
         first, middle, last = scores.reshape(3, len(starts), -1)

@@ -25,11 +25,11 @@ from tscf.contract.constraint_kinds import Box, Derived
 from tscf.contract.constraint_set import Limits
 from tscf.data.arrays import Floats
 from tscf.data.changes import stretch_starts
+from tscf.data.collection import InputSpec
 from tscf.data.reference import Reference
+from tscf.models.adapters import Adapter, TorchAdapter
 from tscf.models.batching import call_in_chunks, chunks
-from tscf.models.declared import is_torch_module
-from tscf.models.layouts import find_layout
-from tscf.models.networks import TorchNetwork
+from tscf.models.layouts import running_layouts, sample_rows
 from tscf.query import Query
 
 # The weight of roughness in the cost, relative to the L1 term's. More is smoother and longer.
@@ -151,10 +151,11 @@ class Subspace(Space):
 class Autoencoder:
     """A user's autoencoder, as functions between ``(n, C, T)`` batches and flat codes.
 
-    `spread` is the standard deviation of each part of the code, over a `sample` of series.
+    `spread` is the standard deviation of each part of the code, over a `sample` of series. A table
+    reaches it in the order in which it reaches the model, which `is_last` gives.
     """
 
-    def __init__(self, model: Any, reference: Reference, sample: Floats) -> None:
+    def __init__(self, model: Any, reference: Reference, sample: Floats, is_last: bool) -> None:
         pairs = [("transform", "inverse_transform"), ("encode", "decode")]
         names = next((pair for pair in pairs if all(hasattr(model, name) for name in pair)), None)
         if names is None:
@@ -162,11 +163,19 @@ class Autoencoder:
                 "autoencoder must have transform and inverse_transform, or encode and decode; "
                 f"got {type(model).__name__}."
             )
-        self._encode, self._decode = (
-            TorchNetwork(model, name) if is_torch_module(model) else getattr(model, name)
+        encoder, decoder = (
+            TorchAdapter(model, name)
+            if TorchAdapter.takes(model)
+            else Adapter(getattr(model, name))
             for name in names
         )
-        self._layout, codes = find_layout(model, self._encode, reference, "autoencoder")
+        encoder.spec = InputSpec(
+            getattr(model, "n_features_in_", None), getattr(model, "feature_names_in_", None)
+        )
+        self._encode, self._decode = encoder.predict, decoder.predict
+        rows = reference.rows(sample_rows(reference))
+        layouts, codes = running_layouts(encoder, reference, rows, is_last, name="autoencoder")
+        self._layout = layouts[0]
         self._code_shape = np.shape(codes)[1:]
         spread = self.encode(sample).std(axis=0)
         self.spread = np.where(spread > 1e-6 * spread.max(), spread, spread.max() or 1.0)

@@ -1,0 +1,101 @@
+"""Say how an explainer has read its data and its model, and what each reading rests on."""
+
+from typing import Any
+
+from tscf.contract.context import ExplainerContext
+from tscf.data import invariants
+from tscf.data.codecs import CODECS
+from tscf.data.names import is_default
+from tscf.data.reference import Reference
+from tscf.models.model import Model
+from tscf.utils.text import printable
+
+MAX_LISTED = 8
+BASES = {
+    "option": "as output= says",
+    "model": "as the model declares",
+    "y": "as its numbers and y show",
+    "values": "as its numbers show",
+}
+
+
+def describe_reading(context: ExplainerContext) -> str:
+    """Return a line each for the data, the model's input and its output, and what was confirmed."""
+    reference, model = context.reference, context.model
+    relations = reference.relations if context.keeps_relations else ()
+    lines = [_data(reference), _input(model, reference), _output(model)]
+    lines += invariants.describe(
+        reference.is_whole, reference.is_constant, relations, reference.axes.channels
+    )
+    if reference.pad_value is not None:
+        lines.append(f"Steps of {reference.pad_value:g} in all channels are padding.")
+    return "\n".join(map(printable, lines + narrowings(context)))
+
+
+def narrowings(context: ExplainerContext) -> list[str]:
+    """Return a sentence for each reading, other than those of `Limits`, that narrows a search."""
+    reference, model, sentences = context.reference, context.model, []
+    if model.is_sampled:
+        sentences.append(
+            f"To keep to its limits, the model has seen only a sample, {len(model.rows)} of the "
+            f"{len(reference.given)} reference series; with time_limit=None and no max_model_rows "
+            "it sees them all."
+        )
+    if not reference.shares_range:
+        sentences.append(
+            "The columns' names do not show that they are steps of one variable, so each keeps "
+            "its own range; columns= can say that they are."
+        )
+    return sentences
+
+
+def _data(reference: Reference) -> str:
+    axes, lengths = reference.axes, reference.lengths
+    (n_channels, length), noun = axes.grid, CODECS[reference.layout.codec].noun
+    channels = f"{n_channels} channel{'s' * (n_channels > 1)}"
+    channels += "" if is_default(axes.channels) else f" ({_listed(axes.channels)})"
+    steps = f"{length} steps" if lengths is None else f"{lengths.min()} to {length} steps"
+    if not is_default(axes.times):
+        name = getattr(axes.times, "name", None)
+        steps += f" ({f'{name} ' if name else ''}{axes.times[0]} to {axes.times[-1]})"
+    if reference.layout.codec == "array" and len(axes.shape) > 1:
+        noun += f" of shape (n, {'T, C' if axes.channels_last else 'C, T'})"
+    return f"Data: {len(reference.given)} series of {channels} and {steps}, in {noun}."
+
+
+def _input(model: Model, reference: Reference) -> str:
+    layout, name = model.layout, getattr(model.model, "__name__", type(model.model).__name__)
+    axes = layout.axes
+    if not layout.has_rows:
+        form = CODECS[layout.codec].noun
+    elif axes.columns is not None:
+        form = f"a table with the columns {_listed(axes.columns)}"
+    else:
+        form = f"arrays of shape (n, {', '.join(map(str, axes.shape))})"
+    if layout.has_rows and min(axes.grid) > 1 and reference.axes.columns is None:
+        if axes.positions is not None:
+            form += ", as its feature names say"
+        else:
+            form += ", step after step" if axes.channels_last else ", channel after channel"
+    basis = ", which fits y clearly best" * (model.layout_basis == "y")
+    copy = " A compiled copy of it guides the search." * (model.compiled is not None)
+    return f"Model: {name}, which gets {form}{basis}.{copy}"
+
+
+def _output(model: Model) -> str:
+    basis, width = BASES[model.kind_basis], model.reference_output.shape[1]
+    if model.kind == "values":
+        return f"Output: {width} value{'s' * (width > 1)} a series, {basis}."
+    classes, source = _listed(list(map(repr, model.classes))), model.source
+    if model.kind == "labels":
+        guide = "There are no scores" if source is None else f"Scores come from {source.name}"
+        return f"Output: the labels {classes}, {basis}. {guide}."
+    if model.doubt:
+        return f"Output: values or class scores, since {model.doubt}. An output_range means values."
+    kind = "scores" if source is not None and source.is_raw else model.kind
+    return f"Output: {kind} for the classes {classes}, {basis}."
+
+
+def _listed(labels: Any) -> str:
+    names = [str(label) for label in labels[:MAX_LISTED]]
+    return ", ".join(names) + f" and {len(labels) - MAX_LISTED} more" * (len(labels) > MAX_LISTED)

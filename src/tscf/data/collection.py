@@ -1,0 +1,376 @@
+"""Read the `data` of an explainer, in any container, into a `Reference`.
+
+Which way round a series lies is declared, by an option or by the model, or its labels confirm it.
+Any doubt is an error that names the option that settles it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tscf.data.arrays import Floats, is_pandas, to_floats
+from tscf.data.axes import Axes
+from tscf.data.codecs import CODECS, Codec, as_pandas, codec_of
+from tscf.data.columns import Declared, read_columns, spells_channels, time_order
+from tscf.data.gaps import check_not_padded, stack_padded
+from tscf.data.layout import Layout
+from tscf.data.names import TIME_NAMES, is_default, is_text, is_time_like, match, match_rows
+from tscf.data.parsing import (
+    has_time_rows,
+    read_sample,
+    refuse_long_columns,
+    squeezed,
+    table_values,
+)
+from tscf.data.reference import Reference
+
+# More channels than this with a single step are far more likely a series in Keras's layout.
+MAX_STATIC_CHANNELS = 7
+# An array looks transposed if neighbours correlate by this much more across channels than in time.
+SMOOTHER_BY = 0.4
+
+
+class InputSpec(NamedTuple):
+    """What a model declares about its input. None means that it does not say.
+
+    Attributes
+    ----------
+    n_features, feature_names
+        The width of its flat rows, and their columns' names.
+    shape : tuple
+        The shape of one series, with None for a free axis.
+    channels_last, frames_channels_last : bool
+        Whether time comes first in an array, and in one series' table.
+    likely_channels : int
+        The number of channels that its first layer seems to take. It may refuse, but not choose.
+    pad_value : float
+        The value that it skips.
+    batch_size : int
+        The number of series that it insists on.
+    """
+
+    n_features: int | None = None
+    feature_names: Sequence[Any] | None = None
+    shape: tuple[int | None, ...] | None = None
+    channels_last: bool | None = None
+    frames_channels_last: bool | None = None
+    likely_channels: int | None = None
+    pad_value: float | None = None
+    batch_size: int | None = None
+
+
+def read_reference(
+    data: Any,
+    spec: InputSpec | None = None,
+    *,
+    channels_last: bool | None = None,
+    channel_names: Sequence[Any] | None = None,
+    columns: Declared | None = None,
+    pad_value: float | str | None = "auto",
+) -> Reference:
+    """Read ``X`` or ``(X, y)`` for a model that declares `spec`, with an explainer's options."""
+    (X, y), spec = _split_labels(data), spec or InputSpec()
+    if isinstance(X, np.ndarray) and X.dtype == object and X.ndim == 1:
+        X = list(X)
+    codec = _collection_codec(X, spec, channels_last, columns)
+    is_one_channel = channel_names is not None and len(channel_names) == 1 and columns is None
+    if codec.name == "array":
+        reference = _read_array(X, spec, channels_last)
+    elif codec.has_rows:
+        reference = _read_wide(X, codec)
+    else:
+        reference = _read_each(X, codec, spec, channels_last)
+    if reference.axes.columns is not None and not is_one_channel:
+        reference = _with_columns(reference, columns, channels_last)
+    elif columns is not None and (codec.name == "array" or spec.feature_names is None):
+        raise ValueError(
+            "columns= reads the names of a wide table's columns, or those of the features of a "
+            "model that is given a long table. Here there are neither."
+        )
+    if channel_names is not None:
+        reference = _with_axes(reference, _named(reference.axes, channel_names))
+    padding = spec.pad_value if isinstance(pad_value, str) else pad_value
+    if padding is None and pad_value is not None:
+        check_not_padded(reference.given)
+    names = getattr(y, "columns", [getattr(y, "name", None)])
+    return replace(
+        reference,
+        y=None if y is None else _read_y(y, reference),
+        id_name=codec.id_name(X),
+        output_names=tuple(names) if all(isinstance(name, str) and name for name in names) else (),
+        pad_value=padding,
+    )
+
+
+def read_like(data: Any, layout: Layout, pad_value: float | None) -> Reference:
+    """Read ``X`` or ``(X, y)`` in the way that data in this layout has been read before."""
+    axes, is_last = layout.axes, layout.axes.channels_last
+    spec = InputSpec(int(np.prod(axes.shape)), None, None, is_last, is_last)
+    if axes.columns is None:
+        return read_reference(data, spec, pad_value=pad_value)
+    reference = read_reference(data, spec, channel_names=["all columns"], pad_value=pad_value)
+    values, given = reference.given[:, 0], reference.axes.columns
+    if given is not None and (order := match(given, axes.columns, "data")) is not None:
+        values = values[:, order]
+    if values.shape[1] != len(axes.columns):
+        return reference
+    return replace(reference, given=axes.to_grids(values), layout=layout)
+
+
+def _collection_codec(
+    X: Any, spec: InputSpec, channels_last: bool | None, columns: Declared | None
+) -> Codec:
+    """Return the codec of a collection, whose type alone does not always say how it is meant."""
+    codec = codec_of(X)
+    if codec.name == "list":
+        is_ragged = len({np.shape(row) for row in X if hasattr(row, "__len__")}) > 1
+        return codec if X and (is_ragged or as_pandas(X[0]) is not None) else CODECS["array"]
+    if codec.name == "pandas" and (X.ndim == 1 or not X.size):
+        return CODECS["array"]
+    if codec.name != "long" or X.ndim == 1:
+        return codec
+    # A wide table may have two levels of ids.
+    if X.shape[1] == spec.n_features or (columns is not None and spec.feature_names is None):
+        return CODECS["pandas"]
+    times, n_ids = X.index.levels[-1], len(X.index.droplevel(-1).unique())
+    has_times = is_time_like(times) or str(times.name).lower() in TIME_NAMES
+    is_said = channels_last or spec.n_features or spec.frames_channels_last is not None
+    if not (is_said or spells_channels(X.columns)) and X.shape[1] * n_ids > len(X) * (
+        1 + has_times
+    ):
+        raise ValueError(
+            f"data has two levels in its index and {X.shape[1]} numbered columns. If those are "
+            "channels and the last level is time, pass channels_last=True. If each row is a "
+            "series, pass columns=, a function from a column's name to (channel, step)."
+        )
+    return codec
+
+
+def _read_array(X: Any, spec: InputSpec, channels_last: bool | None) -> Reference:
+    values = to_floats(X, "data", gaps=True)
+    if values.ndim < 2 or not values.size:
+        raise ValueError(
+            f"data must be X or (X, y), with a non-empty X of shape (n, T) or (n, C, T); "
+            f"got shape {values.shape}."
+        )
+    channels_last = spec.channels_last if channels_last is None else channels_last
+    if channels_last is None and values.ndim > 2:
+        _check_not_transposed(values, spec)
+    axes = _plain_axes(values.shape[1:], bool(channels_last))
+    return Reference(axes.to_grids(values), Layout(axes))
+
+
+def _check_not_transposed(values: Floats, spec: InputSpec) -> None:
+    """Refuse an array that looks like ``(n, T, C)``, where nothing says which way it lies."""
+    shape = values.shape[1:] if values.ndim == 3 else squeezed(values.shape[1:])
+    if len(shape) != 2 or shape[0] == 1:
+        return
+    grids = values[:: len(values) // 64 + 1].reshape(-1, *shape)
+    if shape[1] == 1 and shape[0] > MAX_STATIC_CHANNELS:
+        why = "that is many channels for one step"
+    elif spec.likely_channels == shape[1] and (shape[0] != shape[1] or spec.shape):
+        why = f"the model seems to take {shape[1]} channels"
+    elif shape[0] > shape[1] > 1 and (
+        _smoothness(grids.swapaxes(1, 2)) > max(_smoothness(grids), 0) + SMOOTHER_BY
+    ):
+        why = "it is smoother from channel to channel than from step to step"
+    else:
+        return
+    raise ValueError(
+        f"data has shape {values.shape}, which is {shape[0]} channels of {shape[1]} step(s), but "
+        f"{why}. Pass channels_last=True if it is (n, T, C), or channels_last=False if it is "
+        "(n, C, T)."
+    )
+
+
+def _smoothness(grids: Floats) -> float:
+    """Return the correlation between neighbouring steps of ``(n, C, T)`` series."""
+    centred = np.nan_to_num(grids - np.nan_to_num(grids).mean(axis=(0, 2), keepdims=True))
+    products = (centred[..., 1:] * centred[..., :-1]).mean(axis=(0, 2))
+    return float(np.mean(products / np.maximum((centred**2).mean(axis=(0, 2)), 1e-300)))
+
+
+def _read_wide(X: Any, codec: Codec) -> Reference:
+    """Read a table with a row for each series, as one channel until its columns are read."""
+    table = codec.to_table(X)
+    refuse_long_columns(table, "data")
+    values = table_values(table, "data")
+    axes = Axes(values.shape[1:], False, (0,), table.columns, columns=table.columns)
+    names = None if is_default(table.index) and not codec.id_name(X) else table.index.tolist()
+    return Reference(values[:, None], Layout(axes, codec.name, codec.template(X)), names=names)
+
+
+def _with_columns(
+    reference: Reference, declared: Declared | None, channels_last: bool | None
+) -> Reference:
+    """Return one channel of named columns as the channels and steps that their names stand for."""
+    values, axes = reference.given[:, 0], reference.axes
+    channels, times, positions, is_sure = read_columns(
+        axes.columns, values, declared, channels_last
+    )
+    axes = Axes(axes.shape, bool(channels_last), channels, times, positions, axes.columns)
+    reference = replace(reference, given=axes.to_grids(values), shares_range=is_sure, times=None)
+    return _with_axes(reference, axes)
+
+
+def _read_each(X: Any, codec: Codec, spec: InputSpec, channels_last: bool | None) -> Reference:
+    """Read a collection whose series have their own labels or lengths."""
+    rows = list(codec.split(X))
+    if not rows:
+        raise ValueError("data must be X or (X, y), with a non-empty X.")
+    axes = _first_axes(rows[0][1], spec, channels_last)
+    layout = Layout(axes, codec.name, codec.template(rows[0][1]), not is_text(axes.times))
+    samples = [
+        read_sample(row, layout, f"data[{number}]", name, keep=False)
+        for number, (name, row) in enumerate(rows)
+    ]
+    given, lengths = stack_padded([sample.values for sample in samples])
+    is_ragged, axes = bool(np.ptp(lengths)), samples[lengths.argmax()].axes
+    names, times = [sample.name for sample in samples], [sample.axes.times for sample in samples]
+    layout = replace(layout, any_length=is_ragged, times=axes.times)
+    if is_ragged or not all(np.array_equal(own, times[0]) for own in times):
+        axes = replace(axes, times=np.arange(lengths.max()))
+    if codec.name in ("long", "nested") and len(axes.shape) == 2:
+        # No array was given, so an x that is one lies as the option says.
+        shape = axes.grid[::-1] if channels_last else axes.grid
+        axes = replace(axes, shape=shape, channels_last=bool(channels_last))
+    return Reference(
+        given,
+        replace(layout, axes=axes),
+        names=None if None in names or (is_default(names) and not codec.id_name(X)) else names,
+        times=times,
+        lengths=lengths if is_ragged else None,
+    )
+
+
+def _first_axes(first: Any, spec: InputSpec, channels_last: bool | None) -> Axes:
+    """Return the axes that the first series of a collection sets for all of them."""
+    table = as_pandas(first)
+    if table is None or table.ndim == 1:
+        is_last = spec.channels_last if channels_last is None else channels_last
+        axes = _plain_axes(np.shape(first if table is None else table), bool(is_last))
+        is_named = table is not None and table.index.nlevels == 1 and is_text(table.index)
+        return replace(axes, times=table.index, columns=table.index) if is_named else axes
+    by_time = has_time_rows(first, table)
+    is_xarray = codec_of(first).name == "xarray"
+    declared = spec.channels_last if is_xarray else spec.frames_channels_last
+    for said in (channels_last, declared, table.shape[1] == 1 if 1 in table.shape else None):
+        by_time = said if by_time is None else by_time
+    if by_time is None:
+        raise ValueError(
+            f"Each series in data is a table of shape {table.shape}, and its labels do not say "
+            "which axis is time. Pass channels_last=True if its rows are times, or "
+            "channels_last=False if its columns are."
+        )
+    times, channels = table.axes if by_time else table.axes[::-1]
+    if times.nlevels > 1 or not is_text(times):
+        times = np.arange(len(times))
+    elif (found := time_order(times)) is not None and (np.diff(found[0]) < 0).any():
+        raise ValueError(
+            f"The steps of data[0] are not in order of time: they start {times[:4].tolist()}. "
+            f"Reorder each series to start {times[found[0]][:4].tolist()}."
+        )
+    return Axes(table.shape, by_time, tuple(channels), times)
+
+
+def _plain_axes(shape: tuple[int, ...], channels_last: bool) -> Axes:
+    """Return the axes of an array. With more than two, all but that of time number the channels."""
+    if not (shape and all(shape)):
+        raise ValueError(f"Each series in data must be (T,) or (C, T); got shape {shape}.")
+    sizes = shape if len(shape) <= 2 else squeezed(shape) or (1,)
+    length = sizes[0 if channels_last else -1]
+    return Axes(shape, channels_last, tuple(range(np.prod(shape) // length)), np.arange(length))
+
+
+def _with_axes(reference: Reference, axes: Axes) -> Reference:
+    return replace(reference, layout=replace(reference.layout, axes=axes))
+
+
+def _named(axes: Axes, channel_names: Sequence[Any]) -> Axes:
+    names = tuple(channel_names)
+    if isinstance(channel_names, str) or not len(set(names)) == len(names) == axes.grid[0]:
+        is_turned = len(names) == axes.grid[1] and axes.columns is None
+        raise ValueError(
+            f"channel_names must hold {axes.grid[0]} different names; got {channel_names!r}."
+            + f" If the other axis is the channels, pass channels_last={not axes.channels_last}."
+            * is_turned
+        )
+    if is_text(axes.channels) and set(names) & set(axes.channels) and names != axes.channels:
+        raise ValueError(f"channel_names is {names}, but data calls them {axes.channels}.")
+    return replace(axes, channels=names)
+
+
+def _split_labels(data: Any) -> tuple[Any, Any]:
+    """Tell ``(X, y)`` from two series, and refuse the inputs of a network that takes several."""
+    if not (isinstance(data, tuple | list) and len(data) in (2, 3)):
+        return data, None
+    if len(data) == 2 and data[1] is None:
+        return data[0], None
+    depths = [_depth(part) for part in data]
+    if len(data) == 2 and depths[0] > 1:
+        X, y = data
+        if isinstance(X, list | tuple) and len(X) in (2, 3) and len(X) != len(y):
+            _split_labels(X)
+        if isinstance(data, tuple) or depths[0] > depths[1]:
+            return X, y
+        if depths == [2, 2] and np.shape(X) != np.shape(y) and len(X) == len(y):
+            if len(X) <= MAX_STATIC_CHANNELS:
+                raise ValueError(
+                    "data is a list of two tables, which may be two series or X and y. Give "
+                    "(X, y) as a tuple, or series as a dict."
+                )
+            return X, y
+    if max(depths) > 2:
+        raise ValueError(
+            f"data holds {len(data)} batches, as for a network with several inputs. Only one input "
+            "can be explained: pass its series, and a function that supplies the others."
+        )
+    return data, None
+
+
+def _depth(values: Any) -> int:
+    if isinstance(values, dict):
+        values = list(values.values())
+    if isinstance(values, list | tuple):
+        return 1 + (_depth(values[0]) if values else 0)
+    if is_pandas(values) and codec_of(values).name == "long":
+        return 3
+    return len(getattr(values, "shape", getattr(values, "dims", ())))
+
+
+def _read_y(y: Any, reference: Reference) -> NDArray[Any]:
+    """Return one label a series, or a table of values."""
+    import pandas as pd
+
+    count = len(reference.given)
+    if is_pandas(y):
+        n_id_levels = len(reference.layout.template.get("levels", ())) - 1
+        if y.index.nlevels > n_id_levels > 0:  # It has a row for each time, as the table does.
+            by_id = y.groupby(level=list(range(n_id_levels)), sort=False, observed=True)
+            if np.any(by_id.nunique() > 1):
+                raise ValueError("y must hold one label for each id, but it changes within an id.")
+            y = by_id.first()
+        if reference.names is not None or reference.layout.codec == "long":
+            y = match_rows(y, reference.names or range(count), "y")
+    labels = np.asarray(y.detach().cpu() if hasattr(y, "detach") else y)
+    if labels.ndim == 0 or len(labels) != count:
+        raise ValueError(
+            f"data has {count} series but {labels.size if labels.ndim < 2 else len(labels)} "
+            "labels. X must have one row a series, or be indexed by (id, time)."
+        )
+    if labels.dtype.names:
+        raise ValueError("y is a record array, as for survival times. Leave it out of data.")
+    labels = labels.reshape(count, -1)
+    if (missing := pd.isna(np.array(y, object) if isinstance(y, list) else labels)).any():
+        raise ValueError(
+            f"y has a missing label in row {np.argwhere(missing)[0, 0]}. Drop that series, "
+            "or leave y out."
+        )
+    if labels.shape[1] == 1:
+        return labels[:, 0]
+    values = to_floats(labels, "y")
+    is_one_hot = np.isin(values, (0, 1)).all() and (values.sum(axis=1) == 1).all()
+    return values.argmax(axis=1) if is_one_hot else values

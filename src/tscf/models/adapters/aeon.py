@@ -1,0 +1,29 @@
+"""aeon's estimators, which take ``(n, C, T)`` arrays."""
+
+from typing import Any
+
+from tscf.data.layout import Layout
+from tscf.models.adapters.adapter import class_names, packages
+from tscf.models.adapters.sklearn import REGRESSORS, EstimatorAdapter
+
+
+class AeonAdapter(EstimatorAdapter):
+    """An aeon classifier or regressor. It reads a table of one series with its channels as rows."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        self.spec = self.spec._replace(n_features=None, frames_channels_last=False)
+
+    @classmethod
+    def takes(cls, model: Any) -> bool:
+        return "aeon" in packages(model) and super().takes(model)
+
+    def takes_as_held(self, layout: Layout) -> bool:
+        is_arrays = layout.codec in ("array", "list") and not layout.template
+        return is_arrays and len(layout.axes.shape) == 2
+
+    def array_is_last(self) -> bool | None:
+        return False
+
+    def _estimator_type(self) -> str | None:
+        return "regressor" if class_names(self.model) & REGRESSORS else "classifier"

@@ -1,0 +1,29 @@
+"""CatBoost's models."""
+
+from typing import Any
+
+from tscf.data.collection import InputSpec
+from tscf.models.adapters.adapter import class_names, packages
+from tscf.models.adapters.sklearn import EstimatorAdapter
+
+
+class CatBoostAdapter(EstimatorAdapter):
+    """A CatBoost model. It matches a table by name, and the plain class predicts raw scores."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        names = model.feature_names_
+        # Fitted on an array, it numbers its features, and may since have dropped some of them.
+        is_numbered = all(name.isdigit() for name in names) and names == sorted(names, key=int)
+        if not is_numbered:
+            self.spec = InputSpec(len(names), names)
+        elif int(names[-1]) == len(names) - 1:
+            self.spec = InputSpec(len(names))
+        if "CatBoostClassifier" not in class_names(model):
+            has_classes = self.classes is not None and self.output != "values"
+            self.has_scores = has_classes
+            self.output, self.has_logits = "logits" if has_classes else "values", True
+
+    @classmethod
+    def takes(cls, model: Any) -> bool:
+        return "catboost" in packages(model) and super().takes(model)

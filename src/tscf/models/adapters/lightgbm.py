@@ -1,0 +1,26 @@
+"""LightGBM's estimators and its native booster."""
+
+from typing import Any
+
+from tscf.data.collection import InputSpec
+from tscf.models.adapters.adapter import class_names, packages
+from tscf.models.adapters.sklearn import EstimatorAdapter
+
+
+class LightGBMAdapter(EstimatorAdapter):
+    """A LightGBM model. The feature names that it makes up for an array declare nothing."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        is_booster = "Booster" in class_names(model)
+        names = (model if is_booster else model.booster_).feature_name()
+        is_made_up = names == [f"Column_{number}" for number in range(len(names))]
+        self.spec, self.may_compile = InputSpec(len(names), None if is_made_up else names), True
+        if is_booster:
+            objective = str(model.dump_model(num_iteration=1).get("objective", ""))
+            is_classes = objective.startswith(("binary", "multi", "cross_entropy"))
+            self.output, self.has_logits = None if is_classes else "values", True
+
+    @classmethod
+    def takes(cls, model: Any) -> bool:
+        return "lightgbm" in packages(model) and super().takes(model)

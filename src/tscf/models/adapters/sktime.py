@@ -1,0 +1,23 @@
+"""sktime's estimators, which take ``(n, C, T)`` arrays and most pandas containers."""
+
+from typing import Any
+
+from tscf.data.layout import Layout
+from tscf.models.adapters.adapter import packages
+from tscf.models.adapters.aeon import AeonAdapter
+
+
+class SktimeAdapter(AeonAdapter):
+    """An sktime classifier or regressor. It reads a table of one series with its times as rows."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        self.spec = self.spec._replace(frames_channels_last=True)
+
+    @classmethod
+    def takes(cls, model: Any) -> bool:
+        return "sktime" in packages(model) and hasattr(model, "predict")
+
+    def takes_as_held(self, layout: Layout) -> bool:
+        has_frames = layout.codec in ("long", "nested") or bool(layout.template.get("backend"))
+        return (has_frames and not layout.has_rows) or super().takes_as_held(layout)

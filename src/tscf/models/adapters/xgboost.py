@@ -1,0 +1,26 @@
+"""XGBoost's native booster. Its estimators follow scikit-learn."""
+
+import json
+from typing import Any
+
+from tscf.data.collection import InputSpec
+from tscf.models.adapters.adapter import Adapter, class_names, packages
+
+
+class XGBoostAdapter(Adapter):
+    """A booster, whose objective says whether it gives class scores or values."""
+
+    may_compile = has_logits = True
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        self.spec = InputSpec(model.num_features(), model.feature_names)
+        objective = json.loads(model.save_config())["learner"]["objective"]["name"]
+        self.output = None if objective.startswith(("binary", "multi")) else "values"
+
+    @classmethod
+    def takes(cls, model: Any) -> bool:
+        return "xgboost" in packages(model) and "Booster" in class_names(model)
+
+    def predict(self, rows: Any) -> Any:
+        return self.model.inplace_predict(rows)

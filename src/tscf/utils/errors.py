@@ -1,0 +1,33 @@
+"""Keep one row's failure from ending a batch, and never hide a failure that should."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+
+def raise_if_interrupted(error: BaseException | None) -> None:
+    """Raise the Ctrl-C behind an error. Compiled code reports one as a `SystemError`."""
+    while error is not None:
+        if not isinstance(error, Exception):
+            raise error
+        error = error.__cause__
+
+
+def raise_if_fatal(error: Exception) -> None:
+    """Raise an error that says nothing about the model's input: Ctrl-C, or a lack of memory."""
+    raise_if_interrupted(error)
+    if isinstance(error, MemoryError):
+        raise error
+
+
+def apart(work: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+    """Return what `work` gives for each item, or the exception that the item causes.
+
+    All items are tried at once. After an exception they are halved, until it is one item's own.
+    """
+    try:
+        return list(work(items)) if len(items) else []
+    except Exception as error:
+        raise_if_interrupted(error)
+        if len(items) == 1:
+            return [error]
+    return apart(work, items[: len(items) // 2]) + apart(work, items[len(items) // 2 :])
