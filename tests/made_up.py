@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from sklearn.ensemble import RandomForestClassifier
 
-from tscf import Constraints, Counterfactual, Explanation, Glacier, PrototypeMIQP, Splice
+from tscf import Adjust, Constraints, Counterfactual, Explanation, Glacier, PrototypeMIQP, Splice
 
 UNBOUNDED = Constraints(lower=-np.inf, upper=np.inf)
 
@@ -21,8 +21,10 @@ class Blend(Counterfactual):
         return valid[((valid - query.x) ** 2).sum(axis=(1, 2)).argmin()] if len(valid) else None
 
 
-built_in = pytest.mark.parametrize("Explainer", [PrototypeMIQP, Glacier, Splice])
-every_explainer = pytest.mark.parametrize("Explainer", [PrototypeMIQP, Glacier, Splice, Blend])
+built_in = pytest.mark.parametrize("Explainer", [PrototypeMIQP, Glacier, Splice, Adjust])
+every_explainer = pytest.mark.parametrize(
+    "Explainer", [PrototypeMIQP, Glacier, Splice, Adjust, Blend]
+)
 
 
 def bumps(n=60, channels=None, length=12, n_classes=2, seed=0, noise=0.4):

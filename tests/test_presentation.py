@@ -55,7 +55,8 @@ def test_names_stay_text_in_the_notebook_view_and_in_pictures(Explainer):
     assert set(re.findall(r"<(\w+)", page)) == {"div", "pre", "img"} and "&lt;script&gt;" in page
     panels = np.ravel(results[0].plot(max_channels=8))
     assert r"counterfactual ($\bad{$)" in texts(panels[0].figure)
-    assert set(NAMES) <= set(texts(plot_change_map(results).figure))
+    moved = {name for r in results for name, change in zip(NAMES, r.change) if change.any()}
+    assert moved and moved <= set(texts(plot_change_map(results).figure))
     assert r"original (<script>)" in texts(
         results[0].plot(plt.subplots()[1], max_channels=8).figure
     )

@@ -5,11 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 from tscf.base import Counterfactual
 from tscf.constraints import Constraints
+from tscf.edits.edit import Edit
 from tscf.explanation import Explanation, NoCounterfactualWarning
 from tscf.models.compiled.refusal import UnsupportedModelError
 from tscf.query import Query, SearchResult
 
 if TYPE_CHECKING:
+    from tscf.explainers.adjust.explainer import Adjust
     from tscf.explainers.glacier.explainer import Glacier
     from tscf.explainers.prototype.explainer import PrototypeMIQP
     from tscf.explainers.splice.explainer import Splice
@@ -17,8 +19,10 @@ if TYPE_CHECKING:
     from tscf.storage.files import load, save
 
 __all__ = [
+    "Adjust",
     "Constraints",
     "Counterfactual",
+    "Edit",
     "Explanation",
     "Glacier",
     "NoCounterfactualWarning",
@@ -34,6 +38,7 @@ __all__ = [
 __version__ = "0.2.0"
 
 _LAZY = {
+    "Adjust": "tscf.explainers.adjust.explainer",
     "Glacier": "tscf.explainers.glacier.explainer",
     "PrototypeMIQP": "tscf.explainers.prototype.explainer",
     "Splice": "tscf.explainers.splice.explainer",

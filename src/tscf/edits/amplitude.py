@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from tscf.data.arrays import Floats
+from tscf.edits.cycles import line
 from tscf.edits.noise import noise_of
 from tscf.edits.traits import Comparison, Trait
-from tscf.edits.trend import line
 from tscf.edits.words import Record, Words
 
 PRICE = 1.0

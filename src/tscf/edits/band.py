@@ -11,9 +11,9 @@ from functools import partial
 import numpy as np
 from scipy import fft
 
-from tscf.data.arrays import Floats, Ints
+from tscf.data.arrays import Bools, Floats, Ints
+from tscf.edits.cycles import line
 from tscf.edits.traits import ODD, Comparison, Examples, Measure, Trait, centre_and_spread
-from tscf.edits.trend import line
 from tscf.edits.words import Record, Words
 
 PRICE = 1.2
@@ -21,12 +21,14 @@ PRICE = 1.2
 N_TONES, N_BANDS, MIN_LENGTH = 4, 4, 16
 # Wider bands are joined from about this many parts: half even in width, and half in ratio.
 N_PARTS = 64
+# A band is scaled by at most this factor either way. The rest is taken from a real series.
+MOST_GAIN = 2.5
 # Slower waves are left to the level, the trend and stretches.
 FIRST_BIN = 2
 
 
 def traits(case: Comparison) -> Iterator[Trait]:
-    if (length := case.x.shape[1]) < MIN_LENGTH:
+    if case.x.shape[1] < MIN_LENGTH:
         return
     scores = _contrast(case, _amplitudes, 0.3)
     for _ in range(N_TONES):
@@ -36,7 +38,7 @@ def traits(case: Comparison) -> Iterator[Trait]:
         yield _tone(case, int(channel), FIRST_BIN + int(place), score > 0)
         beside = scores[:, max(place - 1, 0) : place + 2]
         beside[beside * score > 0] = 0.0
-    scores, edges = _contrast(case, _parts, 0.1), _edges(length)
+    scores = _contrast(case, _parts, 0.1)
     for _ in range(N_BANDS):
         channel, place = np.unravel_index(np.abs(scores).argmax(), scores.shape)
         if abs(score := scores[channel, place]) < ODD / 2:
@@ -44,14 +46,14 @@ def traits(case: Comparison) -> Iterator[Trait]:
         is_out = np.append(scores[channel] / score < min(0.5, ODD / abs(score)), True)
         stop = place + is_out[place:].argmax()
         start = place + 1 - np.append(is_out[place::-1], True).argmax()
-        yield _band(case, int(start), int(stop), edges)
+        yield _band(case, int(start), int(stop))
         scores[:, start:stop] = 0.0
 
 
 def say(edit: Record, words: Words) -> str:
     low, high = edit["band"]
     if "frequency" not in edit:
-        return words.moves(f"the band from {words.frequencies(low, high)}")
+        return words.moves(f"the band of {words.frequencies(low, high)}")
     return words.moves(f"the tone at {words.frequencies(edit['frequency'])}")
 
 
@@ -64,7 +66,7 @@ def _contrast(case: Comparison, measure: Measure, floor: float) -> Floats:
         for examples in (case.wanted, case.unwanted)
     )
     mine, shared = own - centre, others - centre
-    # One series alone has peaks and dips by chance, so a difference that its like share counts more.
+    # One series alone has peaks and dips by chance, so what its like share counts more.
     shared = np.clip(shared, np.minimum(mine, 0), np.maximum(mine, 0))
     return np.asarray(
         (0.25 * mine + 0.75 * shared) / np.maximum(spread, floor) * case.free[:, None]
@@ -150,25 +152,50 @@ def _parts(series: Floats) -> Floats:
     return np.sqrt(np.add.reduceat(power, _edges(length)[:-1], axis=-1))
 
 
-def _band(case: Comparison, start: int, stop: int, edges: Ints) -> Trait:
+def _band(case: Comparison, start: int, stop: int) -> Trait:
     length = case.x.shape[1]
-    low, high = edges[start] - 0.5, min(edges[stop] - 0.5, length / 2)
-    # The cosine transform has two terms a bin, and does not wrap one end round to the other.
-    bins, soft = np.arange(length) / 2, 1 + 0.03 * (high - low)
-    inside = np.clip(1.25 + np.minimum(bins - low, high - bins) / soft, 0, 1) * (bins >= 1)
+    low, high, inside = _filter(length, start, stop)
     joined = partial(_joined, start=start, stop=stop)
 
     def measure(series: Floats) -> Floats:
         return joined(_parts(series))
 
     def with_band(series: Floats, amplitudes: Floats) -> Floats:
-        gains = np.minimum(amplitudes / (measure(series) + 1e-300), 1e3)[:, None] ** inside
-        return np.asarray(series + fft.idct(fft.dct(_swings(series)) * (gains - 1)))
+        ratios = np.minimum(amplitudes / (measure(series) + 1e-300), 1e3)
+        lent, lent_sizes, is_steady = case.wanted.get(_lent_band, start, stop)
+        # Scaled far, a band would keep the very pattern that is wrong with it. So it gives way to
+        # that of a real series, unless this one has events, which would come at the wrong times.
+        kept = np.minimum(MOST_GAIN * np.minimum(ratios, 1 / (ratios + 1e-300)), 1) ** is_steady
+        gains = np.maximum(ratios * kept, np.minimum(ratios, 1) * (ratios > 1))
+        added = (
+            np.sqrt((1 - (gains / (ratios + 1e-300)) ** 2).clip(0))
+            * amplitudes
+            / (lent_sizes + 1e-300)
+        )
+        change = fft.dct(_swings(series)) * (gains[:, None] ** inside - 1)
+        return np.asarray(series + fft.idct(change + (added * is_steady)[:, None] * lent))
 
     own, wanted, unwanted = map(joined, case.measured(_parts))
     details = {"band": (case.rate * low / length, case.rate * high / length)}
     values = own, wanted, unwanted
     return Trait("band", values, measure, with_band, 1e-3 * case.scale, True, details=details)
+
+
+def _filter(length: int, start: int, stop: int) -> tuple[float, float, Floats]:
+    """Return the ends of some parts of the spectrum, and how far each cosine is inside them."""
+    edges = _edges(length)
+    low, high = float(edges[start] - 0.5), float(min(edges[stop] - 0.5, length / 2))
+    # The cosine transform has two terms a bin, and does not wrap one end round to the other.
+    bins, soft = np.arange(length) / 2, 1 + 0.03 * (high - low)
+    return low, high, np.clip(1.25 + np.minimum(bins - low, high - bins) / soft, 0, 1) * (bins >= 1)
+
+
+def _lent_band(wanted: Examples, start: int, stop: int) -> tuple[Floats, Floats, Bools]:
+    """Return the cosines of a band in one real series, its amplitude, and whether it is steady."""
+    cosines = fft.dct(wanted.measured(_swings)[0]) * _filter(wanted.series.shape[2], start, stop)[2]
+    squares = (band := fft.idct(cosines)) ** 2
+    is_steady = (squares**2).mean(axis=1) < 4 * squares.mean(axis=1) ** 2
+    return cosines, _joined(_parts(band), start, stop), is_steady
 
 
 def _joined(parts: Floats, start: int, stop: int) -> Floats:

@@ -5,11 +5,14 @@ The median cycle of each real series is brought to the length, the phase and the
 """
 
 from collections.abc import Iterator
+from datetime import datetime, timedelta
+from typing import Any
 
 import numpy as np
+from scipy import fft
 from scipy.ndimage import uniform_filter1d
 
-from tscf.data.arrays import Floats
+from tscf.data.arrays import Floats, Ints
 from tscf.edits.cycles import Cycles, best_turn, resized
 from tscf.edits.traits import Comparison, Examples, Trait, centre_and_spread
 from tscf.edits.words import Record, Words, up_or_down
@@ -18,7 +21,7 @@ PRICE = 1.3
 # The parts of a cycle to try, and the most alike real series that the whole cycle may follow.
 N_PARTS, N_NEAREST = 3, 5
 # A part ends where the difference has stayed below this share of its peak for a twelfth of a cycle.
-PART_EDGE = 0.25
+PART_EDGE = 0.35
 
 
 def traits(case: Comparison) -> Iterator[Trait]:
@@ -28,14 +31,18 @@ def traits(case: Comparison) -> Iterator[Trait]:
         wanted, unwanted = (_like(own, e, cycles) for e in (case.wanted, case.unwanted))
         sized = _at_size_of(own, wanted, channels), _at_size_of(own, unwanted, channels)
         centre, spread = centre_and_spread(sized[0])
-        gaps = np.abs(centre - own) / case.scale[:, None]
-        weights = gaps**2 * case.scale[:, None] / (spread + 0.02 * case.scale[:, None])
-        strength = uniform_filter1d(weights[channels].sum(axis=0), size // 24 | 1, mode="wrap")
+        gaps, scale = np.abs(centre - own)[channels], case.scale[channels, None]
+        # A difference counts by its size, and by how well the real series agree there.
+        weights = gaps**2 / (scale * (spread[channels] + 0.03 * scale))
+        strength = np.sqrt(
+            np.abs(uniform_filter1d(weights.sum(axis=0), size // 24 | 1, mode="wrap"))
+        )
+        least = PART_EDGE * strength.max()
         for _ in range(N_PARTS):
-            if strength.max() <= 0:
+            if strength.max() <= least:
                 break
-            lags = _part(np.linalg.norm(gaps[channels], axis=0), int(strength.argmax()))
-            strength[lags] = 0.0
+            lags = _part(strength, int(strength.argmax()))
+            strength[lags % size] = 0.0
             yield _trait(case, cycles, own, *sized, lags)
         whole = np.arange(size) - size // 3
         yield _trait(case, cycles, own, *sized, whole)
@@ -44,17 +51,28 @@ def traits(case: Comparison) -> Iterator[Trait]:
 
 
 def say(edit: Record, words: Words) -> str:
-    first, last = edit["part"]
-    if first >= 0:
-        part = f"from {words.times(first, last)} after"
-    elif last <= 0:
-        part = f"from {words.times(-first, -last)} before"
-    else:
-        part = f"from {words.times(-first)} before to {words.times(last)} after"
-    return (
-        f"in all {edit['n_cycles']} cycles{words.when}, {part} the peak: "
-        f"{words.by_channel(up_or_down)}"
+    cycles, lobes = f"all {edit['n_cycles']} cycles{words.when}", edit["lobes"]
+    if len(lobes) == 1:
+        return f"in {cycles}, {_lags(edit, words, *lobes[0][:2])}: {words.by_channel(up_or_down)}"
+    largest = max((after - before for before, after in edit["by_channel"]), key=abs)
+    moves = (
+        f"{up_or_down(0, share * largest)} {_lags(edit, words, first, last)}"
+        for first, last, share in lobes
     )
+    return f"reshape {cycles}{words.channels}: {'; '.join(moves)}"
+
+
+def _lags(edit: Record, words: Words, first: float, last: float) -> str:
+    """Return a part of the cycle: by the clock if it is a day, or else from its peak."""
+    lags, peak = sorted({first, last}), f"the {edit['anchor']}"
+    lead, start = "at" if len(lags) == 1 else "from", words.axes.times[edit["anchor_step"]]
+    if words.rate and isinstance(start, datetime) and abs(edit["period"] / 86400 - 1) < 0.03:
+        return f"{lead} " + " to ".join(f"{start + timedelta(seconds=lag):%H:%M}" for lag in lags)
+    if not any(lags):
+        return f"at {peak}"
+    if lags[0] < 0 < lags[-1]:
+        return f"from {words.times(-lags[0])} before to {words.times(lags[-1])} after {peak}"
+    return f"{lead} {words.times(*map(abs, lags))} {'before' if lags[0] < 0 else 'after'} {peak}"
 
 
 def _shapes(examples: Examples, lead: int) -> list[tuple[Floats, Cycles]]:
@@ -67,15 +85,16 @@ def _resized(examples: Examples, lead: int, size: int) -> list[Floats]:
 
 def _like(own: Floats, examples: Examples, cycles: Cycles) -> Floats:
     """Return the median cycles of real series at the length and the phase of `own`."""
-    shapes = examples.get(_resized, cycles.channels[0], own.shape[1]) or [own]
-    return np.array([_turned(shape, own, cycles) for shape in shapes])
+    return _turned(
+        np.array(examples.get(_resized, cycles.channels[0], own.shape[1]) or [own]), own, cycles
+    )
 
 
-def _turned(shape: Floats, own: Floats, cycles: Cycles) -> Floats:
-    channels = list(cycles.channels)
-    turned = np.roll(shape, best_turn(own[channels], shape[channels]), axis=1)
-    # Where a cycle rests, it should rest at the same level.
-    return turned + (own - turned) @ cycles.rest(own.shape[1])[:, None]
+def _turned(shapes: Floats, own: Floats, cycles: Cycles) -> Floats:
+    channels, size = list(cycles.channels), own.shape[1]
+    turns = best_turn(own[channels], shapes[:, channels])[:, None, None]
+    turned = fft.irfft(fft.rfft(shapes) * np.exp(-2j * np.pi * turns * fft.rfftfreq(size)), size)
+    return np.asarray(turned + np.median(own - turned, axis=2, keepdims=True))
 
 
 def _at_size_of(own: Floats, shapes: Floats, channels: list[int]) -> Floats:
@@ -86,7 +105,7 @@ def _at_size_of(own: Floats, shapes: Floats, channels: list[int]) -> Floats:
     return level + gains.clip(1 / 3, 3) * (shapes - level)
 
 
-def _part(gaps: Floats, middle: int) -> Floats:
+def _part(gaps: Floats, middle: int) -> Ints:
     """Return the steps after the anchor, or before it, of the run of large `gaps` at a `middle`."""
     size, reach = len(gaps), max(len(gaps) // 12, 1)
     is_large = np.roll(gaps, size // 2 - middle) >= PART_EDGE * gaps[middle]
@@ -97,10 +116,22 @@ def _part(gaps: Floats, middle: int) -> Floats:
     return middle + np.arange(run[0], run[-1] + 1)
 
 
+def _lobes(change: Floats, lags: Ints) -> list[tuple[int, int, float]]:
+    """Return the first and last lag of each large swing of a change, and its share of the most."""
+    lags = np.arange(len(change)) + (lags[0] + lags[-1] - len(change)) // 2 + 1
+    shares = change[lags % len(change)] / (change[np.abs(change).argmax()] or 1)
+    signs = np.sign(shares) * (np.abs(shares) >= PART_EDGE)
+    runs = [
+        r for r in np.split(np.arange(len(lags)), np.flatnonzero(np.diff(signs)) + 1) if signs[r[0]]
+    ]
+    lobes = [(int(lags[r[0]]), int(lags[r[-1]]), float(max(shares[r], key=abs))) for r in runs]
+    return sorted(sorted(lobes, key=lambda lobe: -abs(lobe[2]))[:N_PARTS]) or [(0, 0, 1.0)]
+
+
 def _trait(
-    case: Comparison, cycles: Cycles, own: Floats, wanted: Floats, unwanted: Floats, lags: Floats
+    case: Comparison, cycles: Cycles, own: Floats, wanted: Floats, unwanted: Floats, lags: Ints
 ) -> Trait:
-    size, rows = own.shape[1], np.arange(len(own))
+    size, rows, lead = own.shape[1], np.arange(len(own)), cycles.channels[0]
     outside = np.abs((np.arange(size) - lags.mean() + size / 2) % size - size / 2) - len(lags) / 2
     window = np.cos(np.pi / 2 * (outside / (1 + 0.2 * len(lags))).clip(0, 1)) ** 2
     change = (np.median(wanted, axis=0) - own) * window
@@ -110,26 +141,36 @@ def _trait(
 
     def measure(series: Floats) -> Floats:
         found = cycles.followed_into(series)
-        shape = found.shape(series)
+        shape = resized(found.shape(series), found, size)
         if found is not cycles:
-            return _turned(resized(shape, found, size), own, cycles)[rows, peaks]
+            return _turned(shape[None], own, cycles)[0, rows, peaks]
+        # An edit shifts the baseline too, so heights are taken from the part that it leaves.
         return np.asarray(
-            shape[rows, peaks] + (own - shape) @ (1 - window + 1e-9) / (1 - window + 1e-9).sum()
+            shape[rows, peaks] + np.median((own - shape)[:, window <= np.median(window)], axis=1)
         )
 
     def with_height(series: Floats, values: Floats) -> Floats:
         return series + (values - heights)[:, None] * unit
 
-    moved = np.abs(change[rows, peaks]) / case.scale
-    channels = sorted(cycles.channels, key=lambda c: -moved[c])
-    large = [c for c in channels if moved[c] >= 0.3 * moved[channels[0]]]
-    part = tuple(float(lag) / case.rate for lag in lags[[0, -1]])
+    def describe(answer: Floats, channels: Ints) -> dict[str, Any]:
+        lobes = _lobes(change[channels[np.abs(change[channels]).max(axis=1).argmax()]], lags)
+        first, last = lobes[0][0] / case.rate, lobes[-1][1] / case.rate
+        return {
+            "part": (first, last),
+            "lobes": [(start / case.rate, stop / case.rate, share) for start, stop, share in lobes],
+            "n_cycles": len(cycles.followed_into(answer).anchors),
+            "period": cycles.period / case.rate,
+            "anchor": "peak" if own[lead, 0] > np.median(own[lead]) else "trough",
+            "anchor_step": case.start + int(cycles.anchors[len(cycles.anchors) // 2]),
+        }
+
     return Trait(
         "cycle",
         (heights, wanted[:, rows, peaks], unwanted[:, rows, peaks]),
         measure,
         with_height,
         0.02 * case.scale,
-        groups=[channels[:1], large, channels],
-        details={"part": part, "n_cycles": len(cycles.anchors)},
+        channels=cycles.channels,
+        details={"part": tuple(lags[[0, -1]] / case.rate)},
+        describe=describe,
     )

@@ -10,7 +10,9 @@ heartbeat keeps its shape at any rate. A wave with no quiet part is stretched ev
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 from scipy import fft
@@ -38,22 +40,34 @@ class Cycles:
 
     Attributes
     ----------
-    anchors : ndarray of int
-        The step of each cycle's peak, which is where it is furthest from its median.
+    times : ndarray
+        When each cycle peaks, which is where it is furthest from its median, in steps.
     channels : tuple of int
         The channels that follow these cycles. The anchors were found in the first.
     slack : ndarray
         How readily each part of a cycle stretches, from one anchor to the next.
     """
 
-    anchors: Ints
+    times: Floats
     channels: tuple[int, ...]
     slack: Floats
 
-    @property
+    @cached_property
+    def anchors(self) -> Ints:
+        """The step that is nearest to each peak."""
+        return self.times.round().astype(int)
+
+    @cached_property
     def period(self) -> float:
         """The median number of steps from one anchor to the next."""
-        return float(np.median(np.diff(self.anchors)))
+        return float(np.median(np.diff(self.times)))
+
+    @cached_property
+    def _stretchings(self) -> tuple[Floats, Floats]:
+        """Some lengths of a cycle, and the share of each at which it passes each knot."""
+        widths = np.exp(np.linspace(-6, 6, 97)[:, None] * self.slack)
+        table = np.pad(widths.cumsum(axis=1), ((0, 0), (1, 0))) * self.period / len(self.slack)
+        return table[:, -1], table / table[:, -1:]
 
     def followed_into(self, series: Floats) -> "Cycles":
         """Return these cycles for an edited series, or its own if an edit has moved them."""
@@ -61,24 +75,26 @@ class Cycles:
         if _fit(lead - baseline(lead, self.period), self.anchors)[1] >= MIN_FIT:
             return self
         moved = find_cycles(lead) or self
-        return Cycles(moved.anchors, self.channels, moved.slack)
+        return replace(moved, channels=self.channels)
 
     def knots(self, starts: Floats, lengths: Floats) -> Floats:
         """Return the times at which cycles of any `lengths` pass the median cycle's even knots."""
-        widths = np.exp(np.linspace(-6, 6, 49)[:, None] * self.slack)
-        table = np.pad(widths.cumsum(axis=1), ((0, 0), (1, 0))) * self.period / len(self.slack)
-        shares = np.array([np.interp(lengths, table[:, -1], c) for c in (table / table[:, -1:]).T])
-        return starts[:, None] + lengths[:, None] * shares.T
+        known, table = self._stretchings
+        rows, part = np.divmod(
+            np.interp(lengths, known, np.linspace(0, len(known) - 1.001, len(known))), 1
+        )
+        below, above = table[rows.astype(int)], table[rows.astype(int) + 1]
+        return starts[:, None] + lengths[:, None] * (below + part[:, None] * (above - below))
 
     def phases(self, length: int) -> Floats:
         """Return for each step its cycle's number plus its phase, which is 0 at an anchor."""
-        anchors = continued(self.anchors, self.period, length)
+        anchors = continued(self.times, self.period, length)
         knots = self.knots(anchors[:-1], np.diff(anchors))[:, :-1].ravel()
         return np.interp(np.arange(length), knots, np.arange(len(knots)) / len(self.slack))
 
     def each(self, series: Floats) -> Floats:
         """Return the whole cycles of a series, each on the median cycle's steps: ``(n, C, K)``."""
-        knots = self.knots(self.anchors[:-1].astype(float), np.diff(self.anchors).astype(float))
+        knots = self.knots(self.times[:-1], np.diff(self.times))
         places = np.arange(round(self.period)) / round(self.period) * len(self.slack)
         left, share = places.astype(int), places % 1
         times = knots[:, left] * (1 - share) + knots[:, left + 1] * share
@@ -88,10 +104,10 @@ class Cycles:
         """Return the ``(C, K)`` median cycle from the anchor on, without the baseline."""
         return np.median(self.each(series - baseline(series, self.period)), axis=0)
 
-    def rest(self, size: int) -> Floats:
-        """Return weights for a mean over the quiet part of a cycle of `size` steps."""
-        weights = self.slack[np.arange(size) * len(self.slack) // size] ** 2
-        return weights / weights.sum()
+    def rest(self, series: Floats) -> Floats:
+        """Return what is left of a series without its baseline and its median cycle."""
+        expected = self.repeat(self.shape(series), series.shape[1])
+        return series - baseline(series, self.period) - expected
 
     def repeat(self, shape: Floats, length: int) -> Floats:
         """Return a series that has a ``(C, K)`` shape in every cycle."""
@@ -111,7 +127,10 @@ def find_cycles(series: Floats, leads: Sequence[int] | None = None) -> Cycles | 
         return None
     swings = series - baseline(series, float(np.median(np.diff(anchors))))
     others = [c for c, row in enumerate(swings) if c != lead and _fit(row, anchors)[0] > 0.25]
-    return Cycles(anchors, (lead, *others), _slack(swings[lead], anchors))
+    times = _peak_times(swings[lead], anchors)
+    if len(times) < MIN_CYCLES:
+        return None
+    return Cycles(times, (lead, *others), _slack(swings[lead], times.round().astype(int)))
 
 
 def median_cycle(series: Floats, cycles: Cycles) -> tuple[Floats, Floats]:
@@ -119,15 +138,6 @@ def median_cycle(series: Floats, cycles: Cycles) -> tuple[Floats, Floats]:
     shape = np.median(cycles.each(np.atleast_2d(series)), axis=0)
     before = shape.shape[1] // 3
     return np.arange(shape.shape[1], dtype=float) - before, np.roll(shape, before, axis=1)
-
-
-def bring_onto(donor: Floats, its_cycles: Cycles, x: Floats, cycles: Cycles) -> Floats:
-    """Return the cycles of a `donor` at the times of those of `x`, and on the baseline of `x`."""
-    own, lead = cycles.shape(x), list(cycles.channels)
-    turn = best_turn(own[lead], resized(its_cycles.shape(donor), its_cycles, own.shape[1])[lead])
-    anchors = continued(cycles.anchors + turn, cycles.period, x.shape[1])
-    swings = donor - baseline(donor, its_cycles.period)
-    return lay_out(swings, its_cycles, anchors, x.shape[1]) + baseline(x, cycles.period)
 
 
 def lay_out(swings: Floats, cycles: Cycles, anchors: Floats, length: int) -> Floats:
@@ -169,14 +179,17 @@ def resized(shape: Floats, cycles: Cycles, size: int) -> Floats:
     return read_at(np.tile(shape, 3), times + shape.shape[1])
 
 
-def best_turn(own: Floats, other: Floats) -> int:
-    """Return the steps by which to roll one median cycle so that it lines up with another."""
-    own, other = (shape - shape.mean(axis=1, keepdims=True) for shape in (own, other))
-    size = own.shape[1]
-    match = fft.irfft((fft.rfft(own) * fft.rfft(other).conj()).sum(axis=0), size)
+def best_turn(own: Floats, others: Floats) -> Any:
+    """Return the steps by which to roll one median cycle, or several, to line up with `own`."""
+    size, finer = own.shape[1], 4
+    products = (fft.rfft(own - own.mean(axis=1, keepdims=True)) * fft.rfft(others).conj()).sum(
+        axis=-2
+    )
+    match = fft.irfft(products, finer * size)
     # A spike lines up with one of the other sign, but a wave does not with its own trough.
-    turn = match.argmin() if -match.min() > 1.5 * match.max() else match.argmax()
-    return int((turn + size // 2) % size - size // 2)
+    is_flipped = -match.min(axis=-1) > 1.5 * match.max(axis=-1)
+    turns = np.where(is_flipped, match.argmin(axis=-1), match.argmax(axis=-1)) / finer
+    return (turns + size / 2) % size - size / 2
 
 
 def continued(anchors: Floats | Ints, period: float, length: int) -> Floats:
@@ -198,6 +211,18 @@ def baseline(series: Floats, period: float) -> Floats:
     # Within half a period of an end the mean would hold part of a cycle, so the last one stays.
     whole = np.arange(length).clip(size // 2, max(length - 1 - (size - 1) // 2, size // 2))
     return uniform_filter1d(once[..., whole.clip(max=length - 1)], size | 1, mode="nearest")
+
+
+def slope(series: Floats) -> Floats:
+    """Return the slope of each channel's straight line of least squares."""
+    steps = np.arange(series.shape[-1]) - (series.shape[-1] - 1) / 2
+    return np.asarray(series @ steps / (steps @ steps or 1.0))
+
+
+def line(series: Floats) -> Floats:
+    """Return each channel's straight line of least squares."""
+    steps = np.arange(series.shape[-1]) - (series.shape[-1] - 1) / 2
+    return np.asarray(series.mean(axis=-1)[..., None] + slope(series)[..., None] * steps)
 
 
 def read_at(series: Floats, times: Floats) -> Floats:
@@ -237,7 +262,7 @@ def _best_anchors(channel: Floats) -> tuple[float, Ints | None]:
         # A faint hum repeats perfectly, and two cycles repeat as well as one does.
         merit = fit + 0.08 * np.log(swings.var() + 1e-12) - 0.6 / len(anchors)
         if merit > best[0] and max(fit, typical_fit) >= MIN_FIT:
-            best = merit, _on_peak(swings, anchors, period)
+            best = merit, anchors
     return best
 
 
@@ -294,18 +319,28 @@ def _fit(swings: Floats, anchors: Ints) -> tuple[float, float]:
     return max(fits)
 
 
-def _on_peak(swings: Floats, anchors: Ints, period: float) -> Ints | None:
-    """Move anchors to where the mean cycle is furthest from its median, upward if in doubt."""
-    lags = np.arange(int(period)) - int(period) // 2
-    mean = swings[(anchors[:, None] + lags).clip(0, len(swings) - 1)].mean(axis=0)
+def _peak_times(swings: Floats, anchors: Ints) -> Floats:
+    """Return the times at which cycles are furthest from their median, upward if in doubt."""
+    length, period = len(swings), int(np.median(np.diff(anchors)))
+    lags, padded = np.arange(period) - period // 2, np.pad(swings, period)
+    mean = padded[period + anchors[:, None] + lags].mean(axis=0)
     mean -= np.median(mean)
-    moved = anchors + lags[mean.argmin() if -mean.min() > 1.5 * mean.max() else mean.argmax()]
-    moved = moved[(moved >= 0) & (moved < len(swings))]
-    # An end cuts the template, which pulls the match inward.
-    if len(moved) > MIN_CYCLES + 1:
-        is_cut = np.minimum(anchors, len(swings) - 1 - anchors) < min(period / 8, 3)
-        moved = moved[~np.isin(moved, (anchors + moved[1] - anchors[1])[is_cut])]
-    return moved if len(moved) >= MIN_CYCLES else None
+    anchors = anchors + lags[mean.argmin() if -mean.min() > 1.5 * mean.max() else mean.argmax()]
+    anchors = anchors[(anchors >= 0) & (anchors < length)]
+    lags = np.arange(-(period // 3), period // 3 + 1)
+    template = padded[period + anchors[:, None] + lags].mean(axis=0)
+    match = correlate(swings, template)
+    # A cycle that an end cuts may have been missed, though its peak is there.
+    found = peaks(match, period / 3)
+    found = found[
+        (match[found] >= MIN_MATCH * np.median(match[anchors])) & (found % (length - 1) > 0)
+    ]
+    head, tail = found[found < anchors[0] - 0.6 * period], found[found > anchors[-1] + 0.6 * period]
+    anchors = np.concatenate([head[-1:], anchors, tail[:1]])
+    # The match is highest between two steps, at the top of a parabola.
+    before, at, after = (match[(anchors + step).clip(0, length - 1)] for step in (-1, 0, 1))
+    offsets = (after - before) / (2 * np.maximum(2 * at - before - after, 1e-12))
+    return np.asarray((anchors + offsets.clip(-1, 1)).clip(0, length - 1))
 
 
 def _slack(swings: Floats, anchors: Ints) -> Floats:

@@ -5,16 +5,16 @@ channel and for all together. Where they are not, it is measured for one channel
 that it goes with most closely. Both are the peak of a cross-correlation.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
 from scipy import fft
 
-from tscf.data.arrays import Floats, Ints
+from tscf.data.arrays import Bools, Floats, Ints
+from tscf.edits.cycles import line
 from tscf.edits.stretch import replaced
 from tscf.edits.traits import Comparison, Examples, Trait
-from tscf.edits.trend import line
 from tscf.edits.words import Record, Words
 
 PRICE = 1.1
@@ -30,29 +30,25 @@ def traits(case: Comparison) -> Iterator[Trait]:
     n_channels, length = case.x.shape
     if length < MIN_LENGTH:
         return
-    channels, aligned = np.flatnonzero(case.free), case.is_aligned
+    aligned = case.is_aligned
     if aligned.any():
-        yield _trait(case, "whole", [channels])
+        yield _trait(case, "whole", np.ones(n_channels, bool))
     if n_channels > 1 and aligned.any():
-        yield _trait(case, "each", channels[aligned[channels], None])
+        yield _trait(case, "each", aligned)
     if 1 < n_channels <= MAX_CHANNELS and not aligned.all():
         has_partner = case.wanted.get(_partners)[0] != np.arange(n_channels)
-        # Of two channels, either could be the late one, so the first sets the time.
-        yield _trait(case, "pair", channels[(has_partner & ~aligned)[channels], None][::-1])
+        yield _trait(case, "pair", has_partner & ~aligned)
 
 
 def say(edit: Record, words: Words) -> str:
     shift = edit["after"] - edit["before"]
-    what = (
-        words.where.removeprefix(" in ")
-        if words.where.startswith(" in ")
-        else f"the series{words.when}"
-    )
+    what = words.channels.removeprefix(" in ") or "the series"
     against = " against the other channels" * (len(edit["channels"]) < len(words.axes.channels))
-    return f"move {what} {words.times(abs(shift))} {'later' if shift > 0 else 'earlier'}{against}"
+    way = "later" if shift > 0 else "earlier"
+    return f"move {what} {words.times(abs(shift))} {way}{against}{words.when}"
 
 
-def _trait(case: Comparison, way: str, groups: Sequence[Sequence[int]] | Ints) -> Trait:
+def _trait(case: Comparison, way: str, channels: Bools) -> Trait:
     def measure(series: Floats) -> Floats:
         return _lags(Examples(series[None]), case.wanted, way)[0] / case.rate
 
@@ -62,7 +58,13 @@ def _trait(case: Comparison, way: str, groups: Sequence[Sequence[int]] | Ints) -
     )
     with_delay = partial(_with_delay, own, case.rate)
     return Trait(
-        "delay", (own, wanted, unwanted), measure, with_delay, 0.6 / case.rate, groups=list(groups)
+        "delay",
+        (own, wanted, unwanted),
+        measure,
+        with_delay,
+        0.6 / case.rate,
+        channels=np.flatnonzero(channels).tolist(),
+        grouping="together" if way == "whole" else "alone",
     )
 
 
@@ -76,8 +78,8 @@ def _with_delay(own: Floats, rate: float, series: Floats, delays: Floats) -> Flo
         rows, size = shifts.clip(-length // 3, length // 3) == shift, abs(shift)
         # The steps that come in at one end are taken from elsewhere in the series.
         rolled = series[rows][:, (np.arange(length) - shift).clip(0, length - 1)]
-        hole = (0, size) if shift > 0 else (length - size, length)
-        moved[rows] = replaced(rolled, *hole, max(min(2 * size, length // 6), 2))[0]
+        start, stop = (0, size) if shift > 0 else (length - size, length)
+        moved[rows] = replaced(rolled, start, stop, max(min(2 * size, length // 6), 2))[0]
     return moved
 
 

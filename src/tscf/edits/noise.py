@@ -43,7 +43,7 @@ def say(edit: Record, words: Words) -> str:
 
 def size_of_noise(series: Floats) -> Floats:
     """Return the standard deviation of each channel's noise."""
-    return np.sqrt(_floor(np.abs(_spectra(series)[0]) ** 2))
+    return np.sqrt(_floor(series, np.abs(_spectra(series)[0]) ** 2))
 
 
 def noise_of(series: Floats) -> Floats:
@@ -53,7 +53,7 @@ def noise_of(series: Floats) -> Floats:
     spectra, window = _spectra(series)
     power, hop = np.abs(spectra) ** 2, len(window) // 4
     local = np.abs(uniform_filter(power, (1, 3, 3))) + 1e-300
-    gains = np.minimum(HEADROOM * _floor(power)[:, None, None], local) / local
+    gains = np.minimum(HEADROOM * _floor(series, power)[:, None, None], local) / local
     frames = fft.irfft(spectra * gains**1.5, len(window)) * window / 4
     quarters = frames.reshape(len(series), -1, 4, hop)
     added = sum(np.roll(quarters[:, :, part], part, axis=1) for part in range(4))
@@ -71,7 +71,10 @@ def _spectra(series: Floats) -> tuple[Floats, Floats]:
     return fft.rfft(frames * window), window
 
 
-def _floor(power: Floats) -> Floats:
+def _floor(series: Floats, power: Floats) -> Floats:
     # The median over time passes over events, and the quantile over frequencies over tones.
     steady = quantiles(np.moveaxis(power[..., 3:-5, 1:-1], -2, 0), 0.5)[0] / np.log(2)
-    return np.asarray(quantiles(np.moveaxis(steady, -1, 0), 0.45)[0])
+    # Where spikes are in every frame, the steps between them show the noise better.
+    typical_step = quantiles(np.moveaxis(np.abs(np.diff(series)), -1, 0), 0.5)[0]
+    floor = quantiles(np.moveaxis(steady, -1, 0), 0.45)[0]
+    return np.where(typical_step > 0, np.minimum(floor, 1.2 * typical_step**2), floor)

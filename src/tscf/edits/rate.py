@@ -24,7 +24,8 @@ def traits(case: Comparison) -> Iterator[Trait]:
             partial(_with_rate, case, cycles),
             0.005 * own * case.rate,
             is_size=True,
-            groups=[cycles.channels],
+            channels=cycles.channels,
+            grouping="together",
         )
 
 
@@ -41,7 +42,7 @@ def say(edit: Record, words: Words) -> str:
 
 def even_gaps(cycles: Cycles) -> Floats:
     """Return the steps between anchors, with a gap that has room for several cycles cut up."""
-    gaps = np.diff(cycles.anchors)
+    gaps = np.diff(cycles.times)
     counts = np.maximum(gaps / cycles.period + 0.25, 1).astype(int)
     return np.repeat(gaps / counts, counts)
 
@@ -52,7 +53,7 @@ def retimed(series: Floats, cycles: Cycles, anchors: Floats) -> Floats:
     anchors = continued(anchors, float(np.median(np.diff(anchors))), length)
     # A sharp peak would be dulled between two steps.
     anchors = np.unique(anchors.round()) if cycles.slack.min() < 0.5 else anchors
-    staying = baseline(series, cycles.period) + noise_of(series)
+    staying = baseline(series, cycles.period) + noise_of(cycles.rest(series))
     return staying + lay_out(series - staying, cycles, anchors, length)
 
 

@@ -18,9 +18,16 @@ def traits(case: Comparison) -> Iterator[Trait]:
     for cycles in case.rhythms:
         values, measure = of_cycles(case, cycles, _unevenness)
         with_unevenness = partial(_with_unevenness, case, cycles, case.rng.uniform(-1, 1, 997))
-        resolution = 0.005 + 0.3 / cycles.period  # Anchors lie on whole steps.
+        resolution = 0.005 + 0.2 / cycles.period  # The time of a peak is known no better.
         yield Trait(
-            "regularity", values, measure, with_unevenness, resolution, True, [cycles.channels]
+            "regularity",
+            values,
+            measure,
+            with_unevenness,
+            resolution,
+            True,
+            cycles.channels,
+            "together",
         )
 
 
@@ -33,7 +40,7 @@ def say(edit: Record, words: Words) -> str:
 
 
 def _unevenness(cycles: Cycles) -> float:
-    gaps = np.diff(cycles.anchors)
+    gaps = np.diff(cycles.times)
     return float(gaps.std() / gaps.mean())
 
 

@@ -6,17 +6,18 @@ replaced whole by the stretch of `x` whose surroundings are most like its own.
 """
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 from scipy.ndimage import uniform_filter1d
 
 from tscf.data.arrays import Floats
-from tscf.edits.cycles import Cycles, baseline, correlate
-from tscf.edits.traits import ODD, Comparison, Examples, Trait
+from tscf.edits.cycles import Cycles, correlate
+from tscf.edits.traits import Comparison, Examples, Measure, Trait
 from tscf.edits.words import Record, Words, up_or_down
 
-PRICE = 1.3
+PRICE = 1.0
 # The events to try for each way of finding them, and the fewest steps in which to look for one.
 N_EVENTS, MIN_LENGTH = 3, 24
 # An event is at most this share of the series, and at least this many times its usual activity.
@@ -29,6 +30,7 @@ def traits(case: Comparison) -> Iterator[Trait]:
     for activity in (_roughness, _excursion):
         wanted, unwanted = (e.get(_highest, activity) for e in (case.wanted, case.unwanted))
         yield from _events(case, activity, wanted, unwanted, 0)
+        yield from _lent_event(case, activity, wanted, unwanted)
     for cycles in case.rhythms:
         wanted, unwanted = (
             e.get(_highest_misfit, cycles.channels[0]) for e in (case.wanted, case.unwanted)
@@ -52,7 +54,7 @@ def say(edit: Record, words: Words) -> str:
 
 
 def at_largest_change(x: Floats, answer: Floats, start: int, stop: int) -> Floats:
-    """Return each channel's values before and after, at the step where a stretch changes it most."""
+    """Return each channel's values before and after, where a stretch changes it most."""
     steps = start + np.abs(answer - x)[:, start:stop].argmax(axis=1)
     return np.array([series[np.arange(len(x)), steps] for series in (x, answer)])
 
@@ -65,7 +67,7 @@ def replaced(series: Floats, start: int, stop: int, reach: int) -> tuple[Floats,
     length, fade = series.shape[1], max(min(reach, stop - start) // 4, 1)
     first, last = max(start - reach, 0), min(stop + reach, length)
     steps = np.arange(first, last)
-    is_around = 1.0 * ((steps < start) | (steps >= stop))
+    is_around = np.where((steps < start) | (steps >= stop), 1.0, 0.0)
     scaled = series - series.mean(axis=1, keepdims=True)
     scaled /= scaled.std(axis=1, keepdims=True) + 1e-300
     around = scaled[:, first:last]
@@ -104,13 +106,10 @@ def _excursion(series: Floats) -> Floats:
 
 
 def _misfit(series: Floats, cycles: Cycles) -> Floats:
-    expected = cycles.repeat(cycles.shape(series), series.shape[1])
-    return _local_size(
-        series - baseline(series, cycles.period) - expected, round(cycles.period / 3)
-    )
+    return _local_size(cycles.rest(series), round(cycles.period / 3))
 
 
-def _highest(examples: Examples, activity: Any) -> Floats:
+def _highest(examples: Examples, activity: Measure) -> Floats:
     return np.asarray(activity(examples.series).max(axis=2))
 
 
@@ -119,8 +118,45 @@ def _highest_misfit(examples: Examples, lead: int) -> Floats:
     return np.array(found or [np.zeros(examples.series.shape[1])])
 
 
+def _extent(sizes: Floats, middle: int, period: int = 0) -> tuple[int, int]:
+    """Return the steps round a `middle` over which an event's activity stands out."""
+    edge = max(np.sqrt(np.median(sizes) * sizes[middle]), sizes[middle] / 5)
+    is_calm = np.append(sizes < edge, True)
+    stop = middle + int(is_calm[middle:].argmax())
+    start = middle + 1 - int(np.append(is_calm[middle::-1], True).argmax())
+    margin = max((stop - start) // 6, period // 6, 1)
+    return max(start - margin, 0), min(stop + margin, len(sizes))
+
+
+def _lent_event(
+    case: Comparison, activity: Measure, wanted: Floats, unwanted: Floats
+) -> Iterator[Trait]:
+    """Yield the event of a typical series of the target, if x has none like it."""
+    own, length = activity(case.x).max(axis=1), case.x.shape[1]
+    channel = int((np.median(wanted, axis=0) / (own + 0.01 * case.scale) * case.free).argmax())
+    number = int(np.argsort(wanted[:, channel])[len(wanted) * 2 // 3])
+    donor = case.wanted.series[number]
+    sizes = activity(donor)[channel]
+    start, stop = _extent(sizes, int(sizes.argmax()))
+    if (
+        sizes.max() <= PROMINENCE * max(np.median(sizes), 0.7 * own[channel])
+        or stop - start > LONGEST * length
+    ):
+        return
+    # The event is what taking it out of its own series would remove.
+    change = donor - replaced(donor, start, stop, _reach(start, stop, length))[0]
+    if change.any():
+        source = {"row": int(case.wanted.rows[number]), "shift": 0}
+        values = own, wanted, unwanted
+        yield _trait(case, values, lambda series: activity(series).max(axis=1), change, **source)
+
+
+def _reach(start: int, stop: int, length: int, period: int = 0) -> int:
+    return max(min(period or (stop - start), length // 10), 2)
+
+
 def _events(
-    case: Comparison, activity: Any, wanted: Floats, unwanted: Floats, period: int
+    case: Comparison, activity: Measure, wanted: Floats, unwanted: Floats, period: int
 ) -> Iterator[Trait]:
     sizes, length = activity(case.x), case.x.shape[1]
     usual = np.median(sizes, axis=1, keepdims=True) + 1e-3 * case.scale[:, None]
@@ -130,52 +166,35 @@ def _events(
         channel, middle = np.unravel_index(excess.argmax(), excess.shape)
         if excess[channel, middle] <= 1:
             return
-        edge = max(np.sqrt(usual[channel, 0] * sizes[channel, middle]), sizes[channel, middle] / 5)
-        is_calm = np.append(sizes[channel] < edge, True)
-        stop = middle + is_calm[middle:].argmax()
-        start = middle + 1 - np.append(is_calm[middle::-1], True).argmax()
-        margin = max((stop - start) // 6, period // 6, 1)
-        start, stop = int(max(start - margin, 0)), int(min(stop + margin, length))
+        start, stop = _extent(sizes[channel], int(middle), period)
         excess[:, start:stop] = 0.0
-        if stop - start <= LONGEST * length:
-            trait = _event(case, activity, sizes, wanted, unwanted, start, stop, period)
-            if trait.oddness(trait.values[0]).max() >= ODD:
-                yield trait
+        if stop - start > LONGEST * length:
+            continue
+        mended, source = replaced(case.x, start, stop, _reach(start, stop, length, period))
+        measure = partial(_height, activity, slice(start, stop), np.median(wanted, axis=0))
+        if (change := mended - case.x).any():
+            yield _trait(
+                case, (measure(case.x), wanted, unwanted), measure, change, None, source - start
+            )
 
 
-def _event(
-    case: Comparison,
-    activity: Any,
-    sizes: Floats,
-    wanted: Floats,
-    unwanted: Floats,
-    start: int,
-    stop: int,
-    period: int,
+def _height(activity: Measure, steps: slice, least: Floats, series: Floats) -> Floats:
+    return np.maximum(activity(series)[:, steps].max(axis=1), least)
+
+
+def _trait(
+    case: Comparison, values: Any, measure: Measure, change: Floats, row: int | None, shift: int
 ) -> Trait:
-    length = case.x.shape[1]
-    reach = max(min(period or (stop - start), length // 10), 2)
-    mended, source = replaced(case.x, start, stop, reach)
-    change = mended - case.x
-    moved = np.flatnonzero(change.any(axis=0)) if change.any() else np.array([start, stop - 1])
-    steps, least = np.abs(change).argmax(axis=1), np.median(wanted, axis=0)
-
-    def measure(series: Floats) -> Floats:
-        return np.asarray(np.maximum(activity(series)[:, start:stop].max(axis=1), least))
-
+    start, stop = (case.start + np.flatnonzero(change.any(axis=0))[[0, -1]] + [0, 1]).tolist()
+    largest = np.arange(len(change)), np.abs(change).argmax(axis=1)
     return Trait(
         "stretch",
-        (np.maximum(sizes[:, start:stop].max(axis=1), least), wanted, unwanted),
+        values,
         measure,
         lambda series, _: series + change,
         0.005 * case.scale,
         is_size=True,
-        details={
-            "start": case.start + int(moved[0]),
-            "stop": case.start + int(moved[-1]) + 1,
-            "row": None,
-            "source_start": case.start + source - start + int(moved[0]),
-        },
+        details={"start": start, "stop": stop, "row": row, "source_start": start + shift},
         is_event=True,
-        shown=lambda series: series[np.arange(len(series)), steps],
+        shown=lambda series: series[largest],
     )

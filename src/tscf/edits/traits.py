@@ -6,20 +6,24 @@ channels to move together.
 """
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
 
 from tscf.data.arrays import Bools, Floats, Ints
-from tscf.edits.cycles import Cycles, find_cycles
+from tscf.edits.cycles import Cycles, find_cycles, line
 
 # An edit takes a trait at least to the first of these quantiles of the target's series, counted
 # from the side of x, and at most to the second. Going further outlasts more models.
 NEAR, FAR = 0.3, 0.97
 # A trait is odd this many standard deviations from the target's median.
 ODD = 2.0
+# A trait tells the two sides apart if this share of pairs, one from each, differ as x does.
+SEPARATED = 0.78
+# Series are aligned if they have this share of their swings in common, or fewer steps than this.
+ALIGNED, SHORT = 0.3, 48
 # The most channels to try alone for one trait, and the most sets of cycles in one series.
 N_SINGLES, N_RHYTHMS = 3, 3
 # The series that are searched for cycles first. If most have none, the others are not searched.
@@ -30,16 +34,16 @@ Measure = Callable[[Floats], Floats]
 
 
 class Examples:
-    """Some ``(n, C, T)`` real series, which remember what has been worked out from them."""
+    """Some ``(n, C, T)`` real series, their `rows` in the data, and what is known of them."""
 
-    def __init__(self, series: Floats) -> None:
-        self.series, self._known = series, dict[Hashable, Any]()
+    def __init__(self, series: Floats, rows: Sequence[int] = ()) -> None:
+        self.series, self.rows, self._known = series, rows, dict[Hashable, Any]()
 
     def get(self, work: Callable[..., Value], *arguments: Hashable) -> Value:
         """Return ``work(self, *arguments)``, which is worked out only once."""
         if (key := (work, *arguments)) not in self._known:
             self._known[key] = work(self, *arguments)
-        return self._known[key]  # type: ignore[no-any-return]
+        return self._known[key]
 
     def measured(self, measure: Measure) -> Floats:
         """Return the result of a module's function of the whole batch."""
@@ -57,12 +61,12 @@ def _measured(examples: Examples, measure: Measure) -> Floats:
 
 def _cycles(examples: Examples, row: int, channel: int) -> Cycles | None:
     cycles = find_cycles(examples.series[row, channel])
-    return cycles and Cycles(cycles.anchors, (channel,), cycles.slack)
+    return cycles and replace(cycles, channels=(channel,))
 
 
 def alignment(series: Floats) -> Floats:
     """Return the share of each channel's swings that all series have at the same time."""
-    centred = series - series.mean(axis=2, keepdims=True)
+    centred = series - line(series)
     shared = centred.mean(axis=0).var(axis=1) / (centred.var(axis=2).mean(axis=0) + 1e-300)
     return np.asarray(shared - (1 - shared) / max(len(series) - 1, 1))
 
@@ -110,20 +114,27 @@ class Comparison:
             if cycles is None:
                 break
             followers = tuple(c for c in cycles.channels if c in channels)
-            found.append(Cycles(cycles.anchors, followers, cycles.slack))
+            found.append(replace(cycles, channels=followers))
             channels = [c for c in channels if c not in followers]
         return found
 
     @cached_property
     def is_aligned(self) -> Bools:
         """The channels in which the target's series do much the same at the same time."""
-        return self.wanted.measured(alignment) > 0.3
+        return self.wanted.measured(alignment) > ALIGNED
+
+    @cached_property
+    def is_recording(self) -> bool:
+        """Whether events come at other times in each series, so that a blend of two shows both."""
+        is_aligned = (
+            self.x.shape[1] < SHORT or 2 * self.is_aligned[self.free].sum() >= self.free.sum()
+        )
+        return bool(self.rhythms) or not is_aligned
 
     def measured(self, measure: Measure) -> tuple[Floats, Floats, Floats]:
         """Return a function of a batch for `x`, for the wanted series, and for the unwanted."""
-        return measure(self.x[None])[0], *(
-            e.measured(measure) for e in (self.wanted, self.unwanted)
-        )
+        wanted, unwanted = (side.measured(measure) for side in (self.wanted, self.unwanted))
+        return measure(self.x[None])[0], wanted, unwanted
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,12 +154,16 @@ class Trait:
         A difference that is too small to matter, however well the real series agree.
     is_size : bool
         Whether the trait is a size, so that it is compared by its ratio.
-    groups : sequence of sequences of int, optional
-        The sets of channels to try. The default is each odd one alone, and all together.
+    channels : sequence of int, optional
+        The channels that have this trait, if not all do.
+    grouping : {"any", "together", "alone"}
+        Whether to try channels both alone and together, or in only one of those ways.
     details : dict
         What else the edit's record holds, such as its band.
     is_event : bool
         Whether the edit must be made whole or not at all.
+    describe : callable
+        Takes the answer and the channels that moved, and returns the details that depend on them.
     shown : callable, optional
         What the record gives as `before` and `after`, if that is not `measure`.
     """
@@ -159,9 +174,11 @@ class Trait:
     set: Callable[[Floats, Floats], Floats]
     resolution: Floats | float
     is_size: bool = False
-    groups: Sequence[Sequence[int]] | None = None
+    channels: Sequence[int] | None = None
+    grouping: str = "any"
     details: dict[str, Any] = field(default_factory=dict)
     is_event: bool = False
+    describe: Callable[[Floats, Ints], dict[str, Any]] = lambda answer, channels: {}
     shown: Measure | None = None
 
     def oddness(self, values: Floats) -> Floats:
@@ -184,23 +201,33 @@ class Trait:
             is_new = (end < unwanted.min(axis=0)) | (end > unwanted.max(axis=0))
             is_tail = is_new & (beyond > 2 * ODD) & (self.oddness(own) < 1) | is_blind
             aims.append((np.minimum(beyond / 2, ODD) * is_tail, (own, end, end)))
+        free = case.free & (self.channels is None or np.isin(range(len(own)), self.channels))
         for oddness, (near, aim, far) in aims:
             moves = aim - own
-            oddness = np.where(case.free & (np.abs(moves) > self.resolution), oddness, 0.0)
-            for channels in self._groups(oddness, case.free):
+            oddness = np.where(free & (np.abs(moves) > self.resolution), oddness, 0.0)
+            for channels in self._groups(oddness, free):
                 lead = channels[oddness[channels].argmax()]
-                least, most = ((end[lead] - own[lead]) / moves[lead] for end in (near, far))
+                least, most = (float((end - own)[lead] / moves[lead]) for end in (near, far))
                 span = (1.0, 1.0) if self.is_event else (max(least, 0.0), most)
-                yield TraitEdit(self, channels, own, moves, *span, float(oddness[lead]))
+                gaps = (wanted[:, lead, None] - unwanted[:, lead]) * np.sign(moves[lead])
+                # Faults are of many kinds, so a trait may set x apart and not the series like it.
+                is_outlier = (
+                    oddness[lead] >= 2 * ODD and least > 0.5 and moves[lead] * self.is_size <= 0
+                )
+                is_telling = is_outlier or (np.mean(gaps > 0) >= SEPARATED and oddness[lead] >= 1)
+                yield TraitEdit(
+                    self, channels, own, moves, *span, float(oddness[lead]), bool(is_telling)
+                )
 
     def _groups(self, oddness: Floats, free: Bools) -> list[Ints]:
-        groups = self.groups
+        # Of two channels that are equally odd against each other, the first sets the time.
+        singles = list(np.argsort(oddness, kind="stable")[::-1][:N_SINGLES, None])
+        groups = {"together": [np.flatnonzero(free)], "alone": singles}.get(self.grouping)
         if groups is None:
-            singles = np.argsort(-oddness, kind="stable")[:N_SINGLES, None]
-            everything = np.flatnonzero(free) if oddness.max() >= ODD else []
-            groups = [*singles, np.flatnonzero(oddness >= ODD), everything]  # type: ignore[list-item]
-        unique = dict.fromkeys(tuple(sorted(group)) for group in groups)
-        return [np.array(group) for group in unique if oddness[list(group)].any()]
+            several = [np.flatnonzero(oddness >= ODD), np.flatnonzero(free)]
+            groups = singles + several * bool(oddness.max() >= ODD)
+        unique = {group.tobytes(): group for group in groups}
+        return [group for group in unique.values() if oddness[group].any()]
 
     def _scaled(self, values: Floats) -> Floats:
         return np.log(values + self.resolution) if self.is_size else values
@@ -218,7 +245,8 @@ class TraitEdit:
     """The edit that moves a `trait` in some `channels` from its `own` values by `moves`.
 
     An amount of 1 is that whole move. From the `least` amount on, the trait is like the target's,
-    and past the `most` it is beyond theirs. `oddness` is that of `x`, in its oddest channel.
+    and past the `most` it is beyond theirs. `oddness` is that of `x`, in its oddest channel. The
+    trait `is_telling` if it truly sets `x` apart from the target's series, and not by chance.
     """
 
     trait: Trait
@@ -228,6 +256,17 @@ class TraitEdit:
     least: float
     most: float
     oddness: float
+    is_telling: bool
+
+    @property
+    def kind(self) -> str:
+        """The name of the kind of edit."""
+        return self.trait.kind
+
+    @property
+    def details(self) -> dict[str, Any]:
+        """What else its record holds, such as its band."""
+        return self.trait.details
 
     def apply(self, series: Floats, amount: float) -> Floats:
         """Return the series with an `amount` of this edit."""
@@ -241,7 +280,7 @@ class TraitEdit:
 
 
 def quantiles(values: Floats, *shares: float) -> Floats:
-    """Return quantiles along the first axis, several times faster than NumPy does for few values."""
+    """Return quantiles along the first axis, several times faster than NumPy for few values."""
     ranked, places = np.sort(values, axis=0), np.array(shares) * (len(values) - 1)
     below, above = ranked[np.floor(places).astype(int)], ranked[np.ceil(places).astype(int)]
     return below + (above - below) * (places % 1).reshape(-1, *[1] * (values.ndim - 1))

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tscf.data.arrays import Floats
+from tscf.edits.cycles import slope
 from tscf.edits.traits import Comparison, Trait
 from tscf.edits.words import UNITS, Record, Words
 
@@ -16,12 +17,14 @@ def traits(case: Comparison) -> Iterator[Trait]:
         return
 
     def measure(series: Floats) -> Floats:
-        return _slope(series) * case.rate
+        return slope(series) * case.rate
 
     def with_slope(series: Floats, slopes: Floats) -> Floats:
-        return series + (slopes / case.rate - _slope(series))[:, None] * _steps(length)
+        return series + (slopes / case.rate - slope(series))[:, None] * (
+            np.arange(length) - (length - 1) / 2
+        )
 
-    own, wanted, unwanted = (slopes * case.rate for slopes in case.measured(_slope))
+    own, wanted, unwanted = (slopes * case.rate for slopes in case.measured(slope))
     resolution = 0.005 * case.scale * case.rate / length
     yield Trait("trend", (own, wanted, unwanted), measure, with_slope, resolution)
 
@@ -33,17 +36,3 @@ def say(edit: Record, words: Words) -> str:
     name, size = next(((n, s) for n, s, least in UNITS if seconds >= least), ("s", 1))
     unit = {"days": " a day", "h": " an hour", "min": " a minute", "s": " a second"}[name]
     return words.moves("the trend", unit, size)
-
-
-def line(series: Floats) -> Floats:
-    """Return each channel's straight line of least squares."""
-    return series.mean(axis=-1)[..., None] + _slope(series)[..., None] * _steps(series.shape[-1])
-
-
-def _steps(length: int) -> Floats:
-    return np.arange(length) - (length - 1) / 2
-
-
-def _slope(series: Floats) -> Floats:
-    steps = _steps(series.shape[-1])
-    return np.asarray(series @ steps / (steps @ steps))

@@ -44,11 +44,15 @@ class Words:
 
     @property
     def where(self) -> str:
-        """The channels and the steps, as in " in II over 2 to 5 s", unless they are all there is."""
-        names = self._names
-        if len(names) == len(self.axes.channels) > 1:
-            return " in all channels" + self.when
-        return (f" in {_listed(names, ' and ')}" if names[0] else "") + self.when
+        """The channels and the steps, as in " in II over 2 to 5 s"."""
+        return self.channels + self.when
+
+    @property
+    def channels(self) -> str:
+        """The channels, as in " in I and II", unless there is only one, with no name."""
+        if len(names := self._names) == len(self.axes.channels) > 1:
+            return " in all channels"
+        return f" in {_listed(names, ' and ')}" if names[0] else ""
 
     @property
     def when(self) -> str:
@@ -101,6 +105,15 @@ class Words:
         names = [self.axes.channels[channel] for channel in self.edit["channels"]]
         unnamed = "channel {}" if len(self.axes.channels) > 1 else ""
         return [unnamed.format(n) if isinstance(n, int | np.integer) else str(n) for n in names]
+
+
+def rate_of(times: Any) -> float | None:
+    """Return the steps in a second, if the labels of the steps are evenly spaced times."""
+    if len(times) < 2 or getattr(getattr(times, "dtype", None), "kind", "O") not in "mM":
+        return None
+    gaps = np.asarray(times[1:] - times[:-1], "m8[ns]").astype(float) / 1e9
+    # Times are rounded when they are stored, so steps of 1/360 s differ a little.
+    return float(1 / gaps.mean()) if np.ptp(gaps) < 0.01 * gaps.mean() else None
 
 
 def number(value: float, digits: int = 3) -> str:

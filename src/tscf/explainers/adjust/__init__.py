@@ -1,0 +1,1 @@
+"""Adjust: the fewest named edits that meet the target."""

@@ -1,0 +1,251 @@
+"""Adjust's options, and its choice between named edits and stretches of real series."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, ClassVar, Unpack
+
+import numpy as np
+
+from tscf.base import CommonOptions
+from tscf.data.arrays import Floats, Ints
+from tscf.data.gaps import fill_gaps
+from tscf.edits.edit import Edit
+from tscf.edits.kinds import KINDS
+from tscf.edits.stretch import at_largest_change
+from tscf.edits.traits import Examples
+from tscf.edits.words import rate_of
+from tscf.explainers.adjust.canvas import Canvas, as_record, repeats
+from tscf.explainers.adjust.search import Attempt, Search
+from tscf.explainers.anytime import AnytimeExplainer, stretch_for_float32
+from tscf.explainers.pieces.search import pieces_meta, search_pieces
+from tscf.models.targets import BARELY
+from tscf.query import Query, SearchResult
+from tscf.utils.options import check_choice, check_number
+
+# What an edit counts for if its trait is not telling, and what a stretch does in a recording.
+DOUBTFUL_PRICE = 3.0
+SETTLED = "More robustness would take changes that do not tell the target's series from this one."
+# The most sets of real series whose traits are kept from one query to the next.
+N_KEPT = 32
+
+
+class Adjust(AnytimeExplainer):
+    """Explain by the fewest named edits, such as "lower the tone at 50 Hz" or "slow the rate".
+
+    Each edit moves one trait of the series toward what real series of the target have. Cycles and
+    bands are found from the data. Where no trait will do, it takes stretches of real series as
+    `Splice` does. It works with any model, from labels alone too, and holds every constraint. It
+    proves nothing.
+
+    Parameters
+    ----------
+    model, data
+        As for `Counterfactual`, whose other options it takes too.
+    edits : "auto", or a sequence of str and Edit
+        The kinds of edit to use: "level", "trend", "amplitude", "band", "noise", "delay", "rate",
+        "regularity", "cycle", "stretch", and any `Edit` of your own. "auto", alone or in the
+        sequence, stands for all ten.
+    sampling_rate : float, optional
+        The steps in a second, so that edits are given in Hz and seconds. By default it is read
+        from an evenly spaced index of times. With neither, they are given in steps.
+    robustness : float
+        How far past the boundary the answer must lie. 0 gives the least change, which seldom
+        outlasts retraining, and 1 is as clear as the median reference series of the target class.
+        From 0.5 on, each trait that is edited also ends among those of the target's series.
+    time_limit : float or None
+        The most seconds for one series. At either limit, the best answer so far comes back.
+    max_model_rows : int, optional
+        The most series that the model scores for one answer.
+
+    Notes
+    -----
+    ``meta["edits"]`` has a dict for each edit, the one that matters most first. It gives the
+    `kind`, the positions of the `channels`, the steps from `start` to `stop`, and the trait
+    `before` and `after`, measured on ``x`` and on the answer. Those two are means over the
+    channels, and `by_channel` has each pair. A band also has ``band=(low, high)``.
+    ``meta["pieces"]`` and ``meta["prototypes"]`` are as for `Splice`.
+
+    Examples
+    --------
+    >>> steps, y = np.arange(200), np.arange(40) % 2
+    >>> X = np.random.default_rng(0).normal(0, 0.1, (40, 200))
+    >>> X[y == 1] += np.sin(steps * np.pi / 2)
+    >>> hums = lambda batch: (np.abs(np.fft.rfft(batch))[:, 50] > 40).astype(int)
+    >>> edit = Adjust(hums, (X, y), sampling_rate=200).explain(X[1]).meta["edits"][0]
+    >>> edit["kind"], round(edit["frequency"])
+    ('band', 50)
+    """
+
+    refuses: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(
+        self,
+        model: Any,
+        data: Any,
+        *,
+        edits: str | Edit | Sequence[str | Edit] = "auto",
+        sampling_rate: float | None = None,
+        robustness: float = 0.6,
+        time_limit: float | None = 30.0,
+        max_model_rows: int | None = None,
+        **options: Unpack[CommonOptions],
+    ) -> None:
+        self.edits, self.sampling_rate, self._edits = edits, sampling_rate, _checked_edits(edits)
+        if sampling_rate is not None:
+            check_number("sampling_rate", sampling_rate, ends="()")
+        self._kept: dict[Any, Examples] = {}
+        super().__init__(
+            model,
+            data,
+            robustness=robustness,
+            time_limit=time_limit,
+            max_model_rows=max_model_rows,
+            **options,
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_kept": {}}
+
+    def search(self, query: Query) -> SearchResult:
+        """Return the fewest edits found that are as robust as asked, or else the most robust."""
+        query = replace(query, constraints=query.constraints.with_relations())
+        rate = float(self.sampling_rate) if self.sampling_rate else rate_of(query.axes.times)
+        canvas = Canvas(query, rate, self._examples)
+        may_splice = "stretch" in self._edits and len(query.prototypes) > 0
+        # Stretches give an answer wherever there is one, so they keep half of a short budget.
+        search = Search(canvas, 0.5 if may_splice else 1.0)
+        named = search.run(
+            [
+                edit
+                for edit in canvas.candidates(self._edits)
+                if not any(
+                    repeats(edit, e["kind"], e["channels"], e) for e in getattr(query, "avoid", ())
+                )
+            ]
+        )
+        found = _named_answer(search, named)
+        if may_splice:
+            found = _or_with_stretches(search, named, found)
+        meta = pieces_meta(found.pieces) | {"edits": [dict(edit) for edit in found.edits]}
+        return replace(found, meta=meta, sampling_rate=rate, objective=None)
+
+    def _meta_without_search(self, query: Query) -> dict[str, Any]:
+        return pieces_meta(()) | {"edits": []}
+
+    def _examples(self, rows: Ints, start: int, stop: int) -> Examples:
+        """Return some steps of some reference series, with the traits that earlier queries took."""
+        if (examples := self._kept.get(key := (rows.tobytes(), start, stop))) is None:
+            reference = self._context.reference
+            series = [
+                _as_long_as(reference.observed[row], stop, reference.range[0]) for row in rows
+            ]
+            if len(self._kept) >= N_KEPT:
+                self._kept.clear()
+            examples = self._kept[key] = Examples(np.array(series)[..., start:], rows.tolist())
+        return examples
+
+
+def _checked_edits(edits: Any) -> tuple[str | Edit, ...]:
+    found: list[str | Edit] = []
+    is_one = isinstance(edits, str | Edit) or not hasattr(edits, "__iter__")
+    for edit in [edits] if is_one else edits:
+        if isinstance(edit, Edit):
+            if edit.name in KINDS or edit.name in [getattr(e, "name", "") for e in found]:
+                raise ValueError(f"Another kind of edit is called {edit.name!r}. Rename this one.")
+            found.append(edit)
+        else:
+            kind = check_choice("Each of edits, unless it is a tscf.Edit,", edit, ("auto", *KINDS))
+            found += KINDS if kind == "auto" else [kind]
+    if not found:
+        raise ValueError("edits is empty. Give at least one kind, or 'auto'.")
+    return tuple(dict.fromkeys(found))
+
+
+def _as_long_as(series: Floats, length: int, default: Floats) -> Floats:
+    """Return a series without gaps, cut or mirrored to a length so that its tones stay."""
+    steps = np.flatnonzero(~np.isnan(series).all(axis=0))
+    filled = fill_gaps(series[:, : steps[-1] + 1 if len(steps) else None], default)
+    return np.pad(filled, ((0, 0), (0, max(length - filled.shape[1], 0))), "symmetric")[:, :length]
+
+
+def _named_answer(search: Search, named: Attempt) -> SearchResult:
+    canvas, query = search.canvas, search.query
+    if not named.choice:
+        return SearchResult(None, reason=_why_not(query))
+    order, series, factor = search.by_weight(named), canvas.allowed([named.choice])[0][0], 1.0
+    if 0 < named.robustness < 0.05:
+        series, factor = stretch_for_float32(query, series)
+    edits = [canvas.record(edit, factor * named.choice[edit], series) for edit in order]
+    return SearchResult(series, reason="" if named.robustness > 0 else _why_not(query), edits=edits)
+
+
+def _or_with_stretches(search: Search, named: Attempt, found: SearchResult) -> SearchResult:
+    """Return the named edits' answer, or one with stretches if that is better or shorter."""
+    query, case, required = search.query, search.canvas.case, search.required
+    is_telling = [edit.is_telling for edit in named.choice]
+    named_price = sum(1.0 if telling else DOUBTFUL_PRICE for telling in is_telling)
+    piece_price = DOUBTFUL_PRICE if case.is_recording else 1.0
+    if named.robustness >= required and named_price <= piece_price:
+        return found
+    has_progress = named.robustness > 0.7 * search.start.robustness + 0.3 * required
+    builds_on = case.is_recording and has_progress and any(is_telling)
+    if builds_on and named.robustness >= search.settling:
+        return replace(found, notes=(SETTLED,) * (named.robustness < required))
+    best, best_robustness = found, min(named.robustness, required)
+    for start in [found.counterfactual, None] if builds_on else [None]:
+        with query.budget.keeping_back(query.measure_rows):
+            spliced = search_pieces(query, start)
+        if spliced.counterfactual is None or (best_robustness > 0 and spliced.reason):
+            continue
+        robustness = min(query.measure(spliced.counterfactual)[0] * (1 + 1e-4), required)
+        price = len(spliced.pieces) * piece_price
+        if (robustness, -price) > (best_robustness, -named_price) or best_robustness <= 0:
+            series, edits = spliced.counterfactual, []
+            if start is not None:
+                edits = [
+                    search.canvas.record(edit, amount, series)
+                    for edit, amount in named.choice.items()
+                ]
+            best = replace(spliced, edits=edits + _stretch_records(query, spliced))
+            best_robustness = robustness
+        if best_robustness >= BARELY:
+            break
+    return best
+
+
+def _stretch_records(query: Query, found: SearchResult) -> list[dict[str, Any]]:
+    """Return an edit for each piece, the largest first. Pieces alike in all but channel are one."""
+    assert found.counterfactual is not None
+    groups: dict[Any, list[int]] = {}
+    for piece in found.pieces:
+        groups.setdefault((piece.start, piece.stop, piece.row, piece.source_start), []).append(
+            piece.channel
+        )
+    squares = ((found.counterfactual - query.x) / query.scale) ** 2
+    return [
+        as_record(
+            "stretch",
+            channels,
+            start,
+            stop,
+            at_largest_change(query.x, found.counterfactual, start, stop),
+        )
+        | {"row": row, "source_start": source}
+        for (start, stop, row, source), channels in sorted(
+            groups.items(), key=lambda item: -squares[item[1], item[0][0] : item[0][1]].sum()
+        )
+    ]
+
+
+def _why_not(query: Query) -> str:
+    if query.budget.passed or query.budget.affordable < 2 * query.measure_rows:
+        return "The search ran out of time or model rows. Raise time_limit or max_model_rows."
+    loosen = "loosen the constraints, " * bool(query.constraints.given)
+    if not len(query.prototypes):
+        return (
+            "No reference series meets the target, and no edit within the range of the data does. "
+            f"Add such series to data, {loosen}or try Glacier."
+        )
+    return (
+        f"No edit of these kinds met the target. Allow more kinds in edits, {loosen}or try Glacier."
+    )
