@@ -271,3 +271,13 @@ def test_a_latent_change_is_a_decoded_difference(model):
 def test_bad_options_are_named(options):
     with pytest.raises((ValueError, TypeError), match=next(iter(options))):
         Glacier(MODEL, X, **options)
+
+
+@pytest.mark.parametrize("offset", [0, 1e3, 1e5])
+def test_the_closest_answer_holds_in_float32(offset):
+    def logit(batch):
+        return MODEL.decision_function(batch - offset)
+
+    for result in Glacier(logit, X + offset, tolerance=1e-8).explain_batch(X[:10] + offset):
+        narrow = result.counterfactual.astype(np.float32).astype(float)
+        assert result.valid and (logit(narrow[None])[0] > 0) == result.target

@@ -13,7 +13,7 @@ from tscf.contract.context import Request, no_prototypes
 from tscf.data.arrays import Floats
 from tscf.data.broadcasting import broadcast
 from tscf.data.gaps import to_length
-from tscf.explainers.anytime import AnytimeExplainer, stretch_for_float32
+from tscf.explainers.anytime import AnytimeExplainer
 from tscf.explainers.glacier import weights
 from tscf.explainers.glacier.gradients import ProbeBasis, probe_width
 from tscf.explainers.glacier.objective import Autoencoder, LatentSpace, Space
@@ -201,11 +201,9 @@ class Glacier(AnytimeExplainer):
             search.reach_target()
             if not search.objective.is_met and self._settle_for_less(query, search):
                 notes = [f"A probability of {self.tau:g} is out of reach: none higher was found."]
-            series = search.best_series()
-            if search.objective.is_met:
-                # A probability rises by at most a quarter of its log-odds.
-                search.improve(4 * np.sqrt(self.tolerance) / (part.unit if self.tau is None else 1))
-                series = stretch_for_float32(search.objective.query, search.best_series())[0]
+            # A probability rises by at most a quarter of its log-odds.
+            overshoot = 4 * np.sqrt(self.tolerance) / (part.unit if self.tau is None else 1)
+            series = search.improve(overshoot) if search.objective.is_met else search.fall_back()
         if self.tau and self.tau > 0.5 and not query.output_target.is_graded:
             notes = [f"The model gives labels only, so a probability of {self.tau:g} is not shown."]
         meta = self._meta(query, step_weights, search.n_iterations)

@@ -14,8 +14,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tscf.data.arrays import Floats
+from tscf.explainers.anytime import stretch_for_float32
 from tscf.explainers.glacier.descent import descend, pull_back, refine
-from tscf.explainers.glacier.gradients import Gradients
+from tscf.explainers.glacier.gradients import PROBE_WIDTHS, Gradients
 from tscf.explainers.glacier.objective import Objective, Point, Space, Subspace
 from tscf.explainers.glacier.restarts import along_lines, restart
 from tscf.explainers.glacier.splits import cross_splits, has_trees
@@ -103,8 +104,8 @@ class Search:
             self.objective.offer(best.position[None])
         self.reach_target()
 
-    def improve(self, overshoot: float) -> None:
-        """Lower the cost of a feasible change. A smooth model ends with `overshoot` to spare."""
+    def improve(self, overshoot: float) -> Floats:
+        """Return a cheaper feasible series. A smooth model has at most `overshoot` to spare."""
         objective, space = self.objective, self._space
         with objective.stage(LAST_ROWS):
             if space.stretch_penalty:
@@ -121,13 +122,18 @@ class Search:
                     break
                 objective.accept(Point(space.toward(series)[0], series, robustness))
                 pull_back(objective, overshoot)
+        _, series, robustness = objective.best
+        # On a smooth model, rounding to float32 needs no check where it is far too small to matter.
+        size, change = (np.linalg.norm(v / space.scale) for v in (series, series - space.query.x))
+        loss = 100 * np.finfo(np.float32).eps * size * (robustness - objective.at_x)
+        is_safe = self._options.probe_width == PROBE_WIDTHS[0] and loss < robustness * change
+        return series if is_safe else stretch_for_float32(objective.query, series)[0]
 
-    def best_series(self) -> Floats:
-        """Return the best series or, if the budget ended before any was valid, a prototype."""
-        if self.objective.best.robustness <= 0 and self.objective.affordable <= LAST_ROWS:
-            allowed = self._prototypes[self._space.query.constraints.allows(self._prototypes)]
-            return allowed[0] if len(allowed) else self.objective.best.series
-        return self.objective.best.series
+    def fall_back(self) -> Floats:
+        """Return the most robust series or, if the budget ended before a valid one, a prototype."""
+        best, is_spent = self.objective.best, self.objective.affordable <= LAST_ROWS
+        allowed = self._prototypes[self._space.query.constraints.allows(self._prototypes)]
+        return allowed[0] if best.robustness <= 0 and is_spent and len(allowed) else best.series
 
     def _start(self, objective: Objective) -> None:
         """Take the ways to a feasible position that usually arrive."""
