@@ -11,6 +11,8 @@ A few random ones show how much of the gradient these miss. If that is much, the
 probes the points one by one.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 from scipy.linalg.lapack import dtrtrs
 
@@ -45,8 +47,8 @@ class Gradients:
     Parameters
     ----------
     objective : Objective
-    basis : ndarray of shape (m, size)
-        Directions worth probing, best first.
+    basis : callable
+        Returns rows of directions that are worth probing, best first.
     count : int
         The most directions for one iteration.
     width : float or None
@@ -56,7 +58,12 @@ class Gradients:
     """
 
     def __init__(
-        self, objective: Objective, basis: Floats, count: int, width: float | None, max_iter: int
+        self,
+        objective: Objective,
+        basis: Callable[[], Floats],
+        count: int,
+        width: float | None,
+        max_iter: int,
     ) -> None:
         self._objective, self._space = objective, objective.space
         self._basis, self._width, self._max_iter = basis, width, max_iter
@@ -96,31 +103,28 @@ class Gradients:
             return 0 * self._estimate
         return self._estimate
 
-    def _rises(self, position: Floats, steps: Floats, width: float) -> tuple[Floats, Floats]:
-        """Return the rise along each step, and the steps as the box lets them be taken.
-
-        A smooth model is probed on one side only, from just inside the box.
-        """
-        space = self._space
-        if self._width:
-            position = np.minimum(np.maximum(position, space.lower + width), space.upper - width)
-        starts = space.clip(position[None] if self._width else position - steps)
-        ends = space.clip((starts if self._width else position) + steps)
-        robustness = self._objective.probe(np.concatenate([starts, ends]))
-        return robustness[len(starts) :] - robustness[: len(starts)], ends - starts
-
     def _along_axes(self, position: Floats, width: float) -> None:
+        ups, downs = self._space.clip(position + width), self._space.clip(position - width)
+        if self._width:  # One side is enough, so it is the one with more room.
+            ups, downs = np.where(ups - position >= 0.5 * (position - downs), ups, downs), position
         self._estimate = np.zeros(len(position))
         for rows in chunks(len(self._free), 2 * len(position)):
-            axes = self._free[rows]
-            steps = np.zeros((len(axes), len(position)))
-            steps[np.arange(len(axes)), axes] = width
-            rises, steps = self._rises(position, steps, width)
-            self._estimate[axes] = rises / np.maximum(steps[np.arange(len(axes)), axes], 1e-300)
+            axes, count = self._free[rows], rows.stop - rows.start
+            positions = np.tile(position, (count + (1 if self._width else count), 1))
+            positions[np.arange(count), axes] = ups[axes]
+            positions[np.arange(count, len(positions)), axes] = downs[axes]
+            found = self._objective.probe(positions)
+            self._estimate[axes] = (found[:count] - found[count:]) / (ups - downs)[axes]
 
     def _along(self, directions: Floats, position: Floats, width: float) -> bool:
         """Update the estimate along some directions, and tell whether the model responded."""
-        rises, steps = self._rises(position, width * directions, width)
+        space, steps = self._space, width * directions
+        if self._width:  # From just inside the box, a probe may go either way.
+            position = space.clip(np.clip(position, space.lower + width, space.upper - width))
+        starts = position[None] if self._width else space.clip(position - steps)
+        ends = space.clip(position + steps)
+        found = self._objective.probe(np.concatenate([starts, ends]))
+        rises, steps = found[len(starts) :] - found[: len(starts)], ends - starts
         if not (rises.any() and steps.any()):
             return False
         gram = steps @ steps.T
@@ -138,7 +142,7 @@ class Gradients:
         leading = [row[None] for row in (self._estimate, position) if row.any()]
         # Later iterations leave more room for directions not seen yet.
         room = self._count * (2 if leading else 3) // 4 or 1
-        known = np.concatenate([*leading, self._basis[:room]])[:room]
+        known = np.concatenate([*leading, self._basis()[:room]])[:room]
         random = self._objective.query.rng.random((self._n_random, len(position))) - 0.5
         waves = self._waves(self._count - len(known) - len(random))
         directions = np.concatenate([known, waves, random]) * self._is_free

@@ -79,7 +79,8 @@ class Space:
 
     def clip(self, positions: Floats) -> Floats:
         """Return the nearest positions in the box."""
-        return np.minimum(np.maximum(positions, self.lower), self.upper)
+        clipped = np.maximum(positions, self.lower)
+        return np.minimum(clipped, self.upper, out=clipped)
 
     def changes(self, positions: Floats) -> Floats:
         """Return the ``(n, C, T)`` changes that positions stand for, in units of `scale`."""
@@ -87,7 +88,10 @@ class Space:
 
     def series(self, positions: Floats) -> Floats:
         """Return the series at `positions`, which are in the box but perhaps not allowed."""
-        return self.relaxed.project(self.query.x + self.changes(positions) * self.scale)
+        series, limits = self.changes(positions) * self.scale, self.relaxed
+        series += self.query.x  # A batch of probes is large, so it is not copied.
+        np.minimum(np.maximum(series, limits.lower, out=series), limits.upper, out=series)
+        return series if limits.is_box else limits.project(series)
 
     def toward(self, series: Floats) -> Floats:
         """Return the positions that come closest to ``(n, C, T)`` series."""

@@ -228,7 +228,7 @@ class Search:
             (_, max_iter, count, width), size = self._options, len(objective.space.lower)
             count = min(count or size, max(objective.affordable // 3, 1))
             spare, is_span = max_iter - self.n_iterations, type(objective.space) is Subspace
-            basis = np.zeros((0, size)) if is_span else self._basis
+            basis = (lambda: np.zeros((0, size))) if is_span else (lambda: self._basis)
             spare = min(spare, SPAN_ITERATIONS) if is_span else spare
             self._gradients[objective] = Gradients(objective, basis, count, width, spare)
         return self._gradients[objective]
