@@ -34,13 +34,16 @@ DEFAULT_SETS = ("ECG200", "TwoLeadECG", "Lightning2", "RacketSports", "NATOPS")
 
 # What stands in for each heuristic when it is switched off, by where the explainer calls it.
 STAGES = {
-    "greedy descent": ("search.descend", lambda *_: None),
-    "assignments": ("search.promising_assignments", lambda p, *_: np.zeros((0, p.n_channels), int)),
-    "annealing": ("search.anneal_mixes", lambda _, best, *__: [best]),
-    "active sets": ("search.anneal_active_sets", lambda _, starts, *__: starts[0]),
-    "pairs as a start": ("search.search_pairs", lambda _, best, *__: Outcome(best)),
-    "exchange": ("search.exchange", lambda _, best, *__: best),
-    "more starts for DTW": ("heuristic.warping.low_dtw_rays", lambda *_: []),
+    "greedy descent": ("portfolio.descend", lambda *_: None),
+    "assignments": (
+        "portfolio.promising_assignments",
+        lambda p, *_: np.zeros((0, p.n_channels), int),
+    ),
+    "annealing": ("portfolio.anneal", lambda _, best, *__: best),
+    "active sets": ("annealing.anneal_active_sets", lambda _, starts, *__: starts[0]),
+    "pairs as a start": ("portfolio.search_pairs", lambda _, best, *__: Outcome(best)),
+    "exchange": ("linear.exchange", lambda _, best, *__: best),
+    "more starts for DTW": ("warping.low_dtw_rays", lambda *_: []),
 }
 
 
@@ -58,18 +61,18 @@ def cpu_timed(call, repeats=1):
     return result, float(np.median(times))
 
 
-def paper_case(options, name, limit, repeats=3, **settings):
+def paper_case(options, name, limit, repeats=3, **chosen):
     """Return one line of the table: `limit` prototypes on the listed rows of one data set."""
     forest, X, cost = paper_setting(name, options.data_dir)
-    explainer = PrototypeMIQP(forest, X, max_prototypes=limit, **cost, **settings)
-    clock = timed if settings.get("solver") == "auto" else cpu_timed
+    explainer = PrototypeMIQP(forest, X, max_prototypes=limit, **cost, **chosen)
+    clock = timed if chosen.get("solver") == "auto" else cpu_timed
     runs = [clock(lambda row=row: explainer.explain(X[row]), repeats) for row in ROWS[name]]
     unit = cpu_timed(lambda: forest.predict(flat(X[:1])), 25)[1]
     units = np.array([seconds for _, seconds in runs]) / unit
     line = {
         "data": name,
         "prototypes": limit or "any",
-        "settings": " ".join(settings.values()),
+        "options": " ".join(chosen.values()),
         "valid": sum(forest.predict(flat(r.counterfactual[None]))[0] == r.target for r, _ in runs),
         "optimal": sum(result.status == "optimal" for result, _ in runs),
         "rows": len(runs),
@@ -77,7 +80,7 @@ def paper_case(options, name, limit, repeats=3, **settings):
         "median units": np.median(units),
         "worst units": units.max(),
     }
-    if "distance" not in settings:
+    if "distance" not in chosen:
         gaps = [100 * (1 - result.lower_bound / result.objective) for result, _ in runs]
         line |= {"median gap %": np.median(gaps), "worst gap %": max(gaps)}
     line["mean cost"] = np.exp(np.mean([np.log(result.objective) for result, _ in runs]))
@@ -119,7 +122,7 @@ def stages(options):
     model = ExtraTreesClassifier(random_state=0).fit(flat(X), X[:, 0, :5].sum(axis=1) > 0)
     noise = "200 channels of noise", model, X, X[:4]
     lines = []
-    for stage, (name, model, X, series), settings in (
+    for stage, (name, model, X, series), chosen in (
         ("greedy descent", noise, {}),
         ("assignments", racket, {"max_prototypes": 3}),
         ("annealing", racket, {"max_prototypes": 3}),
@@ -128,7 +131,7 @@ def stages(options):
         ("exchange", linear, {"max_prototypes": 3}),
         ("more starts for DTW", italy, {"distance": "dtw"}),
     ):
-        explainer = PrototypeMIQP(model, X, solver="search", time_limit=None, **settings)
+        explainer = PrototypeMIQP(model, X, solver="search", time_limit=None, **chosen)
         costs = np.array([result.objective for result in explainer.explain_batch(series)])
         with switched_off(stage):
             ratios = [result.objective for result in explainer.explain_batch(series)] / costs
@@ -137,7 +140,7 @@ def stages(options):
             {
                 "stage": stage,
                 "data": name,
-                "settings": settings,
+                "options": chosen,
                 "mean %": rises[0],
                 "worst %": rises[1],
             }
@@ -161,7 +164,7 @@ def targets(options):
         series = X_test[
             ~forest.predict(flat(X_test)) & (regressor.predict(flat(X_test)) < above[0])
         ]
-        for question, model, settings, goal in (
+        for question, model, chosen, goal in (
             ("forest, a class", forest, {}, {}),
             ("forest, a range", regressor, {}, {"output_range": above}),
             ("robustness=0.5", forest, {"robustness": 0.5}, {}),
@@ -176,7 +179,7 @@ def targets(options):
                 {"output_range": above},
             ),
         ):
-            explainer = PrototypeMIQP(model, X, **settings)
+            explainer = PrototypeMIQP(model, X, **chosen)
             runs = [cpu_timed(partial(explainer.explain, x, **goal), 3) for x in series[:20]]
             lines.append(
                 {
@@ -296,16 +299,16 @@ def time_limit(options):
         model = ExtraTreesClassifier(n_trees, random_state=0, n_jobs=2)
         model.fit(flat(X), X[:, :, ::7].sum(axis=(1, 2)) > 0).set_params(n_jobs=None)
         x = rng.normal(size=shape[1:])
-        for settings in (
+        for chosen in (
             {},
             {"max_prototypes": 2},
             {"max_prototypes": None},
             {"max_prototypes": 3, "distance": "dtw"},
             {"solver": "scip", "n_candidates": 30},
         ):
-            result = PrototypeMIQP(model, X, time_limit=1, **settings).explain(x)
+            result = PrototypeMIQP(model, X, time_limit=1, **chosen).explain(x)
             lines.append(
-                {"data": shape, "settings": settings, "valid": result.valid, "s": result.seconds}
+                {"data": shape, "options": chosen, "valid": result.valid, "s": result.seconds}
             )
     show("time_limit=1, on unpruned extra trees fitted to noise", lines)
 
@@ -362,7 +365,7 @@ if __name__ == "__main__":
     }
     parser = arguments(__doc__, list(sections))
     parser.add_argument("--printed-rows", type=int, default=2, help="a minute each, per data set")
-    chosen = parser.parse_args()
+    given = parser.parse_args()
     warnings.simplefilter("ignore")
-    for section in chosen.only:
-        sections[section](chosen)
+    for section in given.only:
+        sections[section](given)

@@ -9,19 +9,17 @@ import numpy as np
 import pytest
 from scipy.optimize import minimize
 
+from tscf.explainers.prototype import boxes, channels, rays
+from tscf.explainers.prototype.active_sets import anneal_active_sets
+from tscf.explainers.prototype.annealing import anneal
+from tscf.explainers.prototype.bounds import cone_shares, distance_bound, search_channel_sets
 from tscf.explainers.prototype.boxes import cell_of, exclude_cell, restrict
-from tscf.explainers.prototype.exact import rays, screening
-from tscf.explainers.prototype.exact.bounds import cone_shares, distance_bound
-from tscf.explainers.prototype.exact.branching import branch_and_bound
-from tscf.explainers.prototype.exact.channel_sets import search_channel_sets
-from tscf.explainers.prototype.exact.intervals import Intervals, channel_intervals
-from tscf.explainers.prototype.exact.linear import search_linear_channels
-from tscf.explainers.prototype.exact.pairs import search_pairs
-from tscf.explainers.prototype.exact.sweep import sort_into
-from tscf.explainers.prototype.heuristic import greedy
-from tscf.explainers.prototype.heuristic.active_set import anneal_active_sets
-from tscf.explainers.prototype.heuristic.annealing import anneal_mixes
+from tscf.explainers.prototype.branching import branch_and_bound
+from tscf.explainers.prototype.channels import Intervals, channel_intervals
+from tscf.explainers.prototype.linear import search_linear_channels
+from tscf.explainers.prototype.pairs import search_pairs
 from tscf.explainers.prototype.problem import Problem, no_mix
+from tscf.explainers.prototype.rays import sort_into
 from tscf.models.compiled.forest import LEAF, Forest
 from tscf.utils.deadline import Deadline
 
@@ -151,8 +149,8 @@ def test_the_screen_adds_up_each_trees_best_reachable_leaf():
             (sum(best(root, *box) for root in forest.roots) + forest.bias >= 0).all()
             for box in zip(lower.T, upper.T)
         ]
-        points = screening.tested_points(forest, 3)
-        assert screening.may_be_feasible(forest, points, lower, upper, 8).tolist() == expected
+        points = boxes.tested_points(forest, 3)
+        assert boxes.may_be_feasible(forest, points, lower, upper, 8).tolist() == expected
         verdicts += expected
     assert 0.2 < np.mean(verdicts) < 0.8
 
@@ -232,10 +230,10 @@ def test_single_moves_match_making_each_and_the_descent_mostly_ends_feasible():
         moved = np.tile(chosen, (first[-1] + 1, 1))
         moved[np.arange(first[-1]), np.arange(first[-1]) // first[1]] = np.arange(first[-1])
         expected = np.maximum(-margins(intervals.forest, moved), 0).sum(axis=1)
-        shortfall, after, _ = greedy.single_moves(intervals, chosen)
+        shortfall, after, _ = channels.single_moves(intervals, chosen)
         np.testing.assert_allclose([*after, shortfall], expected, atol=1e-11)
         chosen = cells[rng.integers(len(cells))]
-        cost = greedy._descend(intervals, chosen, 1e3, FOREVER)[0]
+        cost = channels._descend(intervals, chosen, 1e3, FOREVER)[0]
         if cost < np.inf:
             assert (chosen > first[:-1]).sum() <= intervals.max_moved
             assert margins(intervals.forest, chosen).min() >= 0
@@ -295,7 +293,7 @@ def test_annealing_is_feasible_and_mostly_matches_a_grid_that_one_prototype_miss
         single = rays.search_rays(problem, no_mix(1), FOREVER).best
         if 1.1 * least < single.cost < np.inf:
             if annealer == "weights":
-                best = anneal_mixes(problem, single, 0, FOREVER, 0.5)[0]
+                best = anneal(problem, single, 0, FOREVER)
             else:
                 best = anneal_active_sets(problem, [single], 0, FOREVER)
             assert_is_feasible_at_its_cost(problem, best)

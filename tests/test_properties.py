@@ -253,7 +253,7 @@ def brute_force(case, target, rng):
             mixes = mixes[
                 naive.margin(model, flat(rounded(case, mixes)), target) > 1.001 * needed + 1e-4
             ]
-    change = np.nan_to_num(mixes - x)
+    change = np.nan_to_num(rounded(case, mixes) - x)
     costs = options["lambda_0"] * change.any(axis=2).sum(axis=1)
     return steps, (costs + options["lambda_2"] * (change**2).sum(axis=(1, 2))).min(initial=np.inf)
 
@@ -285,6 +285,10 @@ def check_prototype_case(seed):
         assert "solver_error" not in result.meta and bound <= min(brute, objective)
         assert result.status != "optimal" or bound >= objective * (1 - 1e-3)
         if result.valid:
+            change = np.nan_to_num(result.counterfactual - case.x)
+            cost = options["lambda_0"] * change.any(axis=1).sum()
+            cost += options["lambda_2"] * (change**2).sum()
+            assert options["distance"] == "dtw" or np.isclose(objective, cost, 1e-9, 0)
             holds = accepted(case, result.counterfactual[None].astype("f4"), result.target)[0]
             assert holds or "float64" in str(result)
             weights, rows = result.meta["weights"], result.meta["prototypes"]

@@ -102,19 +102,62 @@ def test_robustness_is_a_margin_and_more_never_costs_less(italy):
         assert PrototypeMIQP(model, X, robustness=2).explain(X[100]).status == "infeasible"
 
 
-@pytest.mark.parametrize("channels", [1, 2])
+def rounded_mixes(x, prototypes, n_whole):
+    """Return every rounding of one prototype's mixes, where no step is longer than six."""
+    weights = np.array(list(itertools.product(np.arange(241) / 240, repeat=len(x))))
+    for prototype in prototypes:
+        mixes = x + weights[:, :, None] * (prototype - x)
+        mixes[:, :n_whole] = mixes[:, :n_whole].round()
+        yield mixes
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("channels", "n_whole"), [(1, 1), (2, 2), (2, 1)])
 @pytest.mark.parametrize("linear", [False, True])
-def test_whole_numbers_give_the_rounded_mix_and_a_proof_about_the_mix(channels, linear):
-    X, y = bumps(20, channels, 5)
-    X = (3 * X).round()
+def test_on_whole_numbers_cost_and_proof_are_about_the_answer(linear, channels, n_whole, seed):
+    rng = np.random.default_rng(seed)
+    y = np.arange(60) % 2
+    X = rng.poisson(0.6 + y[:, None, None], (60, channels, 12 // channels)).clip(0, 6) * 1.0
+    X[:, n_whole:] += rng.random(X[:, n_whole:].shape)
     model = LogisticRegression().fit(flat(X), y) if linear else forest(X, y, 5, 3)
-    mixes = channel_grid(X[0], X[model.predict(flat(X)) == 1], 41)
-    accepted = model.predict(flat(mixes.round())) == 1
-    result = assert_three_agree(PrototypeMIQP(model, X), X[0], mixes, accepted)
+    data, lambda_0 = X[: 60 if channels == 1 else 10], 0.5 * (seed == 2)
+    for result in PrototypeMIQP(model, data, lambda_0=lambda_0).explain_batch(data[:2]):
+        x, target = result.original, result.target
+        assert_flips(model, result)
+        mix = x + result.meta["weights"].T * (data[result.meta["prototypes"][0]] - x)
+        np.testing.assert_array_equal(result.counterfactual[:n_whole], mix[:n_whole].round())
+        cost = naive.cheapest_accepted(model, x, result.counterfactual[None], target, lambda_0)
+        prototypes = data[model.predict(flat(data)) == target]
+        brute = min(
+            naive.cheapest_accepted(model, x, mixes, target, lambda_0)
+            for mixes in rounded_mixes(x, prototypes, n_whole)
+        )
+        assert result.objective == pytest.approx(cost) and result.lower_bound <= brute
+        assert result.status == "optimal" and cost <= 1.001 * brute
+
+
+@pytest.mark.parametrize("options", [{"max_prototypes": 3}, {"distance": "dtw"}])
+def test_where_rounding_cannot_be_searched_exactly_no_proof_is_claimed(options):
+    rng = np.random.default_rng(0)
+    y = np.arange(80) % 2
+    X = rng.poisson(0.4 + 0.6 * y[:, None], (80, 24)) * 1.0
+    model = LogisticRegression().fit(X, y)
+    single, result = (PrototypeMIQP(model, X, **o).explain(X[0]) for o in ({}, options))
     assert_flips(model, result)
-    change = result.meta["weights"].T * (X[result.meta["prototypes"][0]] - X[0])
-    assert (result.counterfactual == (X[0] + change).round()).all()
-    assert result.objective == pytest.approx((change**2).sum())
+    assert result.status == "found" and result.lower_bound <= single.objective
+    if "distance" in options:
+        assert result.objective == pytest.approx(naive.dtw(result.counterfactual, X[0]))
+    else:
+        assert result.objective == (result.change**2).sum() <= single.objective
+
+
+def test_the_reason_blames_constraints_only_if_some_were_set():
+    X, y = bumps()
+    explainer = PrototypeMIQP(forest(X, y), X, margin=1.1)
+    for constraints in (None, Constraints(max_change=9)):
+        with pytest.warns(NoCounterfactualWarning, match="lower margin") as caught:
+            explainer.explain(X[0], constraints=constraints)
+        assert ("constraints" in str(caught[0].message)) == (constraints is not None)
 
 
 def test_the_pyomo_model_allows_for_splits_that_a_coarse_step_makes_the_same():
@@ -149,7 +192,8 @@ def test_a_linear_model_with_only_some_channels_on_a_grid_is_proved(channels, n_
             result = explainer.explain(x)
         mixes = channel_grid(x, X[model.predict(flat(X)) == result.target], 15)
         mixes = mixes[(mixes != x).any(axis=2).sum(axis=1) <= (most or 9)]
-        accepted = model.predict(flat(np.hstack([mixes[:, :1], mixes[:, 1:].round()])))
+        mixes[:, 1:] = mixes[:, 1:].round()
+        accepted = model.predict(flat(mixes))
         brute = ((mixes - x) ** 2).sum(axis=(1, 2))[accepted == result.target].min(initial=np.inf)
         assert result.status in ("optimal", "infeasible") and result.lower_bound <= brute
         assert not (result.counterfactual[1:] % 1).any()

@@ -169,24 +169,32 @@ def test_the_working_folder_and_odd_entries_of_sys_path_do_not_reach_the_solver(
     assert result.meta["solver"] == "scip" and "solver_error" not in result.meta
 
 
+def is_running(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True).stdout
+    return state.strip()[:1] not in (b"", b"Z")
+
+
 def test_a_busy_solver_ends_when_its_parent_is_terminated():
     script = """
 import time
 from tscf.explainers.prototype.solver import jobs
-jobs.WORKER = ("-c", "import time; time.sleep(3600)")
+jobs.WORKER = ("-c", "import time; print('busy', flush=True); time.sleep(3600)")
 worker = jobs._Worker()
+assert worker.stdout.readline().strip() == b"busy"
 print(worker.pid, flush=True)
 time.sleep(3600)
 """
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as parent:
-        pid = parent.stdout.readline().decode().strip()
-        parent.terminate()
+        try:
+            pid = int(parent.stdout.readline())
+            assert is_running(pid) and parent.poll() is None
+        finally:
+            parent.terminate()
     for _ in range(600):
-        state = subprocess.run(["ps", "-o", "stat=", "-p", pid], capture_output=True).stdout
-        if not state.strip() or state.strip().startswith(b"Z"):
+        if not is_running(pid):
             return
         time.sleep(0.05)
-    os.kill(int(pid), signal.SIGKILL)
+    os.kill(pid, signal.SIGKILL)
     pytest.fail("The solver's process outlived its parent.")
 
 
@@ -216,7 +224,7 @@ def test_a_kernels_cache_key_covers_what_it_imports_and_nothing_else(monkeypatch
     def keys():
         jit._fingerprint.cache_clear()
         modules = (
-            "tscf.explainers.prototype.exact.rays",
+            "tscf.explainers.prototype.rays",
             "tscf.dtw",
             "tscf.models.compiled.forest",
         )
@@ -224,7 +232,7 @@ def test_a_kernels_cache_key_covers_what_it_imports_and_nothing_else(monkeypatch
 
     before, read = keys(), Path.read_bytes
     with monkeypatch.context() as patch:
-        patch.setattr(Path, "read_bytes", lambda path: read(path) * (1 + (path.stem == "sweep")))
+        patch.setattr(Path, "read_bytes", lambda path: read(path) * (1 + (path.stem == "boxes")))
         assert (keys() != before).tolist() == [True, False, False]
     assert (keys() == before).all()
 

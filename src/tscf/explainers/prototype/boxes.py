@@ -1,17 +1,22 @@
-"""A forest inside a box: cutting it down to one, and the cell round a series.
+"""What a forest can score inside a box, which is a range of values for each point.
 
-A *cell* is a box in which every tree stays in one leaf.
+`restrict` cuts the trees down to the splits that cross a box. A *cell* is a box in which every tree
+stays in one leaf. The *screen* rules out many boxes at once, because inside each of them
+
+    margin(series) <= bias + sum over trees of the best leaf that the box reaches
 """
 
 import numpy as np
 
-from tscf.data.arrays import Floats, Ints
+from tscf.data.arrays import Bools, Floats, Ints
 from tscf.explainers.prototype.problem import Problem
 from tscf.models.compiled.forest import LEAF, Forest
-from tscf.utils.jit import kernel
+from tscf.utils.jit import allocating, kernel
 
 # Boxes grow by this share of their values, so that rounding leaves no mix outside.
 ROUNDING = 1e-14
+# Boxes screened at once. More fill the vector instructions, but together they cross more splits.
+LANES = 256
 
 
 @kernel
@@ -57,10 +62,8 @@ def restrict(forest: Forest, lower: Floats, upper: Floats) -> Forest:
     points, thresholds = np.empty(n_nodes, np.int64), np.empty(n_nodes)
     value = np.empty((n_nodes, len(bias)))
     for node in range(n_nodes):
-        points[node], thresholds[node] = (
-            forest.feature[origin[node]],
-            forest.threshold[origin[node]],
-        )
+        points[node] = forest.feature[origin[node]]
+        thresholds[node] = forest.threshold[origin[node]]
         for column in range(len(bias)):
             value[node, column] = forest.value[origin[node], column]
     return Forest(roots[:n_trees], points, thresholds, children[:n_nodes], value, bias)
@@ -103,3 +106,76 @@ def exclude_cell(problem: Problem, series: Floats) -> Problem:
     value[cell_of(forest, series)[2], -1] = -1.0
     bias = np.append(forest.bias, len(forest.roots) - 0.5)
     return problem._replace(forest=forest._replace(value=value, bias=bias))
+
+
+@allocating
+def tested_points(forest: Forest, n_points: int) -> Ints:
+    """Return the points that some split tests, in order."""
+    tested = np.zeros(n_points, np.bool_)
+    for point in forest.feature:
+        if point != LEAF:
+            tested[point] = True
+    points, count = np.empty(n_points, np.int64), 0
+    for point in range(n_points):
+        points[count] = point
+        count += tested[point]
+    return points[:count]
+
+
+@allocating
+def may_be_feasible(
+    forest: Forest, points: Ints, lower: Floats, upper: Floats, n_boxes: int
+) -> Bools:
+    """Tell, for each box, whether the best leaves within reach make every margin zero or more.
+
+    `lower` and `upper` are ``(P, LANES)``, with a box in each column at the tested `points`.
+    """
+    least, most = np.empty(len(lower)), np.empty(len(lower))
+    for point in points:
+        low, high = np.inf, -np.inf
+        for box in range(n_boxes):
+            low, high = min(low, lower[point, box]), max(high, upper[point, box])
+        least[point], most[point] = low, high
+    # Together the boxes cross far fewer splits than a ball of their cost does.
+    forest = restrict(forest, least, most)
+    possible = np.empty(n_boxes, np.bool_)
+    total = np.empty(n_boxes)
+    depth = deepest = 0
+    for node in range(len(forest.feature) - 1, -1, -1):
+        depth += 1 if forest.feature[node] == LEAF else -1
+        deepest = max(deepest, depth)
+    # Deep enough, and mostly untouched: each finished tree leaves the stack below.
+    best = np.empty((deepest + 1, n_boxes))
+    for box in range(n_boxes):
+        possible[box] = True
+    for column in range(len(forest.bias)):
+        for box in range(n_boxes):
+            total[box] = forest.bias[column]
+        stop = len(forest.feature)
+        for tree in range(len(forest.roots) - 1, -1, -1):
+            depth = 0
+            for node in range(stop - 1, forest.roots[tree] - 1, -1):
+                point, threshold = forest.feature[node], forest.threshold[node]
+                if point == LEAF:
+                    value = forest.value[node, column]
+                    for box in range(n_boxes):
+                        best[depth, box] = value
+                    depth += 1
+                    continue
+                depth -= 1
+                first, second = best[depth], best[depth - 1]
+                for box in range(n_boxes):
+                    below, above = first[box], second[box]
+                    below = below if lower[point, box] <= threshold else -np.inf
+                    above = above if upper[point, box] > threshold else -np.inf
+                    second[box] = below if below > above else above
+            for box in range(n_boxes):
+                total[box] += best[0, box]
+            stop = forest.roots[tree]
+        n_left = 0
+        for box in range(n_boxes):
+            possible[box] &= total[box] >= 0
+            n_left += possible[box]
+        if n_left == 0:
+            break
+    return possible

@@ -1,14 +1,16 @@
 """The optimisation problem as plain arrays, shared by the search kernels and the Pyomo model.
 
-A series is flat here: point ``p`` is channel ``p // T`` at time ``p % T``.
+Throughout this package a series is flat: point ``p`` is channel ``p // T`` at time ``p % T``.
 """
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
 
 from tscf.data.arrays import Floats, Ints
-from tscf.models.compiled.forest import Forest, forest_scores
+from tscf.models.compiled.forest import forest_scores
+from tscf.models.compiled.nodes import Forest, join_forests
 
 # Weights that add up to within this of one leave nothing of x.
 FULL_WEIGHT_TOLERANCE = 1e-12
@@ -96,7 +98,7 @@ class Problem(NamedTuple):
 
 
 class Mix(NamedTuple):
-    """Rows of `Problem.prototypes`, and their ``(prototypes, channels)`` weights."""
+    """Some rows of `Problem.prototypes`, with a weight for each of them in each channel."""
 
     cost: float  # infinite unless the mix is known to be feasible
     prototypes: Ints
@@ -109,7 +111,7 @@ class Mix(NamedTuple):
         return Mix(self.cost, self.prototypes[order], self.weights[order])
 
     def limited(self, problem: Problem, preferred: "Mix") -> "Mix":
-        """Keep `max_channels` channels: those of `preferred`, then the most changed."""
+        """Return the mix on `max_channels` channels: `preferred`'s, then the most changed."""
         change = problem.by_channel((problem.series(self) - problem.x) ** 2 * problem.weight)
         order = np.lexsort((-change.sum(axis=1), ~preferred.weights.any(axis=0)))
         return self._replace(weights=self.weights * (np.argsort(order) < problem.max_channels))
@@ -118,7 +120,7 @@ class Mix(NamedTuple):
 class Outcome(NamedTuple):
     """What every search returns: its best mix, and a cost that no mix goes below.
 
-    Either may be infinite.
+    The mix's cost is infinite if none was found, and the bound is infinite if none exists.
     """
 
     best: Mix
@@ -131,7 +133,7 @@ class Outcome(NamedTuple):
         return self.bound >= self.best.cost * (1 - gap)
 
     def join(self, later: "Outcome") -> "Outcome":
-        """Combine two outcomes of the same problem."""
+        """Return the better mix and the better bound of two outcomes of the same problem."""
         solver = self.solver if later.solver == "search" else later.solver
         best, bound = cheaper(self.best, later.best), max(self.bound, later.bound)
         return Outcome(best, bound, solver, later.error or self.error)
@@ -145,3 +147,34 @@ def no_mix(n_channels: int) -> Mix:
 def cheaper(first: Mix, second: Mix) -> Mix:
     """Return the cheaper mix, or the first of equals."""
     return second if second.cost < first.cost else first
+
+
+class Margins(NamedTuple):
+    """The three fields of `Problem` that say which series are feasible."""
+
+    forest: Forest
+    slopes: Floats
+    shortfall: Floats
+
+
+@functools.cache
+def no_margins(n_points: int) -> Margins:
+    """Return the margins under which every series is feasible."""
+    nodes, none = np.zeros(0, np.int64), np.zeros(0)
+    forest = Forest(nodes, nodes, none, nodes.reshape(0, 2), none.reshape(0, 0), none)
+    return Margins(forest, none.reshape(0, n_points), none)
+
+
+def join_margins(parts: list[Margins]) -> Margins:
+    """Return the margins that hold where all the parts' do."""
+    if len(parts) == 1:
+        return parts[0]
+    from scipy.linalg import block_diag
+
+    forests, slopes, shortfalls = zip(*parts)
+    forest = join_forests(
+        forests,
+        block_diag(*(forest.value for forest in forests)),
+        np.concatenate([forest.bias for forest in forests]),
+    )
+    return Margins(forest, np.concatenate(slopes), np.concatenate(shortfalls))

@@ -3,25 +3,23 @@
 The search runs first, and the Pyomo model may close its gap. If `predict` then refuses the
 optimum, which is a tie, that cell is cut off and the problem is solved again. If the optimum does
 not survive float32, the cautious problem gives the answer, and the bound stays the relaxed one's.
+On a grid, all this prices the mix, so one more search then prices the rounded series.
 """
 
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 
 from tscf.data.arrays import Bools, Floats
-from tscf.explainers.prototype.boxes import ball_box, exclude_cell
-from tscf.explainers.prototype.build_problem import with_margins
-from tscf.explainers.prototype.exact.qp import polish
-from tscf.explainers.prototype.exact.rounded_linear import search_rounded_linear
-from tscf.explainers.prototype.heuristic import warping
-from tscf.explainers.prototype.margins import CAUTIOUS, RELAXED
+from tscf.explainers.prototype import warping
+from tscf.explainers.prototype.boxes import exclude_cell
+from tscf.explainers.prototype.grid import search_rounded
+from tscf.explainers.prototype.portfolio import bound_trees, search_one, search_several
 from tscf.explainers.prototype.problem import Mix, Outcome, Problem, cheaper, no_mix
-from tscf.explainers.prototype.repair import repair
-from tscf.explainers.prototype.search import bound_trees, search_one, search_several
+from tscf.explainers.prototype.qp import polish, repair
+from tscf.explainers.prototype.requirements import CAUTIOUS, RELAXED, Verifier
 from tscf.explainers.prototype.solver.miqp import solve_with_pyomo
-from tscf.explainers.prototype.verification import Verifier
 from tscf.utils.deadline import REPAIR_SECONDS, Deadline
 
 # The part of the gap that a search may leave. The rest pays for moving off the cell's edge.
@@ -37,18 +35,34 @@ ONLY_FLOAT64 = "No mix was found that is sure to hold in float32; keep this one 
 
 @dataclass(frozen=True)
 class Strategy:
-    """The settings and the clock of one call."""
+    """The way from a problem to an accepted mix, for one call.
+
+    Attributes
+    ----------
+    solver, gap
+        The explainer's options.
+    seed : int
+        Makes the annealing repeatable.
+    deadline : Deadline
+        When to return the best mix so far.
+    verifier : Verifier
+        Gives the margins, and has the last word on each mix.
+    refused : list of ndarray
+        A series in each cell that was cut off, because `predict` refused its tie.
+    notes : list of str
+        What the user should know about the answer.
+    """
 
     solver: str
     gap: float
     seed: int
     deadline: Deadline
     verifier: Verifier
-    refused: list[Floats] = field(default_factory=list)  # a series in each cell that was cut off
+    refused: list[Floats] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     def solve(self, problem: Problem, needs_proof: bool = True) -> Outcome:
-        """Solve for the Euclidean cost."""
+        """Return the accepted mix of least Euclidean cost, before any rounding, and a bound."""
         outcome = Outcome(no_mix(problem.n_channels))
         for _ in range(MAX_TIES):
             found = self._minimise(problem, outcome.best, needs_proof)
@@ -63,22 +77,25 @@ class Strategy:
                 break
             problem = exclude_cell(problem, series)
             self.refused.append(series)
-        best = self._solve_cautiously(problem, outcome.best)
-        outcome = outcome._replace(best=best)
-        if len(problem.shortfall) and self.verifier.grid.step.any() and outcome.bound < np.inf:
-            outcome = outcome.join(self._solve_nearby(problem, best, needs_proof))
-        if outcome.best.cost == np.inf:
+        if (best := self._solve_cautiously(problem, outcome.best)).cost == np.inf:
             best = repair(problem, found.best, self.verifier.accepts, self._spare)
             self.notes.extend([ONLY_FLOAT64] * (best.cost < np.inf))
         return outcome.join(Outcome(best))
 
-    def solve_free_first(self, problem: Problem, is_free: Bools) -> Outcome:
-        """Solve, unless the channels that cost nothing suffice, which the tie-break could miss."""
+    def solve_euclidean(self, problem: Problem, is_free: Bools) -> Outcome:
+        """Solve for the Euclidean cost of the answer as it is returned.
+
+        The channels that cost nothing are tried alone first, which their tie-break could miss.
+        """
         if is_free.any() and not problem.channel_penalty:
             free = self._solve_on(problem, is_free, no_mix(problem.n_channels))
             if free.cost < np.inf:
                 return Outcome(free)
-        return self.solve(problem)
+        on_grid = self.verifier.grid.step.any()
+        outcome = self.solve(problem, needs_proof=not on_grid)
+        if on_grid and outcome.bound < np.inf:
+            return self._solve_rounded(problem, outcome)
+        return outcome
 
     def solve_warped(self, problem: Problem, window: int | None) -> tuple[Outcome, int]:
         """Solve for the DTW cost, and count the iterations. One prototype's result is a start."""
@@ -102,34 +119,34 @@ class Strategy:
 
     def _solve_cautiously(self, problem: Problem, best: Mix) -> Mix:
         """Return a mix no dearer than `best`, from problems that leave room for all rounding."""
-        requirements, grid = self.verifier.requirements, self.verifier.grid
-        cautious = with_margins(problem, requirements, grid, CAUTIOUS, 0)
+        cautious, grid = self.verifier.with_margins(problem, CAUTIOUS, 0), self.verifier.grid
         best = cheaper(best, self._repair(cautious, self._minimise(cautious, best, False).best))
         if len(problem.shortfall) and grid.step.any():
             # A grid blurs a linear margin. Leave its channels alone, or else allow for the worst.
             off_grid = problem.by_channel(grid.step).max(axis=1) == 0
             best = cheaper(best, self._solve_on(cautious, off_grid, best))
-            worst = with_margins(problem, requirements, grid, CAUTIOUS, -1)
+            worst = self.verifier.with_margins(problem, CAUTIOUS, -1)
             best = cheaper(best, self._repair(worst, self._minimise(worst, best, False).best))
         return best
 
-    def _solve_nearby(self, problem: Problem, best: Mix, needs_proof: bool) -> Outcome:
-        """Within the cost of `best`, a grid may have few enough values to be searched exactly."""
-        lower, upper = ball_box(problem, best.cost)
-        near = problem._replace(lower=lower, upper=upper)
-        requirements, grid = self.verifier.requirements, self.verifier.grid
-        near = with_margins(near, requirements, grid, RELAXED, 0)
-        if self.deadline.passed or (len(near.shortfall) and len(near.forest.bias)):
-            return Outcome(best)
-        if not len(near.shortfall):
-            found = self.solve(near, needs_proof)
-        elif stumps := grid.stumps(near.slopes, near.shortfall, near.hull()):
-            on_grid = near.by_channel(grid.step).max(axis=1) > 0
-            mix, bound, *_ = search_rounded_linear(near, stumps, on_grid, best, self.deadline)
-            found = Outcome(self._repair(problem, mix), bound if near.max_prototypes == 1 else 0.0)
-        else:
-            return Outcome(best)
-        return found._replace(best=cheaper(best, found.best), bound=min(found.bound, best.cost))
+    def _solve_rounded(self, problem: Problem, unrounded: Outcome) -> Outcome:
+        """Turn an outcome for the mix into one for the rounded series, and try to improve it."""
+        grid, accepts = self.verifier.grid, partial(self.verifier.accepts, in_float32=True)
+        best = grid.priced(problem, unrounded.best)
+        outcome = unrounded._replace(
+            best=best, bound=grid.shifted_cost(problem, unrounded.bound, -1)
+        )
+        if self.deadline.passed:
+            return outcome
+        near = self.verifier.with_margins(grid.nearby(problem, best.cost), RELAXED, 0)
+        near = reduce(exclude_cell, self.refused, near)
+        mix, bound, *_ = search_rounded(near, grid, best.cost * (1 - 1e-9), self.deadline)
+        # Scaling a weight on the grid can round one more point away, so that is the last resort.
+        for held in (problem.by_channel(grid.step).any(axis=1), False):
+            if mix.cost < np.inf and not self._is_near(best, mix):
+                repaired = repair(problem, mix, accepts, self._spare * np.any(held), held)
+                best = cheaper(best, grid.priced(problem, repaired))
+        return outcome.join(Outcome(best, bound if problem.max_prototypes == 1 else 0.0))
 
     def _solve_on(self, problem: Problem, channels: Bools, best: Mix) -> Mix:
         """Return an accepted mix that changes only some channels, if one beats `best`."""
@@ -178,8 +195,10 @@ class Strategy:
         return best
 
     def _is_near(self, repaired: Mix, mix: Mix) -> bool:
+        """Tell whether a repair cost so little that the mix's proof still holds for it."""
         return repaired.cost <= mix.cost * (1 + (1 - SEARCH_GAP_SHARE) * self.gap / 2)
 
     @property
     def _spare(self) -> float:
+        """The share by which a mix is grown for safety, which is far inside the gap."""
         return min(self.gap, 1e-3) / 100

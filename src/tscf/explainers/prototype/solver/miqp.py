@@ -5,11 +5,10 @@ import time
 import numpy as np
 
 from tscf.data.arrays import Floats
+from tscf.explainers.prototype.bounds import cone_shares, reachable
 from tscf.explainers.prototype.boxes import cell_of, exclude_cell
-from tscf.explainers.prototype.exact.bounds import cone_shares, reachable
-from tscf.explainers.prototype.exact.qp import polish
 from tscf.explainers.prototype.problem import Mix, Outcome, Problem, cheaper
-from tscf.explainers.prototype.repair import repair
+from tscf.explainers.prototype.qp import polish, repair
 from tscf.explainers.prototype.solver.jobs import PYOMO_NAMES, Job, run_job
 from tscf.models.compiled.forest import LEAF, forest_scores
 from tscf.utils.deadline import REPAIR_SECONDS, Deadline

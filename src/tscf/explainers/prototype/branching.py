@@ -1,4 +1,4 @@
-"""The cheapest feasible choice of one interval in each group, by branch and bound. Exact.
+"""The cheapest feasible choice of one interval in each group, by branch and bound.
 
 A node is a range of intervals for each group, and its *corner* is the cheapest interval of each.
 If a margin falls short there by ``d``, each better leaf's gain is credited to the moves that the
@@ -8,7 +8,7 @@ leaf needs. That bounds the margin by a sum over groups, which leaves a multiple
 
 For any price ``u >= 0``, ``u * d - sum_g max(u * credit[g] - extra cost[g])`` bounds its optimum
 (Lagrangian relaxation), and the moves that attain it say where to branch. Under a limit on the
-groups that move, only that many of the largest terms count.
+groups that move, only that many of the largest terms count. The search is exact.
 """
 
 from typing import NamedTuple
@@ -16,14 +16,24 @@ from typing import NamedTuple
 import numpy as np
 
 from tscf.data.arrays import Floats, Ints
-from tscf.explainers.prototype.exact.intervals import Intervals, cheapest_interval, keep_largest
-from tscf.models.compiled.forest import LEAF, forest_scores
+from tscf.models.compiled.forest import LEAF, Forest, forest_scores
 from tscf.utils.jit import kernel, subroutine
 
 # Sums of leaf values are exact to far less than this.
 GAIN_TOLERANCE = 1e-11
 # Bisections of the price at each node. More tighten the bound a little, and slow every node.
 N_PRICE_STEPS = 9
+
+
+class Intervals(NamedTuple):
+    """A choice of one interval in each group, such that no score of `forest` is negative."""
+
+    forest: Forest  # tests groups, not points, half-way between two interval numbers
+    first: Ints  # group g has the intervals from first[g] up to first[g + 1]
+    ideal: Ints  # the cheapest interval of each group after its first; costs rise on both sides
+    cost: Floats  # what each interval adds to the cost
+    weight: Floats  # the weight at which it does so
+    max_moved: int  # the most groups that may leave their first interval; twice all, for no limit
 
 
 class _Node(NamedTuple):
@@ -232,6 +242,7 @@ def _credit_leaves(
 
 @subroutine
 def _between(interval: int, corner: int, farthest: int) -> bool:
+    """Tell whether an interval lies on the way from the corner to `farthest`."""
     return corner < interval <= farthest or farthest <= interval < corner
 
 
@@ -310,3 +321,24 @@ def _choose_branch(
     while options[interval] < 0.5 * options[best_interval]:
         interval += step
     return best, interval if step > 0 else interval + 1
+
+
+@subroutine
+def cheapest_interval(cost: Floats, ideal: int, low: int, high: int) -> int:
+    """Return a group's cheapest interval from `low` to `high`."""
+    nearest = min(max(ideal, low), high)
+    return low if cost[low] <= cost[nearest] else nearest
+
+
+@subroutine
+def keep_largest(profits: Floats, count: int) -> None:
+    """Set all but the `count` largest of some non-negative profits to zero."""
+    if count >= len(profits):
+        return
+    for _ in range(count):  # Those to keep are marked by their sign.
+        best = 0
+        for index in range(len(profits)):
+            best = index if profits[index] > profits[best] else best
+        profits[best] = -abs(profits[best])
+    for index in range(len(profits)):
+        profits[index] = max(-profits[index], 0.0)

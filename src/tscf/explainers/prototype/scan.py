@@ -10,7 +10,7 @@ import numpy as np
 
 from tscf.data.arrays import Bools, Floats, Ints
 from tscf.explainers.prototype.problem import Mix, Problem, cheaper, no_mix
-from tscf.explainers.prototype.repair import largest_factors
+from tscf.explainers.prototype.qp import largest_factors
 from tscf.utils.deadline import Deadline
 
 # Each mix is a row of every model. More find a closer answer, and a slow model takes longer.

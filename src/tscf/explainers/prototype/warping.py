@@ -11,8 +11,8 @@ import numpy as np
 
 from tscf.data.arrays import Ints
 from tscf.dtw import dtw_path
-from tscf.explainers.prototype.exact.rays import cheapest_rays
 from tscf.explainers.prototype.problem import Mix, Problem
+from tscf.explainers.prototype.rays import cheapest_rays
 from tscf.utils.deadline import Deadline
 
 # Two or three iterations are usual; these only end a crawl.

@@ -8,6 +8,8 @@ Toward one prototype, with a weight ``a[j]`` for each channel, the problem is
 With a price on each margin it falls apart by channel. That Lagrangian dual is the bound in a
 branch and bound on which channels change, and is exact once all are decided. With several
 prototypes, lifting their limit leaves a quadratic programme, which is exact if it keeps to it.
+Otherwise `exchange` starts from that optimum's heaviest prototypes, swaps them one at a time for
+others that it uses, and keeps each swap that lowers the cost.
 """
 
 from typing import NamedTuple
@@ -15,11 +17,11 @@ from typing import NamedTuple
 import numpy as np
 
 from tscf.data.arrays import Floats, Ints
-from tscf.explainers.prototype.exact.intervals import keep_largest
-from tscf.explainers.prototype.exact.qp import cheapest_in_box, polish
-from tscf.explainers.prototype.exact.sweep import line_cost
+from tscf.explainers.prototype.branching import keep_largest
 from tscf.explainers.prototype.problem import Mix, Outcome, Problem, cheaper
-from tscf.utils.deadline import Deadline
+from tscf.explainers.prototype.qp import cheapest_in_box, polish, repair
+from tscf.explainers.prototype.rays import line_cost
+from tscf.utils.deadline import REPAIR_SECONDS, Deadline
 from tscf.utils.jit import kernel, subroutine
 
 CLOSED, OPEN, UNDECIDED = 0, 1, 2
@@ -27,6 +29,8 @@ CLOSED, OPEN, UNDECIDED = 0, 1, 2
 MAX_NODES, MAX_SWEEPS = 2_000, 200
 # Well within what a reported bound is lowered by.
 RELATIVE_TOLERANCE = 1e-7
+# Each exchange is one quadratic programme, and lighter prototypes rarely help.
+N_CANDIDATES, MAX_EXCHANGES = 16, 80
 
 
 class _Lines(NamedTuple):
@@ -57,12 +61,19 @@ def search_linear_channels(problem: Problem, best: Mix, deadline: Deadline) -> O
     return Outcome(best, min(bound, best.cost))
 
 
-def relax_linear(problem: Problem, start: Mix, deadline: Deadline) -> Outcome:
-    """Solve without the prototype limit or the penalty. The mix may not be allowed."""
+def search_linear_mixes(problem: Problem, best: Mix, deadline: Deadline) -> Outcome:
+    """Bound the mixes of several prototypes by lifting their limit, and look for one near that."""
     everything = np.ones((len(problem.prototypes), problem.n_channels), dtype=bool)
-    relaxed = cheapest_in_box(problem, (problem.lower, problem.upper), everything, start, deadline)
-    bound = np.inf if relaxed.bound > problem.highest_cost() else relaxed.bound
-    return Outcome(relaxed.best, bound + problem.channel_penalty)
+    relaxed = cheapest_in_box(problem, (problem.lower, problem.upper), everything, best, deadline)
+    if relaxed.bound > problem.highest_cost():
+        return Outcome(best, np.inf)
+    unlimited = relaxed.best.limited(problem, best).trimmed()
+    if len(unlimited.prototypes) <= problem.max_prototypes:
+        best = cheaper(best, polish(problem, unlimited, Deadline(REPAIR_SECONDS)))
+        best = cheaper(best, repair(problem, unlimited, problem.is_feasible))
+    elif problem.n_channels > 1 or problem.max_prototypes > 2:
+        best = exchange(problem, best, unlimited, deadline)
+    return Outcome(best, relaxed.bound + problem.channel_penalty)
 
 
 @kernel
@@ -155,10 +166,8 @@ def _dual(
         keep_largest(lines.profits, room)
     for channel in range(len(state)):
         weights[channel] *= state[channel] == OPEN or lines.profits[channel] > 0
-        value, slope = (
-            value - lines.profits[channel],
-            slope - weights[channel] * lines.gain[column, channel],
-        )
+        value -= lines.profits[channel]
+        slope -= weights[channel] * lines.gain[column, channel]
     return value, slope
 
 
@@ -223,3 +232,18 @@ def _most_profitable(lines: _Lines, state: Ints, prices: Floats) -> int:
             best, best_cost = channel, cost
         room -= state[channel] == OPEN
     return best if room else -1
+
+
+def exchange(problem: Problem, best: Mix, unlimited: Mix, deadline: Deadline) -> Mix:
+    """Return a mix no dearer than `best`, within the limit on prototypes."""
+    start = unlimited.trimmed(problem.max_prototypes)
+    current, members = polish(problem, start, deadline), start.prototypes.tolist()
+    candidates = [*best.prototypes.tolist(), *unlimited.prototypes[:N_CANDIDATES].tolist()]
+    swaps = [(slot, candidate) for candidate in candidates for slot in range(len(members))]
+    evenly = np.tile(unlimited.weights.mean(axis=0), (len(members), 1))
+    for slot, candidate in (2 * swaps)[:MAX_EXCHANGES]:
+        if candidate not in members and not deadline.passed:
+            swapped = [*members[:slot], candidate, *members[slot + 1 :]]
+            trial = polish(problem, Mix(np.inf, np.array(swapped), evenly), deadline)
+            current, members = (trial, swapped) if trial.cost < current.cost else (current, members)
+    return cheaper(best, current)

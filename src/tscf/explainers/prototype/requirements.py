@@ -1,6 +1,6 @@
-"""What one model must score, as margins that may not be negative.
+"""What the models must score: as margins for the searches, and as the last word on each mix.
 
-Within the model's rounding error of zero, only its own `predict` knows a margin's sign. Proofs
+Within a model's rounding error of zero, only its own `predict` knows a margin's sign. Proofs
 therefore use *relaxed* margins, which admit every series that `predict` may accept, and answers
 fall back on *cautious* ones, which admit only what it must accept. Ties among leaves that add up
 exactly are no matter of doubt: both follow the model's rule for them.
@@ -8,29 +8,26 @@ exactly are no matter of doubt: both follow the model's rule for them.
 
 import functools
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 
 from tscf.data.arrays import FLOAT32_MAX, Bools, Floats, as_float32
-from tscf.models.compiled.nodes import Forest, join_forests
+from tscf.explainers.prototype.boxes import restrict
+from tscf.explainers.prototype.grid import Grid
+from tscf.explainers.prototype.problem import Margins, Mix, Problem, join_margins, no_margins
 from tscf.models.compiled.preprocessing import before_float32
 from tscf.models.compiled.score_model import ScoreModel
+from tscf.models.targets import ClassTarget, RangeTarget
+from tscf.query import Query
 
 RELAXED, CAUTIOUS = 1, -1
-
-
-class Margins(NamedTuple):
-    """The fields of `Problem` that say what is feasible."""
-
-    forest: Forest
-    slopes: Floats
-    shortfall: Floats
+# Kept from each threshold by a cautious problem: enough for the rounding of a mix.
+CLEARANCE = 1e-14
 
 
 @dataclass(frozen=True)
 class Requirement:
-    """``model.scores(series) @ matrix >= least``, in each column."""
+    """One model's part of the target: ``model.scores(series) @ matrix >= least`` in each column."""
 
     model: ScoreModel
     matrix: Floats  # (scores, margins)
@@ -123,29 +120,101 @@ class Requirement:
 
 @functools.cache
 def _against_others(tie_order: tuple[int, ...], target: int) -> tuple[Floats, Bools]:
+    """Return the matrix of the target's margins over each other class, and which ties it takes."""
     others, identity = [number for number in tie_order if number != target], np.eye(len(tie_order))
     takes_ties = np.arange(len(others)) >= tie_order.index(target)
     return identity[:, [target]] - identity[:, others], takes_ties
 
 
-@functools.cache
-def no_margins(n_points: int) -> Margins:
-    """Return the margins under which every series is feasible."""
-    nodes, none = np.zeros(0, np.int64), np.zeros(0)
-    forest = Forest(nodes, nodes, none, nodes.reshape(0, 2), none.reshape(0, 0), none)
-    return Margins(forest, none.reshape(0, n_points), none)
+class Verifier:
+    """Decides whether the models accept a flat series, once it is rounded to the grid.
+
+    It goes by their compiled copies, and calls a model only where its copy cannot tell.
+
+    Attributes
+    ----------
+    requirements : list of Requirement
+        What each model that has a compiled copy must score.
+    grid : Grid
+        The values that each point may take.
+    """
+
+    def __init__(self, query: Query, margin: float) -> None:
+        model = query.output_target.parts[0].evaluator
+        # A copy that `predict` has contradicted is put aside too, but then the model is asked.
+        if model.compiled is None and not model.follows_predict:
+            raise model.refusal
+        self.requirements, self.grid = _requirements(query, margin), Grid.of(query)
+        self._query = query
+        self._read = [part for part in query.output_target.parts if part.evaluator.compiled]
+        self._asked: dict[bytes, bool] = {}  # By margins, so that a cell costs one model call.
+
+    def with_margins(self, problem: Problem, side: int, slack: int) -> Problem:
+        """Give a problem its `RELAXED` or `CAUTIOUS` margins. `slack` is that of `Grid.on_mix`."""
+        parts = [part for each in self.requirements for part in each.margins(problem.x, side)]
+        if self.grid.step.any():
+            parts = [self.grid.on_mix(part, problem.hull(), slack) for part in parts]
+        forest, slopes, shortfall = join_margins(parts)
+        if len(forest.bias):
+            forest = forest._replace(value=np.ascontiguousarray(forest.value))
+            forest = restrict(forest, problem.lower, problem.upper)
+            # The searches' tolerances are for leaves of about one. A power of two rounds nothing.
+            unit = np.ldexp(1.0, np.frexp(np.abs(forest.value).max(axis=0, initial=0.0))[1])
+            forest = forest._replace(value=forest.value / unit, bias=forest.bias / unit)
+        problem = problem._replace(forest=forest, slopes=np.ascontiguousarray(slopes))
+        return problem._replace(shortfall=shortfall, clearance=CLEARANCE * (side == CAUTIOUS))
+
+    def accepts(self, series: Floats, in_float32: bool = False) -> bool:
+        """Tell whether the models that can be read accept a series; if asked, in float32 too."""
+        series = self.grid.round(series)
+        judged = [requirement.sign(series) for requirement in self.requirements]
+        signs, margins = [sign for sign, _ in judged], [values for _, values in judged]
+        if -1 in signs:
+            return False
+        if 0 in signs:
+            key, batch = np.concatenate(margins).tobytes(), series.reshape(1, *self._query.x.shape)
+            if key not in self._asked:
+                self._asked[key] = all(p.accepts(p.evaluator.output(batch))[0] for p in self._read)
+            if not self._asked[key]:
+                return False
+        return not in_float32 or all(
+            requirement.holds_in_float32(series, values)
+            for requirement, values in zip(self.requirements, margins)
+        )
+
+    def confirms(self, problem: Problem, mix: Mix) -> bool:
+        """Tell whether an accepted mix also suits the other models, and avoids the pad value."""
+        query = self._query
+        if len(self._read) < len(query.output_target.parts):
+            return bool(self.ask_all(problem.series(mix)[None])[0])
+        if query.constraints.is_box:
+            return True
+        answer = problem.by_channel(self.grid.round(problem.series(mix)))
+        return bool(query.constraints.allows(answer))
+
+    def ask_all(self, batch: Floats) -> Bools:
+        """Tell for each series whether it is allowed, and every model accepts it in float32 too."""
+        query, answers = self._query, self.grid.round(batch)
+        valid = query.is_valid(answers)
+        if valid.any():
+            valid[valid] = query.output_target.is_met(
+                as_float32(answers[valid]).reshape(-1, *query.x.shape)
+            )
+        valid[valid] = [self.accepts(series, in_float32=True) for series in batch[valid]]
+        return valid
 
 
-def join(parts: list[Margins]) -> Margins:
-    """Return the margins that hold where all the parts' do."""
-    if len(parts) == 1:
-        return parts[0]
-    from scipy.linalg import block_diag
-
-    forests, slopes, shortfalls = zip(*parts)
-    forest = join_forests(
-        forests,
-        block_diag(*(forest.value for forest in forests)),
-        np.concatenate([forest.bias for forest in forests]),
-    )
-    return Margins(forest, np.concatenate(slopes), np.concatenate(shortfalls))
+def _requirements(query: Query, margin: float) -> list[Requirement]:
+    """Return what each model that can be read must score."""
+    requirements = []
+    for part in query.output_target.parts:
+        if (model := part.evaluator.compiled) is None:
+            continue
+        if isinstance(part, RangeTarget):
+            requirements.append(Requirement.of_range(model, part.low, part.high, margin))
+        elif isinstance(part, ClassTarget):
+            # The margin must be exceeded, and the robustness only reached.
+            error, needed = model.error(query.x[None])[0], query.required * part.unit * (1 - 5e-13)
+            least = max(margin and margin + error, needed and max(needed, error))
+            requirements.append(Requirement.of_class(model, part.number, least))
+    return requirements

@@ -3,60 +3,65 @@
 A move changes the weights' proportions, and a sweep finds the cheapest feasible point in that
 direction, so the search only ever stands on feasible mixes. It accepts a rise ``d`` in cost with
 probability ``exp(-d / heat)`` (Kirkpatrick, Gelatt and Vecchi, 1983). After each run, a quadratic
-programme finds the best mix in the cell reached.
+programme finds the best mix in the cell reached. With many prototypes on one channel, a short
+round only gives `active_sets` its starts.
 """
 
 import numpy as np
 
 from tscf.data.arrays import Floats, Ints
+from tscf.explainers.prototype.active_sets import anneal_active_sets
 from tscf.explainers.prototype.boxes import narrow
-from tscf.explainers.prototype.exact.qp import polish
-from tscf.explainers.prototype.exact.sweep import make_scratch, sweep
 from tscf.explainers.prototype.problem import Mix, Problem, cheaper
+from tscf.explainers.prototype.qp import polish
+from tscf.explainers.prototype.rays import make_scratch, sweep
 from tscf.utils.deadline import Deadline
 from tscf.utils.jit import kernel, subroutine
 
 # Tree nodes and points visited, so that a run is the same on any machine. More moves give
 # cheaper mixes, with fast falling returns; a small problem needs only so many.
-WORK = 40_000_000
-MAX_MOVES = 60_000
-MAX_MOVES_PER_WEIGHT = 400
+WORK, MAX_MOVES, MAX_MOVES_PER_WEIGHT = 20_000_000, 30_000, 200
+# Up to this limit, which prototypes to use matters most; beyond it, which thresholds to cross.
+FEW_PROTOTYPES = 5
 # (runs, temperature) of each round. A round continues from the best results of the one before.
-ROUNDS = ((8, 0.03), (4, 0.015), (2, 0.006))
+ROUNDS, START_ROUNDS = ((8, 0.12), (4, 0.03), (2, 0.006)), ((4, 0.015),)
 # A run may wander this far above the best cost. Further leaves more of the trees to sweep.
-HEADROOM = 1.3
+HEADROOM = 1.6
 # Prototypes that may join in one run. Each makes a move slower, and a useful one rarer.
 SPARE_SLOTS = 6
 
 
-def anneal_mixes(
-    problem: Problem, best: Mix, seed: int, deadline: Deadline, effort: float
-) -> list[Mix]:
-    """Return some good mixes, cheapest first. The first is no dearer than `best`.
+def anneal(problem: Problem, best: Mix, seed: int, deadline: Deadline) -> Mix:
+    """Return a mix no dearer than `best`.
 
-    If that is not feasible, the search wanders from it until it meets one that is.
+    If that is not feasible, the search wanders from the nearest prototypes until it meets a mix
+    that is. Constraints can rule out each prototype alone, and still allow a mix.
     """
     problem = narrow(problem, HEADROOM * best.cost)
-    order = problem.nearest_first()
+    order, starts, resting = problem.nearest_first(), [best], problem.resting_cost()
+    if best.cost == np.inf:
+        nearest = order[: min(problem.max_prototypes, FEW_PROTOTYPES)]
+        weights = np.full((len(nearest), problem.n_channels), 0.5 / len(nearest))
+        starts = [Mix(np.inf, nearest, weights).limited(problem, best)]
     size = len(problem.forest.feature) + len(problem.x) * (1 + len(problem.shortfall))
-    n_weights = len(order) * problem.n_channels
-    n_moves = effort * min(WORK / size, MAX_MOVES, MAX_MOVES_PER_WEIGHT * n_weights)
-    starts, resting = [best], problem.resting_cost()
-    rounds = ROUNDS if effort > 0.2 else ROUNDS[1:2]
+    n_moves = min(WORK / size, MAX_MOVES, MAX_MOVES_PER_WEIGHT * len(order) * problem.n_channels)
+    is_warped = problem.anchor.any()  # Then this is only one of several steps.
+    has_many = problem.n_channels == 1 and problem.max_prototypes > FEW_PROTOTYPES
+    is_start = has_many and not (is_warped or len(problem.shortfall))
+    rounds = START_ROUNDS if is_start else ROUNDS
+    n_moves /= 10 if is_start else 1 + is_warped
     for n_runs, temperature in rounds:
-        results = [starts[0]]
+        results, schedule = [starts[0]], (int(n_moves / len(rounds) / n_runs), temperature, resting)
         for run in range(n_runs):
             if deadline.passed:
                 break
-            start = starts[run % len(starts)]
+            start, seed = starts[run % len(starts)], seed + 1
             n_slots = min(problem.max_prototypes, len(start.prototypes) + SPARE_SLOTS)
-            moves, seed = int(n_moves / len(rounds) / n_runs), seed + 1
-            found = _anneal(
-                problem, start, order, n_slots, (moves, temperature, resting), seed
-            ).trimmed()
+            found = _anneal(problem, start, order, n_slots, schedule, seed).trimmed()
             results.append(cheaper(found, polish(problem, found, deadline)))
         starts = sorted(results, key=lambda mix: mix.cost)
-    return starts
+    found = anneal_active_sets(problem, starts, seed, deadline) if is_start else starts[0]
+    return cheaper(best, found)
 
 
 @kernel
@@ -109,9 +114,8 @@ def _anneal(
                         reached[point] += share * (prototype[point] - origin[point])
         # Drawing the acceptance threshold first lets the sweep give up early.
         fixed = resting + problem.channel_penalty * n_open
-        distance = (
-            min(distance, cost - problem.channel_penalty * n_open) if cost > fixed else distance
-        )
+        if cost > fixed:
+            distance = min(distance, cost - problem.channel_penalty * n_open)
         heat = temperature * distance * 0.05 ** (move / n_moves) if cost < np.inf else 0.0
         weight, added = sweep(
             problem, end, cost - heat * np.log(np.random.random()) - fixed, scratch
@@ -129,13 +133,7 @@ def _anneal(
 
 
 @subroutine
-def _propose(
-    members: Ints,
-    weights: Floats,
-    new_members: Ints,
-    new: Floats,
-    order: Ints,
-) -> None:
+def _propose(members: Ints, weights: Floats, new_members: Ints, new: Floats, order: Ints) -> None:
     """Write a random neighbour of a mix into `new_members` and `new`."""
     n_slots, n_channels = weights.shape
     channel, total, largest = np.random.randint(0, n_channels), 0.0, 0.0
@@ -173,6 +171,7 @@ def _propose(
 
 @subroutine
 def _any(weights: Floats) -> bool:
+    """Tell whether a prototype has weight in any channel."""
     for weight in weights:  # noqa: SIM110 (Numba has no generator expressions)
         if weight > 0:
             return True

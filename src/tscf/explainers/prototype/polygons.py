@@ -1,4 +1,4 @@
-"""Branch and bound in the plane of two prototypes' weights. Exact.
+"""Branch and bound in the plane of two prototypes' weights. This is exact.
 
 A threshold is a straight line in the plane of ``(a, b)``, and the cost is a quadratic form. A
 polygon is dropped if its cheapest point is too dear or its best leaves fall short, and is otherwise
@@ -11,10 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tscf.data.arrays import Floats, Ints
-from tscf.explainers.prototype.boxes import ROUNDING
-from tscf.explainers.prototype.exact.screening import tested_points
-from tscf.explainers.prototype.exact.sweep import none_negative
+from tscf.explainers.prototype.boxes import ROUNDING, tested_points
 from tscf.explainers.prototype.problem import Problem
+from tscf.explainers.prototype.rays import none_negative
 from tscf.models.compiled.forest import LEAF
 from tscf.utils.jit import allocating, subroutine
 
@@ -265,10 +264,8 @@ def _split(problem: Problem, stack: Stack, depth: int, fork: int) -> None:
     first, second, room = stack.steps[0, point], stack.steps[1, point], threshold - problem.x[point]
     stack.sizes[below] = _clip(stack.vertices[below], size, first, second, room, stack.spare)
     stack.sizes[above] = _clip(stack.vertices[above], size, -first, -second, -room, stack.spare)
-    stack.upper[below, point], stack.lower[above, point] = (
-        threshold,
-        np.nextafter(threshold, np.inf),
-    )
+    stack.upper[below, point] = threshold
+    stack.lower[above, point] = np.nextafter(threshold, np.inf)
 
 
 @subroutine

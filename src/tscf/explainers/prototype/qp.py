@@ -1,4 +1,4 @@
-"""The cheapest mix inside one box: a convex quadratic programme. Exact.
+"""The cheapest mix inside one box, which is a convex quadratic programme.
 
     minimise  |D' w - anchor|**2   such that   w >= 0,  sum(w) <= 1 in each channel,
                                                lower <= D' w <= upper,  slopes D' w >= shortfall
@@ -6,8 +6,12 @@
 Constraints become heavily weighted rows of a non-negative least-squares problem (Lawson and
 Hanson, 1974, chapter 22). Weights and rows join it only when they are needed, so its size does not
 grow with the number of prototypes. The rows' residuals are multipliers, which give a dual bound.
+
+An optimum lies on the edge of its cell, where rounding decides. `repair` moves it off that edge: it
+multiplies every weight by one factor, the nearest to 1 at which the series is accepted.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,7 +20,6 @@ from scipy.optimize import nnls
 from tscf.data.arrays import Bools, Floats
 from tscf.explainers.prototype.boxes import ROUNDING, cell_of
 from tscf.explainers.prototype.problem import Mix, Outcome, Problem, no_mix
-from tscf.explainers.prototype.repair import repair
 from tscf.utils.deadline import Deadline
 
 # A constraint is then broken by about 1e-10 of its size, and its multiplier keeps six digits.
@@ -25,6 +28,11 @@ PENALTY = 1e5
 WALL_SHARE = 1e-7
 # A round's time grows with the cube of its columns. Fewer new ones a round need more rounds.
 MAX_ROUNDS, MAX_COLUMNS, NEW_COLUMNS_PER_CHANNEL = 40, 600, 6
+# In the order tried. Each doubling is then halved this often, which leaves 2% of the move.
+FACTORS = (1.0, *(1 + sign * 2.0**power for power in range(-50, 0, 2) for sign in (1, -1)), 2.0)
+N_BISECTIONS = 8
+# A mix that runs along a bound may overstep it by this share; the clip absorbs that.
+OVERSTEP = 1e-9
 
 
 def polish(problem: Problem, mix: Mix, deadline: Deadline, inside: Floats | None = None) -> Mix:
@@ -103,9 +111,8 @@ def cheapest_in_box(
         if len(rows) > 2 * MAX_COLUMNS:
             break
         size = lengths[prototype, channel]
-        values = (
-            _least_squares(columns / size[:, None], in_channel, anchor, rows / size, most) / size
-        )
+        values = _least_squares(columns / size[:, None], in_channel, anchor, rows / size, most)
+        values /= size
         weights[:] = 0.0
         weights[prototype, channel] = values
         change = in_channel @ (values[:, None] * columns)
@@ -137,17 +144,13 @@ def cheapest_in_box(
             break
         idle = (weights == 0) & joining.any()
         idle &= (slope + on_sum > 0) | (working.sum() + joining.sum() > MAX_COLUMNS)
-        working, at_lower, at_upper = (
-            (working & ~idle) | joining,
-            at_lower | below,
-            at_upper | above,
-        )
+        working = (working & ~idle) | joining
+        at_lower, at_upper = at_lower | below, at_upper | above
     weights /= np.maximum(weights.sum(axis=0), 1.0)
     cost = unit**2 * ((change - anchor) ** 2).sum() + problem.offset
-    mix = Mix(
-        cost + problem.channel_penalty * weights.any(axis=0).sum(), np.arange(len(weights)), weights
-    )
-    return Outcome(mix.trimmed(), float(unit**2 * bound + problem.offset))
+    cost += problem.channel_penalty * weights.any(axis=0).sum()
+    mix = Mix(cost, np.arange(len(weights)), weights).trimmed()
+    return Outcome(mix, float(unit**2 * bound + problem.offset))
 
 
 def _least_squares(
@@ -157,10 +160,7 @@ def _least_squares(
     n_columns, n_rows = len(columns), len(rows)
     if not n_columns:
         return np.zeros(0)
-    matrix, target = (
-        np.zeros((n_rows + n_columns, n_columns + n_rows)),
-        np.zeros(n_rows + n_columns),
-    )
+    matrix, target = np.zeros((n_rows + n_columns,) * 2), np.zeros(n_rows + n_columns)
     matrix[:n_rows] = PENALTY * np.hstack([rows, np.eye(n_rows)])
     target[:n_rows] = PENALTY * most
     for channel in np.flatnonzero(in_channel.any(axis=1)):
@@ -174,3 +174,45 @@ def _least_squares(
         return nnls(matrix, target, maxiter=20 * len(target))[0][:n_columns]
     except RuntimeError:  # Degenerate rows can make it cycle. Zero weights still give a true bound.
         return np.zeros(n_columns)
+
+
+def repair(
+    problem: Problem, mix: Mix, accepts: Callable[[Floats], bool], spare: float = 0, held: Any = 0
+) -> Mix:
+    """Return the nearest multiple of a mix that `accepts` takes, or one of infinite cost.
+
+    Growing it by the share `spare` is tried first, for safety, even where there is no need. The
+    channels that are marked as `held` keep their weights.
+    """
+    largest = largest_factors(problem, mix)
+
+    def scaled(factor: float) -> Mix:
+        trial = mix._replace(weights=mix.weights * np.where(held, 1, np.minimum(factor, largest)))
+        series = problem.series(trial)
+        return trial._replace(cost=problem.cost(series) if accepts(series) else np.inf)
+
+    for factor in (1 + spare, *FACTORS)[not spare :]:
+        if (best := scaled(factor)).cost < np.inf:
+            refused = 1 + (factor - 1) / 4
+            for _ in range(N_BISECTIONS * (factor - 1 > max(2 * spare, 1e-7))):
+                middle = (refused + factor) / 2
+                if (trial := scaled(middle)).cost < np.inf:
+                    best, factor = trial, middle
+                else:
+                    refused = middle
+            break
+    return best.trimmed()
+
+
+def largest_factors(problem: Problem, mix: Mix) -> Floats:
+    """Return by how much each channel's weights may be multiplied, within its bounds."""
+    used, largest = problem.prototypes[mix.prototypes], 1 / np.maximum(mix.weights.sum(axis=0), 0.5)
+    if ((used >= problem.lower) & (used <= problem.upper)).all():
+        return largest
+    steps = problem.by_channel(used - problem.x)
+    change = np.einsum("bj,bjt->jt", mix.weights, steps).ravel()
+    noise = OVERSTEP * np.einsum("bj,bjt->jt", mix.weights, np.abs(steps)).ravel()
+    room = np.where(change > 0, problem.upper - problem.x, problem.x - problem.lower) + noise
+    with np.errstate(all="ignore"):
+        factors = problem.by_channel(np.where(change == 0, np.inf, room / np.abs(change)))
+        return np.minimum(factors.min(axis=1), largest)

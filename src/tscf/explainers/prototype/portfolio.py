@@ -6,35 +6,37 @@ over pairs or sets of channels try for a proof, and annealing lowers the cost wh
 bound comes last, and each step runs only while ``cost - bound > gap * cost``.
 """
 
+import functools
+
 import numpy as np
 
-from tscf.explainers.prototype.exact.bounds import cone_shares, distance_bound
-from tscf.explainers.prototype.exact.channel_sets import search_channel_sets
-from tscf.explainers.prototype.exact.channels import ChannelSearch
-from tscf.explainers.prototype.exact.linear import relax_linear, search_linear_channels
-from tscf.explainers.prototype.exact.pairs import search_pairs
-from tscf.explainers.prototype.exact.qp import polish
-from tscf.explainers.prototype.exact.rays import cheapest_rays, search_rays
-from tscf.explainers.prototype.heuristic.active_set import anneal_active_sets
-from tscf.explainers.prototype.heuristic.annealing import anneal_mixes
-from tscf.explainers.prototype.heuristic.exchange import exchange
-from tscf.explainers.prototype.heuristic.greedy import descend, promising_assignments
-from tscf.explainers.prototype.margins import no_margins
-from tscf.explainers.prototype.problem import Mix, Outcome, Problem, cheaper
-from tscf.explainers.prototype.repair import repair
-from tscf.utils.deadline import REPAIR_SECONDS, Deadline
+from tscf.dtw import dtw_distance, dtw_path
+from tscf.explainers.prototype.annealing import FEW_PROTOTYPES, anneal
+from tscf.explainers.prototype.bounds import (
+    cone_shares,
+    distance_bound,
+    relaxed_bound,
+    search_channel_sets,
+)
+from tscf.explainers.prototype.boxes import cell_of, restrict
+from tscf.explainers.prototype.channels import ChannelSearch, descend, promising_assignments
+from tscf.explainers.prototype.linear import search_linear_channels, search_linear_mixes
+from tscf.explainers.prototype.pairs import search_pairs, search_sectors
+from tscf.explainers.prototype.problem import Mix, Outcome, Problem, cheaper, no_margins, no_mix
+from tscf.explainers.prototype.qp import polish, repair
+from tscf.explainers.prototype.rays import cheapest_rays, search_rays
+from tscf.models.compiled.forest import LEAF, Forest
+from tscf.utils.deadline import Deadline
 
 # Work is counted in tree nodes visited, so that a search ends at the same point on any machine.
 # More of it proves more, and makes the calls that stay unproved slower.
 FIRST_CHANNELS_WORK, CHANNELS_WORK, ASSIGNMENTS_WORK = 2_000_000, 50_000_000, 5_000_000
 START_PAIRS_WORK, FIRST_PAIRS_WORK, PAIRS_WORK = 4_000_000, 90_000_000, 600_000_000
 SECTORS_A_SET = 100_000
-# Up to this limit, which prototypes to use matters most; beyond it, which thresholds to cross.
-FEW_PROTOTYPES = 5
 
 
 def search_one(problem: Problem, best: Mix, deadline: Deadline) -> Outcome:
-    """Search the mixes of one prototype; the bound is for those alone."""
+    """Search the mixes of one prototype, and return a bound that is for those alone."""
     if problem.n_channels == 1:
         return search_rays(problem, best, deadline)
     if len(problem.shortfall) and len(problem.forest.bias):
@@ -55,7 +57,7 @@ def search_several(
     is_linear, is_warped = len(problem.shortfall) > 0, problem.anchor.any()
     has_pairs = problem.n_channels == 1 and not is_warped
     pairs_prove = has_pairs and problem.max_prototypes == 2
-    outcome = _search_linear(problem, best, deadline) if is_linear else Outcome(best)
+    outcome = search_linear_mixes(problem, best, deadline) if is_linear else Outcome(best)
 
     def is_open() -> bool:
         return not (outcome.is_proved(gap) or deadline.passed)
@@ -95,7 +97,7 @@ def bound_trees(
 
 
 def _search_both_kinds(problem: Problem, best: Mix, deadline: Deadline) -> Outcome:
-    """Trees and linear models together: each kind alone gives a bound, and a mix to start from."""
+    """Search under trees and linear models, each of which alone gives a bound and a start."""
     outcome, none = Outcome(best), no_margins(len(problem.x))
     trees_only = problem._replace(slopes=none.slopes, shortfall=none.shortfall)
     for part in (problem._replace(forest=none.forest), trees_only):
@@ -106,36 +108,50 @@ def _search_both_kinds(problem: Problem, best: Mix, deadline: Deadline) -> Outco
     if outcome.is_proved(1e-5):
         return outcome
     if problem.max_channels == problem.n_channels:  # One weight for all channels is a start too.
-        rays = cheapest_rays(problem, problem.nearest_first(), np.inf, 1.0)[:1]
-        outcome = (
-            outcome.join(Outcome(repair(problem, rays[0], problem.is_feasible)))
-            if rays
-            else outcome
-        )
+        for ray in cheapest_rays(problem, problem.nearest_first(), np.inf, 1.0)[:1]:
+            outcome = outcome.join(Outcome(repair(problem, ray, problem.is_feasible)))
     return outcome.join(Outcome(anneal(problem, outcome.best, 0, deadline)))
 
 
-def _search_linear(problem: Problem, best: Mix, deadline: Deadline) -> Outcome:
-    unlimited, bound, *_ = relax_linear(problem, best, deadline)
-    unlimited = unlimited.limited(problem, best).trimmed()
-    if bound < np.inf and len(unlimited.prototypes) <= problem.max_prototypes:
-        best = cheaper(best, polish(problem, unlimited, Deadline(REPAIR_SECONDS)))
-        best = cheaper(best, repair(problem, unlimited, problem.is_feasible))
-    elif bound < np.inf and (problem.n_channels > 1 or problem.max_prototypes > 2):
-        best = exchange(problem, best, unlimited, deadline)
-    return Outcome(best, bound)
+@functools.cache
+def warm_up(
+    has_trees: bool,
+    is_linear: bool,
+    n_channels: int,
+    max_prototypes: int,
+    is_warped: bool,
+    is_hurried: bool,
+) -> None:
+    """Compile or load the kernels that such a problem needs, outside any time limit.
 
-
-def anneal(problem: Problem, best: Mix, seed: int, deadline: Deadline) -> Mix:
-    """Return a mix no dearer than `best`, from the annealers that suit the problem."""
-    start = best
-    if best.cost == np.inf:  # Constraints can rule out each prototype alone, and still allow a mix.
-        nearest = problem.nearest_first()[: min(problem.max_prototypes, FEW_PROTOTYPES)]
-        weights = np.full((len(nearest), problem.n_channels), 0.5 / len(nearest))
-        start = Mix(np.inf, nearest, weights).limited(problem, best)
-    is_warped = problem.anchor.any()  # Then this is one of several steps, and gets less effort.
-    has_many = problem.n_channels == 1 and problem.max_prototypes > FEW_PROTOTYPES
-    if has_many and not (is_warped or len(problem.shortfall)):
-        starts = anneal_mixes(problem, start, seed, deadline, 0.05)
-        return cheaper(best, anneal_active_sets(problem, starts, seed, deadline))
-    return cheaper(best, anneal_mixes(problem, start, seed, deadline, 0.5 / (1 + is_warped))[0])
+    It runs each search on a toy problem. Unless the time limit `is_hurried`, kernels that most
+    calls never need wait for one that does.
+    """
+    ones, forever = np.ones(2 * n_channels), Deadline(np.inf)
+    splits = np.array([0, LEAF, LEAF]), np.array([0.5, 0, 0]), np.array([[1, 2]] * 3)
+    stump = Forest(np.array([0]), *splits, np.array([[0.0], [0], [2]]), -ones[:1])
+    prototypes = np.tile([[1.0, 1.0], [1.0, -1.0], [1.0, 0.5]], (4, n_channels))
+    forest = stump if has_trees else no_margins(0).forest
+    margins = forest, np.eye(int(is_linear), len(ones)), np.full(int(is_linear), 0.1)
+    box = 0 * ones, prototypes, -ones, ones, ones, 0 * ones
+    problem = Problem(*box, *margins, 0.0, 0.0, n_channels, max_prototypes, n_channels)
+    best = search_one(problem, no_mix(n_channels), forever).best
+    restrict(stump, -ones, ones)
+    if is_hurried:
+        cell_of(stump, ones)
+    problem.is_feasible(ones)
+    if n_channels > 1 and has_trees and is_hurried:
+        descend(ChannelSearch(problem, np.zeros((1, n_channels), int), best), forever)
+    if n_channels > 1 and has_trees and is_linear:
+        cheapest_rays(problem, np.arange(1), np.inf, 1.0)
+    if max_prototypes > 2 - is_hurried or (n_channels > 1 and has_trees and is_linear):
+        anneal(problem, best, 0, forever)
+    if max_prototypes > 1:
+        if n_channels == 1:
+            search_pairs(problem, best, 1e-3, np.inf, forever)
+        if has_trees:
+            relaxed_bound(problem, best.cost)
+        if has_trees and n_channels > 1 and max_prototypes == 2:
+            search_sectors(problem, 1.0, 0.1, 1, forever)
+    for function in (dtw_path, dtw_distance) * is_warped:
+        function(ones[None], ones[None])

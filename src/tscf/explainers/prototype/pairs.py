@@ -1,20 +1,33 @@
-"""The mixes of two prototypes as sectors of a disc, one for each channel.
+"""Mixes of two prototypes, as sectors of a disc. Both searches are exact if they finish.
 
 In a channel, the mixes ``x + a * step[i] + b * step[j]`` lie in a plane where cost is squared
-radius. A product of sectors, one from each channel, bounds every point's value, so it can be
-screened. Halving what passes is a branch and bound with ``sum(inner radius ** 2)`` as the bound.
+radius, so those that beat the best so far form a sector. A product of sectors, one from each
+channel, bounds every point's value, so it can be screened. Most sectors, or their halves, fail.
+
+On one channel, `search_pairs` hands what is left to `polygons`. On several, `search_sectors` goes
+on halving, which is a branch and bound with ``sum(inner radius ** 2)`` as the bound.
 """
+
+from typing import Any
 
 import numpy as np
 
 from tscf.data.arrays import Floats, Ints
-from tscf.explainers.prototype.boxes import ROUNDING, narrow
-from tscf.explainers.prototype.exact.screening import LANES, may_be_feasible
-from tscf.explainers.prototype.problem import Mix, Outcome, Problem, no_mix
+from tscf.explainers.prototype.boxes import LANES, ROUNDING, may_be_feasible, narrow
+from tscf.explainers.prototype.polygons import make_stack, search_polygon
+from tscf.explainers.prototype.problem import Mix, Outcome, Problem, cheaper, no_mix
 from tscf.models.compiled.forest import LEAF, forest_scores
 from tscf.utils.deadline import Deadline
 from tscf.utils.jit import kernel, subroutine
 
+# A sector that passes the screen is halved and screened again, which is far cheaper than a
+# polygon but takes memory.
+N_HALVINGS = 9
+MAX_SECTORS = 100_000
+# Work is counted in tree nodes visited; the screen visits this many boxes for the price of one.
+SCREEN_SPEEDUP = 40
+# Between two looks at the clock.
+WORK_PER_CALL = 3_000_000
 # A sector is a row of these. Its shares are the second prototype's part of the direction, and its
 # radii are roots of cost. The last three are the inner products of the two directions.
 FIRST, SECOND, LOW_SHARE, HIGH_SHARE, INNER, OUTER, FIRST_SQUARE, PRODUCT, SECOND_SQUARE = range(9)
@@ -25,6 +38,80 @@ BATCH = 4096
 N_MIDDLES = 32
 # What has been halved this often for each channel is a sliver, and is left open.
 MAX_HALVINGS = 30
+
+
+def search_pairs(
+    problem: Problem, best: Mix, gap: float, max_work: float, deadline: Deadline
+) -> Outcome:
+    """Search all pairs of prototypes, which proves the result unless time or work runs out."""
+    order = problem.nearest_first()
+    steps = (problem.prototypes[order] - problem.x) * np.sqrt(problem.weight)
+    squares = np.einsum("bp,bp->b", steps, steps)
+    order, steps, squares = order[squares > 0], steps[squares > 0], squares[squares > 0]
+    ceiling, unresolved = problem.highest_cost(), np.inf
+    narrowed_at, start = np.inf, 1
+    while start < len(order):
+        limit = min(best.cost * (1 - gap), ceiling)
+        if limit <= problem.channel_penalty:
+            break
+        if limit < 0.95 * narrowed_at:
+            problem, narrowed_at = narrow(problem, limit), limit
+            points = screened_points(problem)
+        # Near prototypes are paired first: they give the early mixes that prune the rest.
+        n_pairs = 4 * WORK_PER_CALL // (len(problem.forest.feature) + len(problem.x) + 200)
+        stop = min(len(order), 2 * start, max(int(np.sqrt(start**2 + 2 * n_pairs)), start + 1))
+        second, first = np.nonzero(np.arange(start, stop)[:, None] > np.arange(stop))
+        products = (steps[start:stop] @ steps[:stop].T)[second, first]
+        gram = np.array([squares[first], products, squares[second + start]]).T[:, None]
+        budget = limit - problem.channel_penalty
+        sectors = whole_sectors(order[first], order[second + start], gram, budget)
+        for halving in range(N_HALVINGS + 1 if len(problem.forest.roots) else 0):
+            max_work -= len(sectors) * (len(problem.forest.feature) + 300) // SCREEN_SPEEDUP
+            again = halving < N_HALVINGS and len(sectors) < min(8 * n_pairs, MAX_SECTORS)
+            sectors = screen(problem, points, sectors, budget, again)
+            if not (again and len(sectors)) or deadline.passed:
+                break
+        sectors = sectors[np.argsort(sectors[:, 0, INNER], kind="stable"), 0]
+        while len(sectors):
+            if max_work < 0 or deadline.passed:
+                return Outcome(best)
+            limit = min(best.cost * (1 - gap), ceiling)
+            done, work, (cost, pair, weights), open_bound = _search_polygons(
+                problem, sectors, limit, gap
+            )
+            best = cheaper(best, Mix(cost, np.array(pair), np.array(weights)[:, None]).trimmed())
+            sectors, max_work = sectors[done:], max_work - work
+            unresolved = min(unresolved, open_bound)
+        start = stop
+        if start < len(order) and (max_work < 0 or deadline.passed):
+            return Outcome(best)
+    return Outcome(best, min(best.cost * (1 - gap), unresolved))
+
+
+@kernel
+def _search_polygons(
+    problem: Problem, sectors: Floats, limit: float, gap: float
+) -> tuple[int, int, Any, float]:
+    """Search the first sectors as polygons, until it is time to look at the clock.
+
+    Return how many are done, the work, the best mix, and a bound on what stayed unresolved.
+    """
+    stack, corners = make_stack(problem), np.empty((4, 2))
+    best, unresolved = (np.inf, (0, 0), (0.0, 0.0)), np.inf
+    done = work = 0
+    while done < len(sectors) and work < WORK_PER_CALL:
+        sector, done = sectors[done], done + 1
+        if problem.channel_penalty + sector[INNER] ** 2 >= limit:
+            continue
+        enclose(sector, corners)
+        pair = int(sector[FIRST]), int(sector[SECOND])
+        (cost, a, b), open_bound, spent = search_polygon(
+            problem, pair, sector[FIRST_SQUARE:], corners, (limit, gap), stack
+        )
+        if cost < best[0]:
+            best, limit = (cost, pair, (a, b)), min(limit, cost * (1 - gap))
+        work, unresolved = work + spent, min(unresolved, open_bound)
+    return done, work, best, unresolved
 
 
 def whole_sectors(first: Ints, second: Ints, gram: Floats, budget: float) -> Floats:
@@ -82,6 +169,7 @@ def search_sectors(
 
 
 def _least_cost(sectors: Floats) -> float:
+    """Return a distance that no mix in these products of sectors goes below."""
     return float((sectors[..., INNER] ** 2).sum(axis=1).min())
 
 
@@ -165,10 +253,8 @@ def screen(problem: Problem, points: Ints, sectors: Floats, budget: float, halve
             one, other = int(sector[FIRST]), int(sector[SECOND])
             while rank < len(points) and points[rank] < (channel + 1) * length:
                 point, rank = points[rank], rank + 1
-                first, second = (
-                    prototypes[one, point] - x[point],
-                    prototypes[other, point] - x[point],
-                )
+                first = prototypes[one, point] - x[point]
+                second = prototypes[other, point] - x[point]
                 least = most = corners[0, 0] * first + corners[0, 1] * second
                 for corner in range(1, 4):
                     step = corners[corner, 0] * first + corners[corner, 1] * second

@@ -1,1 +1,0 @@
-"""Searches that only propose: each returns a mix, and claims nothing about cheaper ones."""
