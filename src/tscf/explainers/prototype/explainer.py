@@ -189,7 +189,7 @@ class PrototypeMIQP(Counterfactual):
         if outcome.bound < np.inf and not (best.cost < np.inf and verifier.confirms(problem, best)):
             is_refused = np.isin(rows, query.prototype_rows[query.prototype_robustness <= 0])
             order = np.lexsort((problem.distances(), is_refused))
-            outcome = outcome._replace(best=scan(problem, best, order, verifier.ask_all, deadline))
+            outcome = outcome._replace(best=scan(problem, best, order, verifier, deadline))
         return self._result(query, verifier.grid, problem, rows, outcome, n_iterations, notes)
 
     def to_pyomo(

@@ -4,27 +4,20 @@ That is so for a further model that cannot be read. Evenly spaced mixes toward a
 put to the models in one batch, and then ever finer ones just short of the cheapest that passed.
 """
 
-from collections.abc import Callable
-
 import numpy as np
 
-from tscf.data.arrays import Bools, Floats, Ints
-from tscf.explainers.prototype.problem import Mix, Problem, cheaper, no_mix
+from tscf.data.arrays import Ints
+from tscf.explainers.prototype.problem import Mix, Problem, no_mix
 from tscf.explainers.prototype.qp import largest_factors
+from tscf.explainers.prototype.requirements import Verifier
 from tscf.utils.deadline import Deadline
 
 # Each mix is a row of every model. More find a closer answer, and a slow model takes longer.
 N_DIRECTIONS, N_STEPS, N_REFINEMENTS = 16, 8, 3
 
 
-def scan(
-    problem: Problem,
-    start: Mix,
-    order: Ints,
-    accepts: Callable[[Floats], Bools],
-    deadline: Deadline,
-) -> Mix:
-    """Search along `start` and toward the first prototypes in `order`."""
+def scan(problem: Problem, start: Mix, order: Ints, verifier: Verifier, deadline: Deadline) -> Mix:
+    """Return the cheapest accepted mix along `start` or toward the first prototypes in `order`."""
     directions = [start] if start.weights.any() else []
     for ray in order[:N_DIRECTIONS]:
         weights = np.ones((1, problem.n_channels))
@@ -39,10 +32,10 @@ def scan(
             for factor in factors
         ]
         batch = np.array([problem.series(trial) for trial, *_ in tried])
-        for rank in np.flatnonzero(accepts(batch)):
+        for rank in np.flatnonzero(verifier.ask_all(batch)):
             trial, direction, factor = tried[rank]
-            if cheaper(best, trial := trial._replace(cost=problem.cost(batch[rank]))) is trial:
-                best, directions, high = trial, [direction], factor
+            if (cost := problem.cost(verifier.grid.round(batch[rank]))) < best.cost:
+                best, directions, high = trial._replace(cost=cost), [direction], factor
         if best.cost == np.inf or deadline.passed:
             break
         width /= N_STEPS
