@@ -391,7 +391,7 @@ class OnTop(Counterfactual):
 
     def search(self, query):
         start = query.constraints.project(query.x + np.array([[0], [0.05], [0]]))
-        return search_pieces(query, start, from_itself=True)
+        return search_pieces(query, start)
 
 
 @pytest.mark.parametrize("rules", [{}, {"max_change": 0.9}, {"max_points": 80, "max_channels": 2}])
@@ -403,17 +403,3 @@ def test_pieces_go_on_top_of_an_edited_series_within_the_limits_of_the_original(
     assert result.pieces and all(piece.channel != 1 for piece in result.pieces)
     assert np.abs(result.change).max() <= rules.get("max_change", np.inf)
     assert np.count_nonzero(result.change) <= rules.get("max_points", np.inf)
-
-
-def test_a_piece_follows_the_series_itself_where_no_real_series_is_like_it():
-    rng, steps = np.random.default_rng(0), np.arange(120)
-    X = np.sin(steps / rng.uniform(2, 3, (20, 1, 1))) + np.zeros((3, 1))
-    X[0] = 0.5 * np.sin(steps / 5) + 3
-    X[0, 0, 50:58] += (-1.0) ** np.arange(8)
-    explainer = OnTop(lambda B: 0.6 - np.abs(np.diff(B[:, 0])).max(axis=1), X, output="logits")
-    result = explainer.explain(X[0])
-    ((channel, start, stop, row, source, _),) = result.pieces
-    assert result.valid and (channel, row) == (0, None) and start <= 50 < 58 <= stop
-    assert not result.donors and not result.meta["prototypes"]
-    way = X[0, 0, source : source + stop - start] - X[0, 0, start:stop]
-    assert (result.change[0, start:stop] / way > 0).all()

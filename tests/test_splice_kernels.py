@@ -27,7 +27,8 @@ def question(x=X[0], **rules):
     queries = []
     Spy(forest(X, y), X).explain(x, constraints=Constraints(**rules))
     query = queries[0]
-    donors = Donors(query.donors[:8].copy(), query.prototypes[:8], query.prototype_rows[:8], None)
+    marks = np.zeros((8, *x.shape), dtype=bool), np.zeros((8, 3), dtype=bool), np.zeros(0, int)
+    donors = Donors(query.donors[:8], query.prototypes[:8], None, None, *marks, is_warped=False)
     return query, gather(query, query.x, donors)
 
 

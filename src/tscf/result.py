@@ -23,15 +23,12 @@ def reaches(robustness: float, required: float) -> bool:
 
 
 class Piece(NamedTuple):
-    """Steps `start` to `stop` of a channel follow a row of the data, from `source_start` in it.
-
-    A `row` of None means that they follow the series' own steps, from `source_start` on.
-    """
+    """Steps `start` to `stop` of a channel follow a row of the data, from `source_start` in it."""
 
     channel: int
     start: int
     stop: int
-    row: int | None
+    row: int
     source_start: int
     weight: float
 
@@ -267,7 +264,7 @@ class Result:
             for excerpt in donor.excerpts:
                 if (donor.row, excerpt.channel, excerpt.start) == (piece.row, *piece[:2]):
                     return donor, excerpt
-        return Donor(-1 if piece.row is None else piece.row, None), None
+        return Donor(piece.row, None), None
 
 
 def as_results(given: Result | Iterable[Result], name: str) -> list[Result]:

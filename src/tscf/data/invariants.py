@@ -89,7 +89,7 @@ def linear_relations(observed: Floats) -> tuple[Relation, ...]:
     channels, steps = channels[varies], steps[:, varies]
     if len(channels) < 2:
         return ()
-    spreads, matrix = steps.std(axis=0), np.corrcoef(steps.T)
+    spreads, matrix = steps.std(axis=0), np.asarray(np.corrcoef(steps.T))
     gaps = np.diff(np.sort(steps, axis=0), axis=0)
     resolutions = np.where(gaps > 1e-9 * spreads, gaps, np.inf).min(axis=0)
     resolutions[resolutions > COARSEST * spreads] = 0.0
@@ -138,7 +138,7 @@ def describe(
 
 def in_channels(marked: Bools, names: Sequence[Any]) -> str:
     """Return " in" and the names of the marked channels, or nothing if there is only one in all."""
-    chosen = [_name(names[channel]) for channel in np.flatnonzero(marked)]
+    chosen = [_name(names[channel]) for channel in np.flatnonzero(marked).tolist()]
     listed = f"{len(chosen)} channels" if len(chosen) > MAX_NAMED else ", ".join(chosen)
     return f" in {listed}" * (len(names) > 1)
 

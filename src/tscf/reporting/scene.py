@@ -177,10 +177,7 @@ def _followed(result: Result, channel: int) -> list[tuple[str, Floats]]:
 
     for piece in (piece for piece in result.pieces if piece.channel == channel):
         label = f"follows {words.source_of_piece(result, piece)}"
-        if piece.row is None:
-            own = result.curves[0, channel, piece.source_start :][: piece.stop - piece.start]
-            found.append((label, placed(piece.start, own)))
-        elif (excerpt := result.excerpt_of(piece)[1]) is not None:
+        if (excerpt := result.excerpt_of(piece)[1]) is not None:
             found.append((label, placed(excerpt.start, excerpt.values)))
     for rank, donor in enumerate(() if result.pieces else result.donors):
         label = f"toward {phrases.donor_name(result, donor)}"

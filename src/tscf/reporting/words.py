@@ -61,10 +61,6 @@ def source_of_piece(result: Result, piece: Piece) -> str:
     """Return the real series that a piece follows and, if that is at another time, when."""
     times, length = result.axes.times, piece.stop - piece.start
     span_name = partial(phrases.span_name, rate=result.sampling_rate)
-    if piece.row is None:
-        stop = min(piece.source_start + length, len(times))
-        there = span_name(times, min(piece.source_start, stop - 1), stop)
-        return f"its own values, taken from {there}"
     donor, excerpt = result.excerpt_of(piece)
     if excerpt is None or not len(excerpt.times):
         return phrases.donor_name(result, donor)
@@ -81,7 +77,7 @@ def _edits(result: Result) -> list[str]:
     pieces = {(piece.channel, piece.start): piece for piece in result.pieces}
     for edit in result.edits[:MAX_PIECES]:
         piece = pieces.get((edit["channels"][0], edit["start"]))
-        if edit["kind"] == "stretch" and piece is not None and piece.row is not None:
+        if edit["kind"] == "stretch" and piece is not None:
             edit = edit | {"source": source_of_piece(result, piece)}
         span_name = partial(phrases.span_name, times)
         lines.append(f"  {say(edit, result.axes, result.sampling_rate, span_name)}")

@@ -70,6 +70,9 @@ class Material(NamedTuple):
     donors: Floats  # (B, C, longest), NaN where there is nothing to copy
     tapers: Floats  # (B, C, 2): the most slope and curvature that a taper may add
     stumps: Floats  # (C, T, bins + 1)
+    clashes: Bools  # (B, C, T), as in `Donors`, and for a leader those of its group
+    is_unlike: Bools  # (B, C), likewise
+    is_warped: bool
 
 
 def gather(query: Query, x: Floats, donors: Donors) -> Material:
@@ -78,11 +81,12 @@ def gather(query: Query, x: Floats, donors: Donors) -> Material:
     points["x"], points["lower"], points["upper"] = x, limits.lower, limits.upper
     # A piece runs across a gap, where no seam can show, but ends at any other frozen point.
     points["is_open"] = limits.editable | query.gaps & limits.editable.any(axis=1, keepdims=True)
-    wanted, others = two_groups(query, x)
+    # Only donors that are on the cycles of x can be compared with it step by step.
+    wanted, others = (donors.on_steps, x[None]) if donors.is_warped else two_groups(query, x)
     table = stump_table(x, query.scale, wanted, others)
     points["slope"], points["centre"], points["width"], stumps = table
     points["price"] = _prices(x, np.concatenate([wanted, others[:-1]]), query.scale)
-    channels = _channels(query, x, donors.on_steps[:1])
+    channels = _channels(query, x, donors)
     for leader in set(channels["leader"][channels["is_code"] > 0]):
         # A frozen member only rules out the codes that would change it.
         group = channels["leader"] == leader
@@ -97,15 +101,19 @@ def gather(query: Query, x: Floats, donors: Donors) -> Material:
     # A constant channel has no edge to taper, and has its value even at a donor's gaps.
     tapers[:, limits.constant] = np.inf
     values[:, limits.constant] = np.fmax.reduce(values[:, limits.constant], 2, keepdims=True)
-    return Material(points, channels, values, tapers, stumps)
+    clashes, is_unlike = donors.clashes.copy(), donors.is_unlike.copy()
+    for c in np.flatnonzero(channels["leader"] != np.arange(len(x))):
+        clashes[:, channels["leader"][c]] |= clashes[:, c]
+        is_unlike[:, channels["leader"][c]] |= is_unlike[:, c]
+    return Material(points, channels, values, tapers, stumps, clashes, is_unlike, donors.is_warped)
 
 
-def _channels(query: Query, x: Floats, nearest: Floats) -> Records:
-    """Return which channels move together, and how. `nearest` is a batch of one donor."""
+def _channels(query: Query, x: Floats, donors: Donors) -> Records:
+    """Return which channels move together, and how."""
     limits, channels, leaders = query.constraints, np.zeros(len(x), CHANNEL), np.arange(len(x))
     channels["linked"], channels["count"], derived = -1, 1, limits.find(Derived)
     for c in range(len(x)) if derived and (limits.max_points or limits.max_stretches) else ():
-        moved = np.where(np.arange(len(x))[:, None] == c, nearest, x)
+        moved = np.where(np.arange(len(x))[:, None] == c, donors.on_steps[:1], x)
         channels["count"][c] = max((derived.project(moved) != x).any(axis=2).sum(), 1)
     groups = []
     if linked := limits.find(Linked):
@@ -114,18 +122,18 @@ def _channels(query: Query, x: Floats, nearest: Floats) -> Records:
             channels["is_code"][group] = codes is not None
     # The same blend in all its channels keeps a relation. Elsewhere, the projection restores it.
     most = min(limits.max_channels or len(x), limits.max_stretches or len(x))
-    for rule in limits.rules:
-        if isinstance(rule, Related):
-            free = rule.channels[limits.editable[rule.channels].any(axis=1)]
-            parts = free[limits.constant[free]], free[~limits.constant[free]]
-            groups += [part for part in parts if 1 < len(part) <= most]
+    related = [rule.channels for rule in limits.rules if isinstance(rule, Related)]
+    for group in (*related, donors.together):
+        free = group[limits.editable[group].any(axis=1)]
+        parts = free[limits.constant[free]], free[~limits.constant[free]]
+        groups += [part for part in parts if 1 < len(part) <= most]
     for group in groups:
         leaders[np.isin(leaders, leaders[group])] = leaders[group].min()
     for leader in np.flatnonzero(np.bincount(leaders) > 1):
         group = np.flatnonzero(leaders == leader)
         channels["linked"][group[:-1]] = group[1:]
     channels["leader"] = leaders
-    for c in np.flatnonzero(limits.constant & limits.editable.any(axis=1)):
+    for c in np.flatnonzero(limits.constant & limits.editable.any(axis=1)).tolist():
         steps = np.flatnonzero(limits.editable[c])
         channels["start"][leaders[c]], channels["stop"][leaders[c]] = steps[0], steps[-1] + 1
     return channels
@@ -181,6 +189,35 @@ def overlap(one: Any, other: Any) -> Any:
 
 
 @subroutine
+def widen(piece: Any, material: Material) -> None:
+    """Extend a piece over any clash that it cuts or, if its donor is unlike x, as far as it may."""
+    points, clashes, donor, c = material.points, material.clashes, piece.donor, piece.channel
+    is_unlike, length = material.is_unlike[donor, c], points.shape[1]
+    while piece.start > 0 and points[c, piece.start - 1].is_open:
+        if not (is_unlike or clashes[donor, c, piece.start]):
+            break
+        piece.start -= 1
+    while piece.stop < length and points[c, piece.stop].is_open:
+        if not (is_unlike or clashes[donor, c, piece.stop - 1]):
+            break
+        piece.stop += 1
+
+
+@subroutine
+def _without_cut_clashes(piece: Any, material: Material) -> tuple[int, int, float]:
+    """Return a piece's ends without any clash that they cut, and its weight: 1 if one is left."""
+    start, stop, weight, clashes = piece.start, piece.stop, piece.weight, material.clashes
+    donor, c, length = piece.donor, piece.channel, clashes.shape[2]
+    while 0 < start < min(stop, length) and clashes[donor, c, start - 1] & clashes[donor, c, start]:
+        start += 1
+    while start < stop < length and clashes[donor, c, stop - 1] & clashes[donor, c, stop]:
+        stop -= 1
+    for t in range(start, min(stop, length)):
+        weight = 1.0 if clashes[donor, c, t] else weight
+    return start, stop, weight
+
+
+@subroutine
 def trim(piece: Any, material: Material) -> None:
     """Cut a piece down to the run round its middle that x lets change and the donor has."""
     points, channels, donors = material.points, material.channels, material.donors
@@ -201,19 +238,20 @@ def trim(piece: Any, material: Material) -> None:
 @subroutine
 def apply(piece: Any, material: Material, out: Floats, sums: Floats) -> None:
     """Write a piece's values into the series `out`, and its sums into `sums`."""
-    points, channels, donors, _, stumps = material
-    start, stop, weight, rise, fall = piece.start, piece.stop, piece.weight, 1.0, 1.0
-    c = first = piece.channel if start < stop else -1
+    points, channels = material.points, material.channels
+    donors, stumps = material.donors, material.stumps
+    start, stop, weight = _without_cut_clashes(piece, material)
+    c, rise, fall = piece.channel if start < stop else -1, 1.0, 1.0
     if channels[piece.channel].is_code:
         c, weight = -1, 1.0
     while c >= 0:
-        rise = min(rise, _pace(piece, material, c, start, start - 1))
-        fall = min(fall, _pace(piece, material, c, stop - 1, stop))
+        rise = min(rise, _pace(piece, weight, material, c, start, start - 1))
+        fall = min(fall, _pace(piece, weight, material, c, stop - 1, stop))
         c = channels[c].linked
-    c = first
+    c = piece.channel if piece.start < piece.stop else -1
     squares = count = evidence = linear = peak = 0.0
     while c >= 0:
-        for t in range(start, stop):
+        for t in range(piece.start, piece.stop):
             point = points[c, t]
             share = weight * _smoothstep((t - start + 1) * rise) * _smoothstep((stop - t) * fall)
             value = point.x + share * (donors[piece.donor, c, t + piece.shift] - point.x)
@@ -221,13 +259,13 @@ def apply(piece: Any, material: Material, out: Floats, sums: Floats) -> None:
             squares += point.price * (value - point.x) ** 2
             evidence += stump_evidence(stumps, c, t, value - point.centre, point.width)
             linear, peak = linear + point.slope * (value - point.x), max(peak, share)
-        count, c = count + channels[c].count, channels[c].linked
+        count, c = count + channels[c].count * (start < stop), channels[c].linked
     sums[SQUARES], sums[POINTS], sums[COUNT] = squares, count * (stop - start), count
     sums[STUMPS], sums[LINEAR], sums[PEAK] = evidence, linear, peak
 
 
 @subroutine
-def _pace(piece: Any, material: Material, c: int, edge: int, outside: int) -> float:
+def _pace(piece: Any, weight: float, material: Material, c: int, edge: int, outside: int) -> float:
     """Return one over the length of the taper at an `edge`, given the step just `outside` it."""
     points, donors, donor, gap = material.points, material.donors, piece.donor, 0.0
     inward = edge - outside
@@ -235,9 +273,9 @@ def _pace(piece: Any, material: Material, c: int, edge: int, outside: int) -> fl
         return 1.0
     slope, curvature = material.tapers[donor, c, 0], material.tapers[donor, c, 1]
     # The two may cross at the edge and part just inside it. But a jump of x's own may go at once.
-    for k in range(min(3, piece.stop - piece.start)):
+    for k in range(min(3, piece.stop - edge if inward > 0 else edge + 1 - piece.start)):
         t = edge + k * inward
-        change = piece.weight * (donors[donor, c, t + piece.shift] - points[c, t].x)
+        change = weight * (donors[donor, c, t + piece.shift] - points[c, t].x)
         if points[c, max(t, t - inward)].is_jump:
             if k == 0:
                 left = points[c, t].x + change - points[c, outside].x
@@ -266,7 +304,7 @@ def fits_worse(piece: Any, material: Material) -> bool:
 
 @subroutine
 def _smoothstep(share: float) -> float:
-    return 1.0 if share >= 1 else share * share * (3 - 2 * share)
+    return 1.0 if share >= 1 else max(share, 0.0) * share * (3 - 2 * share)
 
 
 def blend(pieces: Records, sets: Bools, material: Material) -> tuple[Floats, Floats]:

@@ -1,25 +1,23 @@
-"""Choose the series that pieces may follow, and lay them on the steps of x.
-
-A donor is a reference series that meets the target or, where the caller allows it, x itself at
-another time.
-"""
+"""Choose the donors, which are the prototypes that pieces may follow."""
 
 from typing import NamedTuple
 
 import numpy as np
+from scipy.ndimage import maximum_filter1d, uniform_filter1d
 
-from tscf.data.arrays import Floats, Ints
-from tscf.explainers.pieces.surrogate import distances
+from tscf.data.arrays import Bools, Floats, Ints
+from tscf.data.changes import number_stretches
+from tscf.explainers.pieces.surrogate import distances, thinned
 from tscf.models.targets import BARELY
 from tscf.query import Query
 
 # More donors offer better fits, but each is tried less often.
 N_DONORS = 16
-# x is laid on itself at the best lag in each of these ranges, as shares of its length. A lag must
-# be longer than the stretch that it replaces, and a shorter one reaches more of the series.
-LAG_RANGES = ((0.1, 0.25), (0.25, 0.5))
-# The row of a donor that is x itself.
-ITSELF = -1
+# An event reaches EVENT times the most that a prototype shows. It lasts for as long as it exceeds
+# TRACE of that, and for MARGIN steps on either side, to leave room for a taper.
+EVENT, TRACE, MARGIN = 1.5, 0.8, 3
+# What fills more than this share of a channel is its nature, and no event.
+LONGEST_EVENTS = 0.3
 
 
 class Donors(NamedTuple):
@@ -32,31 +30,51 @@ class Donors(NamedTuple):
     on_steps : ndarray of shape (B, C, T)
         The same at the length of x, and with the values of x where it has none.
     rows : ndarray of shape (B,)
-        Each donor's row in the data, or `ITSELF`.
+        Each donor's row in the data.
     sources : ndarray of shape (B, longest)
         The step of that row from which each value is read.
+    clashes : ndarray of bool, of shape (B, C, T)
+        The runs of steps that a piece takes at full weight, or not at all.
+    is_unlike : ndarray of bool, of shape (B, C)
+        Where a piece must reach as far as it may, since the donor is too unlike x to mix in a part.
+    together : ndarray of int
+        The channels that change together, since their timing changes.
+    is_warped : bool
+        Whether the donors were brought onto the cycles of x. A piece then never shifts them.
     """
 
     values: Floats
     on_steps: Floats
     rows: Ints
     sources: Ints
+    clashes: Bools
+    is_unlike: Bools
+    together: Ints
+
+    is_warped: bool
 
 
-def choose_donors(query: Query, start: Floats, robustness: Floats, from_itself: bool) -> Donors:
+def choose_donors(query: Query, start: Floats, robustness: Floats) -> Donors:
     """Return the nearest prototypes that are robust enough, with the most robust in second place.
 
     `robustness` has a value for each prototype. `start` is the series that the pieces go into.
     """
+    chosen = ranked(query, start, query.prototypes, robustness)
+    values, on_steps = query.donors[chosen], query.prototypes[chosen]
+    rows, sources = (
+        query.prototype_rows[chosen],
+        np.tile(np.arange(values.shape[2]), (len(chosen), 1)),
+    )
+    clashes = np.broadcast_to(_events(query, start), on_steps.shape)
+    is_unlike, together = np.zeros(values.shape[:2], dtype=bool), np.zeros(0, dtype=int)
+    return Donors(values, on_steps, rows, sources, clashes, is_unlike, together, is_warped=False)
+
+
+def ranked(query: Query, start: Floats, series: Floats, robustness: Floats) -> list[int]:
+    """Return the numbers of the nearest series that are robust enough, the most robust second."""
     enough = np.minimum(robustness, max(query.required, BARELY))
-    order = np.lexsort((distances(query.prototypes, start, query.scale), -enough))
-    chosen = list(dict.fromkeys([order[0], robustness.argmax(), *order[:N_DONORS]]))
-    values, longest = query.donors[chosen], query.donors.shape[2]
-    sources = np.tile(np.arange(longest), (len(chosen), 1))
-    real = Donors(values, query.prototypes[chosen], query.prototype_rows[chosen], sources)
-    if not from_itself:
-        return real
-    return Donors(*map(np.concatenate, zip(real, _own_donors(query, start, longest))))
+    order = np.lexsort((distances(series, start, query.scale), -enough)).tolist()
+    return list(dict.fromkeys([order[0], int(robustness.argmax()), *order[:N_DONORS]]))
 
 
 def allowed_robustness(query: Query, most: int) -> Floats:
@@ -71,17 +89,24 @@ def allowed_robustness(query: Query, most: int) -> Floats:
     return robustness
 
 
-def _own_donors(query: Query, start: Floats, longest: int) -> Donors:
-    """Return `start`, moved earlier and later by the lags at which it is most like itself."""
-    length = start.shape[1]
-    centred = (start - start.mean(axis=1, keepdims=True)) / query.scale
-    power = (np.abs(np.fft.rfft(centred, 2 * length)) ** 2).sum(axis=0)
-    likeness = np.fft.irfft(power)[:length] / np.arange(length, 0, -1)
-    ranges = [np.arange(int(low * length) + 1, int(high * length) + 1) for low, high in LAG_RANGES]
-    lags = np.array([lags[likeness[lags].argmax()] for lags in ranges if len(lags)], dtype=int)
-    sources = np.arange(max(length, longest)) + np.concatenate([lags, -lags])[:, None]
-    known = np.pad(np.where(query.missing, np.nan, start), ((0, 0), (1, 1)), constant_values=np.nan)
-    values = known[:, np.clip(sources + 1, 0, length + 1)].swapaxes(0, 1)
-    on_steps = np.where(np.isnan(values[..., :length]), start, values[..., :length])
-    rows = np.full(len(values), ITSELF)
-    return Donors(values[..., :longest], on_steps, rows, sources[:, :longest])
+def _events(query: Query, start: Floats) -> Bools:
+    """Mark the short events of a series, such as a spike or a burst, that no prototype has.
+
+    An event goes further from the series' median, or is rougher, than any prototype is anywhere.
+    """
+    series = np.concatenate([start[None], thinned(query.prototypes, N_DONORS)])
+    series = np.where(query.missing, np.median(series, axis=2, keepdims=True), series)
+    levels = np.abs(series - np.median(series, axis=2, keepdims=True))
+    slopes = uniform_filter1d(np.abs(np.diff(series, prepend=series[..., :1])), 3)
+    sizes = np.maximum(
+        *(
+            part[0] / (part[1:].max(axis=(0, 2))[:, None] + 1e-9 * query.scale)
+            for part in (levels, slopes)
+        )
+    )
+    events = np.zeros(start.shape, dtype=bool)
+    for c in np.flatnonzero(sizes.max(axis=1) > EVENT):
+        runs = number_stretches(maximum_filter1d(sizes[[c]] > TRACE, 2 * MARGIN + 1))[0]
+        marked = np.isin(runs, runs[sizes[c] > EVENT])
+        events[c] = marked & (marked.mean() <= LONGEST_EVENTS)
+    return events

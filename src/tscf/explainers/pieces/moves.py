@@ -39,6 +39,7 @@ from tscf.explainers.pieces.blending import (
     merit,
     overlap,
     trim,
+    widen,
 )
 from tscf.explainers.pieces.surrogate import Fit
 from tscf.query import Query
@@ -166,8 +167,9 @@ def _vary(piece: Any, kind: int, draws: Floats, shortest: int, material: Materia
     channel = material.channels[piece.channel]
     if channel["stop"] > 0:
         piece.start, piece.stop, piece.shift = channel["start"], channel["stop"], 0
+    widen(piece, material)
     piece.shift = max(min(piece.shift, width - piece.stop), -piece.start)
-    if piece.shift and fits_worse(piece, material):
+    if piece.shift and (material.is_warped or fits_worse(piece, material)):
         piece.shift = 0
     trim(piece, material)
 

@@ -25,6 +25,7 @@ from tscf.contract.context import no_prototypes
 from tscf.data.arrays import Bools, Floats
 from tscf.data.changes import number_stretches
 from tscf.explainers.anytime import stretch_for_float32
+from tscf.explainers.pieces.alignment import aligned_donors
 from tscf.explainers.pieces.blending import (
     LINEAR,
     PEAK,
@@ -41,7 +42,7 @@ from tscf.explainers.pieces.blending import (
     overlap,
     whole_donors,
 )
-from tscf.explainers.pieces.donors import ITSELF, Donors, allowed_robustness, choose_donors
+from tscf.explainers.pieces.donors import Donors, allowed_robustness, choose_donors
 from tscf.explainers.pieces.moves import Proposer, combine
 from tscf.explainers.pieces.surrogate import Fit
 from tscf.explainers.pruning import drop_spare_parts, undo_spare_stretches
@@ -72,10 +73,13 @@ TRUST = 0.7
 # Shares to take off all weights, the most telling first, in case the budget ends.
 CUTS = np.array([16, 35, 6, 25, 50, 10, 3, 20, 42, 13, 65]) / 100
 
+WARPED = "Each real series was first moved and scaled so that its cycles fit in."
+NOT_WARPED = "No answer was found that keeps the cycles whole, so some may be doubled or cut."
+OFFSET = "To keep the total, the whole channel is offset too."
+ABRUPT = "No answer with tapered edges was found, so these stretches have none."
 
-def search_pieces(
-    query: Query, start: Floats | None = None, *, from_itself: bool = False
-) -> SearchResult:
+
+def search_pieces(query: Query, start: Floats | None = None) -> SearchResult:
     """Return the cheapest pieces found that are as robust as asked, or else the most robust.
 
     Parameters
@@ -84,8 +88,6 @@ def search_pieces(
         The question, whose constraints and budget hold for the whole answer.
     start : ndarray of shape (C, T), optional
         An allowed version of ``query.x`` to put the pieces into. The default is ``query.x``.
-    from_itself : bool
-        Whether a piece may also follow `start` at another time. Its `row` is then None.
 
     Returns
     -------
@@ -96,25 +98,8 @@ def search_pieces(
     if not len(query.prototypes):
         return SearchResult(None, meta=pieces_meta(()), reason=no_prototypes(query))
     query = replace(query, constraints=query.constraints.with_relations())
-    start, notes = query.x if start is None else start, []
-    donors = choose_donors(query, start, query.prototype_robustness, from_itself)
-    found = _Search(query, start, donors).run()
-    if found.best.robustness < max(query.required, BARELY) and found.affordable:
-        # The limits may rule out the nearest donors, so all are ranked by what is left of them.
-        robustness = allowed_robustness(query, found.affordable // 2)
-        donors = choose_donors(query, start, robustness, from_itself)
-        again = _Search(query, start, donors).run()
-        found = again if again.best.robustness > found.best.robustness else found
-    if not found.is_valid and found.affordable and query.constraints.find(KeepTotal):
-        offset = _Search(query, start, donors, offsets=True).run()
-        if offset.is_valid:
-            found, notes = offset, ["To keep the total, the whole channel is offset too."]
-    # An alternative to an earlier answer is not worth a seam.
-    if not found.is_valid and found.affordable and query.whole is None:
-        abrupt = _Search(query, start, donors, is_tapered=False).run()
-        if abrupt.is_valid:
-            found = abrupt
-            notes = ["No answer with tapered edges was found, so these stretches have none."]
+    start = query.x if start is None else start
+    found, notes = _best_search(query, start)
     series, factor = found.series, 1.0
     if found.is_valid:
         # Rounding or a bound may have broken the pieces up, into runs that are not all needed.
@@ -130,14 +115,46 @@ def search_pieces(
         reason="" if found.is_valid else _why_not(query),
         objective=float(np.exp(found.best.log_cost)),
         pieces=pieces,
-        notes=tuple(notes),
+        notes=notes,
     )
 
 
 def pieces_meta(pieces: tuple[Piece, ...]) -> dict[str, Any]:
     """Return the pieces, and the rows of the data that they follow, as `meta` holds them."""
-    rows = dict.fromkeys(piece.row for piece in pieces if piece.row is not None)
+    rows = dict.fromkeys(piece.row for piece in pieces)
     return {"pieces": [piece._asdict() for piece in pieces], "prototypes": list(rows)}
+
+
+def _best_search(query: Query, start: Floats) -> tuple["_Search", tuple[str, ...]]:
+    """Search in ever less careful ways until there is an answer. Return that search, and notes."""
+    required, aligned = max(query.required, BARELY), None
+    if (donors := aligned_donors(query, start)) is not None:
+        aligned = _Search(query, start, donors).run()
+        # An answer that could be a real recording is worth half of the robustness.
+        if aligned.best.robustness >= required / 2 or not aligned.affordable:
+            return aligned, (WARPED,) * aligned.is_valid
+    donors = choose_donors(query, start, query.prototype_robustness)
+    found = _Search(query, start, donors).run()
+    if found.best.robustness < required and found.affordable:
+        # The limits may rule out the nearest donors, so all are ranked by what is left of them.
+        robustness = allowed_robustness(query, found.affordable // 2)
+        donors = choose_donors(query, start, robustness)
+        donors = donors._replace(clashes=np.zeros_like(donors.clashes))  # They may rule those out.
+        again = _Search(query, start, donors).run()
+        found = again if again.best.robustness > found.best.robustness else found
+    if aligned and aligned.is_valid and found.best.robustness < required / 2:
+        return aligned, (WARPED,)
+    notes = (NOT_WARPED,) * bool(aligned and found.is_valid)
+    if not found.is_valid and found.affordable and query.constraints.find(KeepTotal):
+        offset = _Search(query, start, donors, offsets=True).run()
+        if offset.is_valid:
+            return offset, (OFFSET,)
+    # An alternative to an earlier answer is not worth a seam.
+    if not found.is_valid and found.affordable and query.whole is None:
+        abrupt = _Search(query, start, donors, is_tapered=False).run()
+        if abrupt.is_valid:
+            return abrupt, (ABRUPT,)
+    return found, notes
 
 
 def _why_not(query: Query) -> str:
@@ -191,7 +208,7 @@ class _Search:
         self.totals = query.constraints.find(KeepTotal) if offsets else None
         self.material, self.is_tapered = gather(query, start, donors), is_tapered
         self.material.tapers[...] *= 1.0 if is_tapered else np.inf
-        self.required = max(query.required, BARELY)
+        self.required, self._known = max(query.required, BARELY), dict[int, float]()
         self.best, self.series = _Candidate(np.zeros(0, PIECE), -np.inf, np.inf), start
         self.wholes, nearest = whole_donors(self.material, 2), donors.on_steps[0]
         first = self._score(self.wholes, self.wholes["donor"] == [[0], [-1]])[0]
@@ -215,7 +232,7 @@ class _Search:
     @property
     def is_valid(self) -> bool:
         """Whether the best answer meets the target at all."""
-        return self.best.robustness > 0
+        return bool(self.best.robustness > 0)
 
     @property
     def is_robust(self) -> bool:
@@ -257,7 +274,7 @@ class _Search:
         found, pieces, changed = [], self.best.pieces, series != self.start
         weights = (factor * describe(pieces, self.material)[:, PEAK]).tolist()
         for (leader, start, stop, donor, shift, _), weight in zip(pieces.tolist(), weights):
-            row = None if self.donors.rows[donor] == ITSELF else int(self.donors.rows[donor])
+            row = int(self.donors.rows[donor])
             for c in np.flatnonzero(self.material.channels["leader"] == leader).tolist():
                 if moved := (start + np.flatnonzero(changed[c, start:stop])).tolist():
                     source = int(self.donors.sources[donor, moved[0] + shift])
@@ -360,9 +377,8 @@ class _Search:
             if not len(part):
                 break
             blended, sums = blend(pieces, part, self.material)
-            batch = blended if limits.is_box else limits.project(self._offset(blended))
             squares, points, count = (part @ sums[:, SIZES]).T
-            robustness, cost = self.query.measure(batch), log_cost(squares, points, count)
+            robustness, cost = self._robustness(blended), log_cost(squares, points, count)
             if self.is_tapered and limits.max_points:
                 # Projecting onto max_points cuts the tapers off, so such a series does not count.
                 points = np.maximum(points, (blended != self.query.x).sum(axis=(1, 2)))
@@ -370,20 +386,27 @@ class _Search:
             i = np.lexsort((cost, -np.minimum(robustness, self.required)))[0]
             if self._rank(robustness[i], cost[i]) < self._rank(*self.best[1:]):
                 self.best = _Candidate(pieces[part[i]], robustness[i], cost[i])
-                self.series = batch[i].copy()
+                self.series = self._allowed(blended[[i]])[0]
             found, costs = np.append(found, robustness), np.append(costs, cost)
             if len(part) < len(sets[rows]):
                 break
         return found, costs
 
-    def _offset(self, batch: Floats) -> Floats:
-        """Let each whole channel make up for what the pieces add to its total, if that is asked."""
-        if self.totals is None:
-            return batch
-        editable = self.query.constraints.editable
-        shares = editable / np.maximum(editable.sum(axis=1), 1)[:, None]
-        excess = (batch - self.start).sum(axis=2, keepdims=True)
-        return batch - excess * shares * self.totals.channels[:, None]
+    def _robustness(self, batch: Floats) -> Floats:
+        """Return the robustness of each blend once it is allowed, and score none twice."""
+        keys = [hash(series.tobytes()) for series in batch]
+        new = {key: row for row, key in enumerate(keys) if key not in self._known}
+        self._known.update(zip(new, self.query.measure(self._allowed(batch[list(new.values())]))))
+        return np.array([self._known[key] for key in keys])
+
+    def _allowed(self, batch: Floats) -> Floats:
+        """Return the allowed series nearest to some blends, which keep their bounds already."""
+        limits = self.query.constraints
+        if self.totals is not None:  # The whole channel makes up for what the pieces add.
+            shares = limits.editable / np.maximum(limits.editable.sum(axis=1), 1)[:, None]
+            excess = (batch - self.start).sum(axis=2, keepdims=True)
+            batch = batch - excess * shares * self.totals.channels[:, None]
+        return batch if limits.is_box else limits.project(batch)
 
     def _rank(self, robustness: float, cost: float) -> tuple[float, float]:
         return -min(robustness, self.required), cost

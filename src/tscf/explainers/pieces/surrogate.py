@@ -95,9 +95,9 @@ class Fit:
 def two_groups(query: Query, x: Floats) -> tuple[Floats, Floats]:
     """Return some prototypes; and the nearest series that miss the target, with x last."""
     rows = query.output_target.parts[0].model.rows[query.output_target.reference <= 0]
-    series = query.reference(_thinned(rows, 8 * N_SERIES))
+    series = query.reference(thinned(rows, 8 * N_SERIES))
     nearest = np.argsort(distances(series, x, query.scale))[: min(N_SERIES, len(query.prototypes))]
-    return _thinned(query.prototypes, N_SERIES), np.concatenate([series[nearest], x[None]])
+    return thinned(query.prototypes, N_SERIES), np.concatenate([series[nearest], x[None]])
 
 
 def distances(series: Floats, x: Floats, scale: Floats) -> Floats:
@@ -106,5 +106,6 @@ def distances(series: Floats, x: Floats, scale: Floats) -> Floats:
     return np.einsum("nct,nct->nc", gaps, gaps) @ scale[:, 0] ** -2.0
 
 
-def _thinned(items: Any, most: int) -> Any:
+def thinned(items: Any, most: int) -> Any:
+    """Return at most `most` of the items, evenly spread among them."""
     return items if len(items) <= most else items[np.arange(most) * len(items) // most]

@@ -1,0 +1,278 @@
+"""Bring donors onto the cycles of x, where the data are recordings and not aligned in time.
+
+The beats of two recordings come at different times, so a blend of them shows both. A donor is
+therefore warped first, one cycle onto one cycle of x and mostly in its quiet part. Three rules then
+keep the answer like a real recording:
+
+1. Where the two still clash, such as at a spike that only one has, a piece takes the whole event at
+   full weight, or none of it.
+2. A donor whose cycles are unlike those of x replaces all of them or none.
+3. If no donor meets the target at the rhythm of x, then the rhythm is what matters. Donors keep
+   their own, and replace all cycles in all the channels that follow them.
+"""
+
+from typing import Any
+
+import numpy as np
+from scipy.ndimage import maximum_filter1d, median_filter, uniform_filter1d
+
+from tscf.contract.constraint_kinds import Related
+from tscf.data.arrays import Bools, Floats, Ints
+from tscf.data.changes import number_stretches, stretches
+from tscf.data.gaps import fill_gaps
+from tscf.edits.cycles import Cycles, baseline, best_turn, continued, find_cycles, read_at, resized
+from tscf.explainers.pieces.donors import Donors, ranked
+from tscf.explainers.pieces.surrogate import thinned
+from tscf.models.targets import BARELY
+from tscf.query import Query
+
+# Prototypes that correlate more than this on average are aligned already.
+ALIGNED = 0.2
+# Finding cycles is slow, so it is done for a few prototypes: the most like x among so many.
+N_WARPED, N_COMPARED = 6, 256
+# With fewer model rows than this to spend, choosing among warped donors would leave no search.
+MIN_ROWS = 40
+# Two series clash where they differ by CLASH of a cycle's height. That event lasts for as long as
+# they differ by TRACE of it, and for MARGIN of a period on either side, to leave room for a taper.
+CLASH, TRACE, MARGIN = 0.5, 0.15, 0.15
+# Neither counts unless it is this many times their median difference, which noise seldom is.
+NOISE = 4.5
+# Cycles are unlike if their shapes, or their slopes, differ by this share.
+UNLIKE = 0.4
+# A cycle is out of time if its length is off by this share. If no more than FEW of them are, they
+# are faults and not the rhythm, and a donor's cycles come at the right time in their place.
+OFF_TIME, FEW = 0.2, 0.45
+# A cycle is a sharp event if its peak is SHARP times its median distance from its median. Smooth
+# cycles must be this long and this many; a piece that is merely shifted fits others well enough.
+SHARP, MIN_PERIOD, MIN_CYCLES = 6.0, 16, 6
+# The cycles of x are sought in this many channels, those that repeat most.
+N_SEARCHED = 3
+
+
+def aligned_donors(query: Query, x: Floats) -> Donors | None:
+    """Return donors on the cycles of `x`, or None unless it and the prototypes are recordings."""
+    if query.budget.affordable < MIN_ROWS * query.measure_rows or _are_aligned(query):
+        return None
+    own = _recording(np.where(query.missing, np.nan, x), -1, _most_periodic(x))
+    if own is None:
+        return None
+    found = (
+        _recording(
+            query.donors[number], int(query.prototype_rows[number]), [own.cycles.channels[0]]
+        )
+        for number in _most_alike(query, x)
+    )
+    real = [recording for recording in found if recording is not None]
+    if 2 * len(real) < min(N_WARPED, len(query.prototypes)):
+        return None
+    anchors = _in_time(own.cycles)
+    donors, robustness = _ranked(query, x, _warped(query, x, own, real, [anchors] * len(real)))
+    if robustness >= max(query.required, BARELY):
+        return donors
+    rhythms = [_at_its_rhythm(query, own, donor) for donor in real]
+    others, theirs = _ranked(query, x, _warped(query, x, own, real, rhythms))
+    return others if theirs > robustness else donors
+
+
+class _Recording:
+    """A series that has cycles, split into those and the baseline that they stand on.
+
+    Attributes
+    ----------
+    row, first : int
+        Its row in the data, and the first step at which it has a value. Steps count from there.
+    shape : ndarray of shape (C, period)
+        Its median cycle, whose quiet part is at zero.
+    baseline, swings, gaps : ndarray of shape (C, length)
+        The two parts that add up to it, and where it has no value of its own.
+    """
+
+    def __init__(self, series: Floats, gaps: Bools, cycles: Cycles, row: int, first: int) -> None:
+        self.gaps, self.cycles, self.row, self.first = gaps, cycles, row, first
+        self.shape = cycles.shape(series)
+        self.shape -= np.median(self.shape, axis=1, keepdims=True)
+        # The baseline is a running median, so that no odd event dents it.
+        rest, width = series - cycles.repeat(self.shape, series.shape[1]), round(cycles.period)
+        medians = np.array([median_filter(channel, 2 * width + 1) for channel in rest])
+        self.baseline = baseline(medians, width / 2)
+        self.swings = series - self.baseline
+
+    def steps_at(self, anchors: Floats, length: int) -> Floats:
+        """Return the step to read for each of `length`, so that the cycles come at the `anchors`.
+
+        They are taken in order from the first whole one on, and over again if they run out.
+        """
+        old, gaps = self.cycles.anchors.astype(float), np.diff(self.cycles.anchors).astype(float)
+        anchors = anchors[max(np.searchsorted(anchors, 0) - 1, 0) :]
+        taken = np.arange(len(anchors) - 1) % len(gaps)
+        knots = self.cycles.knots(anchors[:-1], np.diff(anchors))
+        knots[:, -1] -= 1e-6  # Where the cycles start over, no step falls between the two ends.
+        sources = self.cycles.knots(old[taken], gaps[taken])
+        return np.interp(np.arange(length), knots.ravel(), sources.ravel())
+
+
+def _recording(series: Floats, row: int, channels: list[int]) -> _Recording | None:
+    """Return a series with NaN at its gaps as a recording, if one of the `channels` has cycles."""
+    steps = np.flatnonzero(~np.isnan(series[channels]).all(axis=0))
+    if not len(steps):
+        return None
+    series = series[:, steps[0] : steps[-1] + 1]
+    filled = fill_gaps(series, np.zeros((len(series), 1)))
+    if (cycles := find_cycles(filled, channels)) is None:
+        return None
+    if cycles.period < MIN_PERIOD or len(cycles.anchors) < MIN_CYCLES:
+        shape = cycles.shape(filled[[cycles.channels[0]]])
+        sizes = np.abs(shape - np.median(shape))
+        if sizes.max() <= SHARP * np.median(sizes):
+            return None
+    return _Recording(filled, np.isnan(series), cycles, row, int(steps[0]))
+
+
+def _are_aligned(query: Query) -> bool:
+    """Tell whether the mean correlation between some prototypes and x is high."""
+    series = np.concatenate([query.x[None], thinned(query.prototypes, 16)])
+    present = np.where(query.missing, 0.0, series)
+    counts = np.maximum((~query.missing).sum(axis=1, keepdims=True), 1)
+    centred = (present - present.sum(axis=2, keepdims=True) / counts) * ~query.missing
+    sizes = np.linalg.norm(centred, axis=2, keepdims=True)
+    varies = sizes > 1e-9 * query.scale
+    counts, totals = varies.sum(axis=0), (varies * centred / (sizes + 1e-300)).sum(axis=0)
+    return bool((totals**2).sum() - counts.sum() >= ALIGNED * (counts**2 - counts).sum())
+
+
+def _most_periodic(x: Floats) -> list[int]:
+    """Return the channels whose slopes are most like themselves at some later time."""
+    slopes = np.diff(uniform_filter1d(x, 3), prepend=x[:, :1])
+    likeness = np.fft.irfft(np.abs(np.fft.rfft(slopes, 2 * x.shape[1])) ** 2)[:, : x.shape[1]]
+    is_later = np.logical_or.accumulate(likeness < 0, axis=1)
+    peaks = (likeness * is_later).max(axis=1) / (likeness[:, 0] + 1e-300)
+    return sorted(np.argsort(-peaks)[:N_SEARCHED].tolist())
+
+
+def _most_alike(query: Query, x: Floats) -> Ints:
+    """Return robust prototypes whose values and slopes are distributed most like those of x."""
+    robustness = query.prototype_robustness
+    n_robust = np.count_nonzero(robustness >= max(query.required, BARELY))
+    numbers = thinned(np.argsort(-robustness)[: max(n_robust, N_WARPED)], N_COMPARED)
+    series, distances = np.concatenate([x[None], query.prototypes[numbers]]) / query.scale, 0.0
+    for values in (series - series.mean(axis=2, keepdims=True), np.diff(series)):
+        values = np.sort(values)
+        squares = ((values[1:] - values[0]) ** 2).sum(axis=(1, 2))
+        distances = distances + squares / ((values[0] ** 2).sum() + 1e-300)
+    return numbers[np.argsort(distances)[:N_WARPED]]
+
+
+def _in_time(cycles: Cycles) -> Floats:
+    """Return the anchors, with the few that come early, late or never put at the right time."""
+    anchors, period = cycles.anchors.astype(float), cycles.period
+    errors = np.diff(anchors) / period - 1
+    is_off = np.abs(errors) > OFF_TIME
+    if is_off.mean() > FEW:
+        return anchors
+    # An early cycle is followed by a pause, and only one of the two need be far off.
+    is_early = (errors[:-1] < -OFF_TIME) | (errors[:-1] < -OFF_TIME / 2) & (
+        errors[1:] > OFF_TIME / 2
+    )
+    is_off |= np.append(is_early, False) | np.append(False, is_early)
+    for first, last in stretches(is_off)[::-1]:
+        count = max(round((anchors[last] - anchors[first]) / period), 1)
+        # The last anchor has no later one to vouch for it.
+        end = anchors[last] if last < len(errors) else anchors[first] + count * period
+        even = np.linspace(anchors[first], end, count + 1)
+        anchors = np.concatenate([anchors[:first], even, anchors[last + 1 :]])
+    return anchors
+
+
+def _at_its_rhythm(query: Query, own: _Recording, donor: _Recording) -> Floats:
+    """Return anchors that come as the donor's do wherever x may change, and else as those of x."""
+    anchors, length = own.cycles.anchors.astype(float), own.swings.shape[1]
+    is_free = (query.constraints.editable | query.missing)[list(own.cycles.channels)]
+    runs = stretches(is_free[:, own.first : own.first + length].max(axis=0))
+    start, stop = max(runs.tolist(), key=lambda run: run[1] - run[0], default=(0, 0))
+    reach = own.cycles.period / 2
+    inside = anchors[(anchors > start + reach * (start > 0)) & (anchors < stop - reach)]
+    if len(inside) < 2:
+        return anchors
+    gaps = np.diff(donor.cycles.anchors)
+    passed = np.append(0, np.resize(np.roll(gaps, -1), length // gaps.min() + 2).cumsum())
+    before, after = anchors[anchors < inside[0]], anchors[anchors > inside[-1]]
+    if start == 0:
+        before = (
+            inside[0] - gaps[0] - donor.cycles.period * np.arange(inside[0] // gaps.min())[::-1]
+        )
+    if stop == length:
+        return np.concatenate([before, inside[0] + passed[passed < length + gaps.max()]])
+    count = max(np.abs(passed - np.ptp(inside)).argmin(), 1)
+    timed = inside[0] + passed[: count + 1] * np.ptp(inside) / passed[count]
+    return np.concatenate([before, timed, after])
+
+
+def _ranked(query: Query, x: Floats, donors: Donors) -> tuple[Donors, float]:
+    """Return the donors, best first, and the most robustness that the constraints leave of them."""
+    robustness = query.measure(query.constraints.project(donors.on_steps))
+    order = ranked(query, x, donors.on_steps, robustness)
+    parts: list[Any] = [part[order] for part in donors[:-2]] + [*donors[-2:]]
+    return Donors(*parts), robustness.max()
+
+
+def _warped(
+    query: Query, x: Floats, own: _Recording, real: list[_Recording], timings: list[Floats]
+) -> Donors:
+    """Return two donors for each `real` recording, with its cycles at the anchors in `timings`.
+
+    One has the baseline and the size of x, so that it can fill in a few cycles unseen. The other
+    keeps its own, in case the model heeds those.
+    """
+    cyclic, (n_channels, length) = list(own.cycles.channels), own.swings.shape
+    size, found, is_retimed = own.shape.shape[1], [], False
+    margin = 2 * round(MARGIN * own.cycles.period) + 1
+    for donor, anchors in zip(real, timings):
+        shape = resized(donor.shape, donor.cycles, size)
+        lag = best_turn(own.shape[cyclic], shape[cyclic])
+        shape, period = np.roll(shape, round(lag), axis=1), float(np.median(np.diff(anchors)))
+        steps = donor.steps_at(continued(anchors + lag, period, length), length)
+        swings, nearest = read_at(donor.swings, steps), steps.round().astype(int)
+        swings[donor.gaps[:, nearest]] = np.nan
+        its_baseline = read_at(donor.baseline, np.linspace(0, donor.gaps.shape[1] - 1, length))
+        gain = np.linalg.norm(own.shape[cyclic]) / np.linalg.norm(shape[cyclic])
+        retimed = _retimed(own.cycles.anchors, anchors, length)
+        is_retimed |= bool(retimed.any())
+        for factor, floor in ((gain, own.baseline), (1.0, its_baseline)):
+            clashes, is_unlike = np.zeros(swings.shape, dtype=bool), np.zeros(n_channels, bool)
+            heights = np.maximum(np.abs(own.shape), factor * np.abs(shape)).max(1, keepdims=True)
+            shares = np.abs(factor * swings - own.swings)[cyclic] / heights[cyclic]
+            noise = NOISE * np.median(np.nan_to_num(shares), axis=1, keepdims=True)
+            traces = maximum_filter1d(shares > np.maximum(TRACE, noise), margin)
+            runs = number_stretches(traces | retimed)
+            clashes[cyclic] = np.isin(runs, runs[(shares > np.maximum(CLASH, noise)) | retimed])
+            is_unlike[cyclic] = _differences(own.shape[cyclic], factor * shape[cyclic]) > UNLIKE
+            found.append(
+                (factor * swings + floor, donor.row, donor.first + nearest, clashes, is_unlike)
+            )
+    values, rows, sources, clashes, is_unlike = map(np.array, zip(*found))
+    ends = (0, 0), (0, 0), (own.first, x.shape[1] - own.first - length)
+    values = np.pad(values, ends, constant_values=np.nan)
+    on_steps = np.where(np.isnan(values), x, values)
+    for rule in query.constraints.rules:
+        if isinstance(rule, Related):  # A median of each channel does not keep a relation.
+            on_steps = rule.project(on_steps, query.constraints)
+    values = np.where(np.isnan(values), np.nan, on_steps)
+    together = np.array(cyclic if is_retimed else [], dtype=int)
+    sources, clashes = np.pad(sources, ends[1:]), np.pad(clashes, ends)
+    return Donors(values, on_steps, rows, sources, clashes, is_unlike, together, is_warped=True)
+
+
+def _retimed(old: Ints, new: Floats, length: int) -> Bools:
+    """Mark the steps of the cycles that do not begin and end where they did."""
+    edges = np.union1d(old, new)
+    is_shared = np.isin(edges, old) & np.isin(edges, new)
+    is_kept = np.append(True, is_shared) & np.append(is_shared, True)
+    return ~is_kept[np.searchsorted(edges, np.arange(length))]
+
+
+def _differences(shape: Floats, other: Floats) -> Floats:
+    """Return by what share each channel's shape or its slope differs, whichever is more."""
+    pairs = (shape, other), (np.diff(shape), np.diff(other))
+    return np.maximum(
+        *(np.linalg.norm(a - b, axis=1) / (np.linalg.norm(a, axis=1) + 1e-300) for a, b in pairs)
+    )
