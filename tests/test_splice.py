@@ -387,8 +387,6 @@ def test_a_total_that_the_pieces_cannot_keep_is_kept_by_an_offset():
 class OnTop(Counterfactual):
     """Raise the middle channel, and then let the shared search put pieces on top."""
 
-    refuses = ()
-
     def search(self, query):
         start = query.constraints.project(query.x + np.array([[0], [0.05], [0]]))
         return search_pieces(query, start)

@@ -102,7 +102,7 @@ class _Recording:
 
         They are taken in order from the first whole one on, and over again if they run out.
         """
-        old, gaps = self.cycles.anchors.astype(float), np.diff(self.cycles.anchors).astype(float)
+        old, gaps = self.cycles.times, np.diff(self.cycles.times)
         anchors = anchors[max(np.searchsorted(anchors, 0) - 1, 0) :]
         taken = np.arange(len(anchors) - 1) % len(gaps)
         knots = self.cycles.knots(anchors[:-1], np.diff(anchors))
@@ -164,7 +164,7 @@ def _most_alike(query: Query, x: Floats) -> Ints:
 
 def _in_time(cycles: Cycles) -> Floats:
     """Return the anchors, with the few that come early, late or never put at the right time."""
-    anchors, period = cycles.anchors.astype(float), cycles.period
+    anchors, period = cycles.times, cycles.period
     errors = np.diff(anchors) / period - 1
     is_off = np.abs(errors) > OFF_TIME
     if is_off.mean() > FEW:
@@ -185,7 +185,7 @@ def _in_time(cycles: Cycles) -> Floats:
 
 def _at_its_rhythm(query: Query, own: _Recording, donor: _Recording) -> Floats:
     """Return anchors that come as the donor's do wherever x may change, and else as those of x."""
-    anchors, length = own.cycles.anchors.astype(float), own.swings.shape[1]
+    anchors, length = own.cycles.times, own.swings.shape[1]
     is_free = (query.constraints.editable | query.missing)[list(own.cycles.channels)]
     runs = stretches(is_free[:, own.first : own.first + length].max(axis=0))
     start, stop = max(runs.tolist(), key=lambda run: run[1] - run[0], default=(0, 0))
@@ -193,8 +193,8 @@ def _at_its_rhythm(query: Query, own: _Recording, donor: _Recording) -> Floats:
     inside = anchors[(anchors > start + reach * (start > 0)) & (anchors < stop - reach)]
     if len(inside) < 2:
         return anchors
-    gaps = np.diff(donor.cycles.anchors)
-    passed = np.append(0, np.resize(np.roll(gaps, -1), length // gaps.min() + 2).cumsum())
+    gaps = np.diff(donor.cycles.times)
+    passed = np.append(0, np.resize(np.roll(gaps, -1), int(length / gaps.min()) + 2).cumsum())
     before, after = anchors[anchors < inside[0]], anchors[anchors > inside[-1]]
     if start == 0:
         before = (
@@ -235,7 +235,7 @@ def _warped(
         swings[donor.gaps[:, nearest]] = np.nan
         its_baseline = read_at(donor.baseline, np.linspace(0, donor.gaps.shape[1] - 1, length))
         gain = np.linalg.norm(own.shape[cyclic]) / np.linalg.norm(shape[cyclic])
-        retimed = _retimed(own.cycles.anchors, anchors, length)
+        retimed = _retimed(own.cycles.times, anchors, length)
         is_retimed |= bool(retimed.any())
         for factor, floor in ((gain, own.baseline), (1.0, its_baseline)):
             clashes, is_unlike = np.zeros(swings.shape, dtype=bool), np.zeros(n_channels, bool)
@@ -262,7 +262,7 @@ def _warped(
     return Donors(values, on_steps, rows, sources, clashes, is_unlike, together, is_warped=True)
 
 
-def _retimed(old: Ints, new: Floats, length: int) -> Bools:
+def _retimed(old: Floats, new: Floats, length: int) -> Bools:
     """Mark the steps of the cycles that do not begin and end where they did."""
     edges = np.union1d(old, new)
     is_shared = np.isin(edges, old) & np.isin(edges, new)

@@ -15,7 +15,6 @@ Following a real series of the other class over one window is the idea of Native
 Greene and Keane, 2021).
 """
 
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -97,7 +96,6 @@ def search_pieces(query: Query, start: Floats | None = None) -> SearchResult:
     """
     if not len(query.prototypes):
         return SearchResult(None, meta=pieces_meta(()), reason=no_prototypes(query))
-    query = replace(query, constraints=query.constraints.with_relations())
     start = query.x if start is None else start
     found, notes = _best_search(query, start)
     series, factor = found.series, 1.0
