@@ -3,8 +3,8 @@
 import itertools
 import time
 import warnings
+from argparse import Namespace
 from collections import Counter
-from functools import partial
 from pathlib import Path
 
 import lasting
@@ -227,12 +227,9 @@ def aligned(options):
     """Compare on the cells of `lasting.py`, with its models."""
     rows = []
     for name, kind in itertools.product(options.sets, options.aligned_models):
-        X, y, X_test, _ = lasting.standardised(name, options.data_dir)
-        model, *others = (
-            lasting.cached(options, (name, kind, seed), partial(lasting.fit, kind, X, y, seed))
-            for seed in range(lasting.N_SEEDS)
-        )
-        questions = [(series, None) for series in X_test[:: max(len(X_test) // options.n, 1)]]
+        cell = lasting.cell(name, kind, Namespace(**vars(options), seed=0, series=options.n))
+        (model, *others), X, y = cell.models, cell.X, cell.y
+        questions = list(zip(cell.series, cell.targets))
         for explainer in options.explainers:
             answers(options, explainer, model, (X, y), questions[:1])  # This compiles and loads.
             found = answers(options, explainer, model, (X, y), questions)
