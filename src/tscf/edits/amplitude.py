@@ -1,6 +1,7 @@
 """The size of a channel's swings: its standard deviation about its straight line."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
@@ -16,7 +17,9 @@ PRICE = 1.0
 def traits(case: Comparison) -> Iterator[Trait]:
     if case.x.shape[1] >= 4:
         values = case.measured(_size)
-        yield Trait("amplitude", values, _size, _with_size, 0.002 * case.scale, is_size=True)
+        yield Trait(
+            "amplitude", values, _size, partial(_with_size, case), 0.002 * case.scale, is_size=True
+        )
 
 
 def say(edit: Record, words: Words) -> str:
@@ -27,9 +30,9 @@ def _size(series: Floats) -> Floats:
     return (series - line(series)).std(axis=-1)
 
 
-def _with_size(series: Floats, sizes: Floats) -> Floats:
+def _with_size(case: Comparison, series: Floats, sizes: Floats) -> Floats:
     """Scale the swings and leave the noise, unless the noise is most of what there is."""
-    swings, noise = series - line(series), noise_of(series)
+    swings, noise = series - line(series), case.of(noise_of, series)
     is_signal = noise.std(axis=1) < 0.7 * np.minimum(sizes, swings.std(axis=1))
     noise = (noise - line(noise)) * is_signal[:, None]
     signal = swings - noise

@@ -6,7 +6,7 @@ and taken out as a sine, which leaves the frequencies beside it as they are.
 """
 
 from collections.abc import Iterator
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 from scipy import fft
@@ -60,7 +60,7 @@ def say(edit: Record, words: Words) -> str:
 def _contrast(case: Comparison, measure: Measure, floor: float) -> Floats:
     """Return how far the spectrum of x lies above the target's, in standard deviations."""
     tiny = 1e-4 * case.scale[:, None]
-    own = np.log(measure(case.x) + tiny)
+    own = np.log(case.of(measure, case.x) + tiny)
     (centre, spread), (others, _) = (
         examples.get(_log_spread, measure, tuple(tiny.ravel()))
         for examples in (case.wanted, case.unwanted)
@@ -92,17 +92,17 @@ def _tone(case: Comparison, channel: int, place: int, is_own: bool) -> Trait:
     length, wanted = case.x.shape[1], case.wanted.measured(_swings)
     # A tone that is put in is like that of the target's median series, in frequency and in phase.
     sizes = case.wanted.measured(_amplitudes)[:, channel, place - FIRST_BIN]
-    model = _swings(case.x) if is_own else wanted[np.argsort(sizes)[len(sizes) // 2]]
+    model = case.of(_swings, case.x) if is_own else wanted[np.argsort(sizes)[len(sizes) // 2]]
     frequency = _exact_bin(model[channel], place) / length
     waves = np.exp(2j * np.pi * frequency * np.arange(length))
     basis = np.array([waves.real, waves.imag])
-    fit = np.linalg.pinv(basis, 0.1)
+    fit = basis.T @ np.linalg.pinv(basis @ basis.T, 0.01, hermitian=True)
 
     def measure(series: Floats) -> Floats:
-        return np.linalg.norm(_swings(series) @ fit, axis=-1)
+        return np.linalg.norm(case.of(_swings, series) @ fit, axis=-1)
 
     def with_tone(series: Floats, amplitudes: Floats) -> Floats:
-        present, lent = _swings(series) @ fit, model @ fit
+        present, lent = case.of(_swings, series) @ fit, model @ fit
         is_faint = np.linalg.norm(present, axis=1) < amplitudes / 3
         phases = np.where(is_faint[:, None], lent, present)
         phases /= np.linalg.norm(phases, axis=1, keepdims=True) + 1e-300
@@ -118,20 +118,25 @@ def _tone(case: Comparison, channel: int, place: int, is_own: bool) -> Trait:
 def _exact_bin(swings: Floats, place: int) -> float:
     """Return a tone's frequency between the bins, unless other tones are too near to tell."""
     length = len(swings)
+    block, finer = -(-length // 64), 64
     turned = swings * np.exp(-2j * np.pi * place * np.arange(length) / length)
-    # Sums over blocks keep all that lies near the tone, so the cost does not grow with the length.
-    starts = np.unique(np.arange(128) * length // 128)
-    sums, times = np.add.reduceat(turned, starts), (starts + np.append(starts[1:], length) - 1) / 2
-    offsets = np.arange(-80, 81) / 80
-    power = np.abs(np.exp(-2j * np.pi * offsets[:, None] * times / length) @ sums) ** 2
-    around = np.abs(np.exp(-2j * np.pi * np.arange(-2, 3)[:, None] * times / length) @ sums) ** 2
+    # Sums over blocks keep all that lies near the tone, so only those need a fine spectrum.
+    fine = np.abs(fft.fft(np.add.reduceat(turned, np.arange(0, length, block)), 64 * finer)) ** 2
+    per_bin = 64 * finer * block / length
+    places = np.arange(-int(per_bin), int(per_bin) + 1)
+    offsets, power, around = (
+        places / per_bin,
+        fine[places],
+        fine[np.round(np.arange(-2, 3) * per_bin).astype(int)],
+    )
     best = power.argmax()
     is_alone = (
-        power[best] > 0.7 * around.sum() and abs(offsets[best]) < 1 and place < length / 2 - 1
+        power[best] > 0.7 * around.sum() and abs(offsets[best]) < 0.95 and place < length / 2 - 1
     )
     return place + float(offsets[best]) * is_alone
 
 
+@lru_cache(maxsize=8)
 def _edges(length: int) -> Ints:
     """Return the first bin of each part of the spectrum, and the end of the last."""
     last = length // 2 + 1
@@ -158,7 +163,7 @@ def _band(case: Comparison, start: int, stop: int) -> Trait:
     joined = partial(_joined, start=start, stop=stop)
 
     def measure(series: Floats) -> Floats:
-        return joined(_parts(series))
+        return joined(case.of(_parts, series))
 
     def with_band(series: Floats, amplitudes: Floats) -> Floats:
         ratios = np.minimum(amplitudes / (measure(series) + 1e-300), 1e3)
@@ -172,7 +177,7 @@ def _band(case: Comparison, start: int, stop: int) -> Trait:
             * amplitudes
             / (lent_sizes + 1e-300)
         )
-        change = fft.dct(_swings(series)) * (gains[:, None] ** inside - 1)
+        change = fft.dct(case.of(_swings, series)) * (gains[:, None] ** inside - 1)
         return np.asarray(series + fft.idct(change + (added * is_steady)[:, None] * lent))
 
     own, wanted, unwanted = map(joined, case.measured(_parts))

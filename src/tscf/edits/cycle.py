@@ -6,6 +6,7 @@ The median cycle of each real series is brought to the length, the phase and the
 
 from collections.abc import Iterator
 from datetime import datetime, timedelta
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -137,9 +138,14 @@ def _trait(
     change = (np.median(wanted, axis=0) - own) * window
     peaks = np.abs(change).argmax(axis=1)
     heights = own[rows, peaks]
-    unit = cycles.repeat(change / (change[rows, peaks][:, None] + 1e-300), case.x.shape[1])
+
+    @cache
+    def unit() -> Floats:
+        return cycles.repeat(change / (change[rows, peaks][:, None] + 1e-300), case.x.shape[1])
 
     def measure(series: Floats) -> Floats:
+        if np.array_equal(series, case.x):
+            return np.asarray(heights)
         found = cycles.followed_into(series)
         shape = resized(found.shape(series), found, size)
         if found is not cycles:
@@ -150,7 +156,7 @@ def _trait(
         )
 
     def with_height(series: Floats, values: Floats) -> Floats:
-        return series + (values - heights)[:, None] * unit
+        return series + (values - heights)[:, None] * unit()
 
     def describe(answer: Floats, channels: Ints) -> dict[str, Any]:
         lobes = _lobes(change[channels[np.abs(change[channels]).max(axis=1).argmax()]], lags)

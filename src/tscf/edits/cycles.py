@@ -9,7 +9,7 @@ A cycle that is longer or shorter than the median one is taken to differ in its 
 heartbeat keeps its shape at any rate. A wave with no quiet part is stretched evenly.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -46,11 +46,14 @@ class Cycles:
         The channels that follow these cycles. The anchors were found in the first.
     slack : ndarray
         How readily each part of a cycle stretches, from one anchor to the next.
+    clarity : float
+        How well the cycles explain their channel, up to 1.
     """
 
     times: Floats
     channels: tuple[int, ...]
     slack: Floats
+    clarity: float
 
     @cached_property
     def anchors(self) -> Ints:
@@ -115,14 +118,16 @@ class Cycles:
         return np.array([np.interp(phases, grid, row, period=1) for row in shape])
 
 
-def find_cycles(series: Floats, leads: Sequence[int] | None = None) -> Cycles | None:
+def find_cycles(series: Floats, lead: int | None = None) -> Cycles | None:
     """Return the clearest cycles of a ``(C, T)`` or ``(T,)`` series, or None if it has none.
 
-    They are sought in the channels given as `leads`, or else in all.
+    They are sought in the channel given as `lead`, or else in each.
     """
     series = np.atleast_2d(series)
-    found = [(*_best_anchors(series[c]), c) for c in leads or range(len(series))]
-    _, anchors, lead = max(found, key=lambda item: item[0])
+    found = [
+        (*_best_anchors(series[c]), c) for c in (range(len(series)) if lead is None else [lead])
+    ]
+    clarity, anchors, lead = max(found, key=lambda item: item[0])
     if anchors is None:
         return None
     swings = series - baseline(series, float(np.median(np.diff(anchors))))
@@ -130,7 +135,7 @@ def find_cycles(series: Floats, leads: Sequence[int] | None = None) -> Cycles | 
     times = _peak_times(swings[lead], anchors)
     if len(times) < MIN_CYCLES:
         return None
-    return Cycles(times, (lead, *others), _slack(swings[lead], times.round().astype(int)))
+    return Cycles(times, (lead, *others), _slack(swings[lead], times.round().astype(int)), clarity)
 
 
 def median_cycle(series: Floats, cycles: Cycles) -> tuple[Floats, Floats]:

@@ -28,7 +28,7 @@ def traits(case: Comparison) -> Iterator[Trait]:
     fresh = case.rng.standard_normal(case.x.shape)
 
     def with_noise(series: Floats, sizes: Floats) -> Floats:
-        noise, present = noise_of(series), size_of_noise(series)
+        noise, present = case.of(noise_of, series), case.of(size_of_noise, series)
         less = (1 - sizes / (present + 1e-300)).clip(min=0)[:, None] * noise
         # Scaling the noise up would bring out the traces of signal that are in it.
         return series - less + np.sqrt((sizes**2 - present**2).clip(min=0))[:, None] * fresh

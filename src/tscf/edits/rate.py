@@ -47,14 +47,18 @@ def even_gaps(cycles: Cycles) -> Floats:
     return np.repeat(gaps / counts, counts)
 
 
-def retimed(series: Floats, cycles: Cycles, anchors: Floats) -> Floats:
+def retimed(case: Comparison, series: Floats, cycles: Cycles, anchors: Floats) -> Floats:
     """Return a series with its cycles at other `anchors`, and its baseline and noise in place."""
     length = series.shape[1]
     anchors = continued(anchors, float(np.median(np.diff(anchors))), length)
     # A sharp peak would be dulled between two steps.
     anchors = np.unique(anchors.round()) if cycles.slack.min() < 0.5 else anchors
-    staying = baseline(series, cycles.period) + noise_of(cycles.rest(series))
+    staying = case.of(_staying, series, cycles)
     return staying + lay_out(series - staying, cycles, anchors, length)
+
+
+def _staying(series: Floats, cycles: Cycles) -> Floats:
+    return baseline(series, cycles.period) + noise_of(cycles.rest(series))
 
 
 def _rate(cycles: Cycles) -> float:
@@ -62,22 +66,24 @@ def _rate(cycles: Cycles) -> float:
 
 
 def _with_rate(case: Comparison, cycles: Cycles, series: Floats, rates: Floats) -> Floats:
-    cycles, length = cycles.followed_into(series), series.shape[1]
+    cycles, length = case.of(cycles.followed_into, series), series.shape[1]
     factor = _rate(cycles) * case.rate / rates[cycles.channels[0]]
     gaps, (first, last) = even_gaps(cycles) * factor, cycles.anchors[[0, -1]]
     if case.is_whole:
         gaps = np.resize(gaps, int(length / gaps.mean()) + 2)
         anchors = first * factor + np.append(0, gaps.cumsum())
-        return retimed(series, cycles, anchors[: max(np.searchsorted(anchors, length) + 1, 2)])
+        return retimed(
+            case, series, cycles, anchors[: max(np.searchsorted(anchors, length) + 1, 2)]
+        )
     # The series goes on beyond this part, so the first and the last cycle stay where they are.
     gaps = np.resize(gaps, max(round((last - first) / gaps.mean()), 1))
-    return between_ends(series, cycles, gaps)
+    return between_ends(case, series, cycles, gaps)
 
 
-def between_ends(series: Floats, cycles: Cycles, gaps: Floats) -> Floats:
+def between_ends(case: Comparison, series: Floats, cycles: Cycles, gaps: Floats) -> Floats:
     """Return a series with `gaps` in these proportions from its first anchor to its last."""
     first, last = cycles.anchors[[0, -1]]
     anchors = first + np.append(0, gaps.cumsum()) * (last - first) / gaps.sum()
     steps = np.arange(series.shape[1])
     inside = np.minimum(steps - first, last - steps) / (0.25 * cycles.period)
-    return series + inside.clip(0, 1) * (retimed(series, cycles, anchors) - series)
+    return series + inside.clip(0, 1) * (retimed(case, series, cycles, anchors) - series)

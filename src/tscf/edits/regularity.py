@@ -47,12 +47,12 @@ def _unevenness(cycles: Cycles) -> float:
 def _with_unevenness(
     case: Comparison, cycles: Cycles, draws: Floats, series: Floats, shares: Floats
 ) -> Floats:
-    cycles = cycles.followed_into(series)
+    cycles = case.of(cycles.followed_into, series)
     gaps, share = even_gaps(cycles), shares[cycles.channels[0]]
     # The lengths of even cycles differ by rounding alone, which is no pattern to enlarge.
     pattern = gaps if share < gaps.std() / gaps.mean() else np.resize(draws, len(gaps))
     lengths = (1 + share * (pattern - pattern.mean()) / (pattern.std() or 1)).clip(min=0.4)
     if not case.is_whole:
-        return between_ends(series, cycles, lengths)
+        return between_ends(case, series, cycles, lengths)
     anchors = cycles.anchors[0] + np.append(0, lengths.cumsum()) * gaps.sum() / lengths.sum()
-    return retimed(series, cycles, anchors)
+    return retimed(case, series, cycles, anchors)

@@ -14,7 +14,7 @@ from scipy.ndimage import uniform_filter1d
 
 from tscf.data.arrays import Floats
 from tscf.edits.cycles import Cycles, correlate
-from tscf.edits.traits import Comparison, Examples, Measure, Trait
+from tscf.edits.traits import Comparison, Examples, Measure, Trait, quantiles
 from tscf.edits.words import Record, Words, up_or_down
 
 PRICE = 1.0
@@ -132,16 +132,15 @@ def _lent_event(
     case: Comparison, activity: Measure, wanted: Floats, unwanted: Floats
 ) -> Iterator[Trait]:
     """Yield the event of a typical series of the target, if x has none like it."""
-    own, length = activity(case.x).max(axis=1), case.x.shape[1]
+    own, length = case.of(activity, case.x).max(axis=1), case.x.shape[1]
     channel = int((np.median(wanted, axis=0) / (own + 0.01 * case.scale) * case.free).argmax())
     number = int(np.argsort(wanted[:, channel])[len(wanted) * 2 // 3])
+    if wanted[number, channel] <= 0.7 * PROMINENCE * own[channel]:
+        return
     donor = case.wanted.series[number]
     sizes = activity(donor)[channel]
     start, stop = _extent(sizes, int(sizes.argmax()))
-    if (
-        sizes.max() <= PROMINENCE * max(np.median(sizes), 0.7 * own[channel])
-        or stop - start > LONGEST * length
-    ):
+    if sizes.max() <= PROMINENCE * np.median(sizes) or stop - start > LONGEST * length:
         return
     # The event is what taking it out of its own series would remove.
     change = donor - replaced(donor, start, stop, _reach(start, stop, length))[0]
@@ -158,9 +157,9 @@ def _reach(start: int, stop: int, length: int, period: int = 0) -> int:
 def _events(
     case: Comparison, activity: Measure, wanted: Floats, unwanted: Floats, period: int
 ) -> Iterator[Trait]:
-    sizes, length = activity(case.x), case.x.shape[1]
+    sizes, length = case.of(activity, case.x), case.x.shape[1]
     usual = np.median(sizes, axis=1, keepdims=True) + 1e-3 * case.scale[:, None]
-    bar = np.maximum(np.quantile(wanted, 0.75, axis=0)[:, None], PROMINENCE * usual)
+    bar = np.maximum(quantiles(wanted, 0.85)[0, :, None], PROMINENCE * usual)
     excess = sizes / bar * case.free[:, None]
     for _ in range(N_EVENTS):
         channel, middle = np.unravel_index(excess.argmax(), excess.shape)
@@ -171,7 +170,9 @@ def _events(
         if stop - start > LONGEST * length:
             continue
         mended, source = replaced(case.x, start, stop, _reach(start, stop, length, period))
-        measure = partial(_height, activity, slice(start, stop), np.median(wanted, axis=0))
+        measure = partial(
+            _height, partial(case.of, activity), slice(start, stop), np.median(wanted, axis=0)
+        )
         if (change := mended - case.x).any():
             yield _trait(
                 case, (measure(case.x), wanted, unwanted), measure, change, None, source - start

@@ -27,7 +27,7 @@ ALIGNED, SHORT = 0.3, 48
 # The most channels to try alone for one trait, and the most sets of cycles in one series.
 N_SINGLES, N_RHYTHMS = 3, 3
 # The series that are searched for cycles first. If most have none, the others are not searched.
-N_SCOUTS = 6
+N_SCOUTS = 5
 
 Value = TypeVar("Value")
 Measure = Callable[[Floats], Floats]
@@ -62,6 +62,15 @@ def _measured(examples: Examples, measure: Measure) -> Floats:
 def _cycles(examples: Examples, row: int, channel: int) -> Cycles | None:
     cycles = find_cycles(examples.series[row, channel])
     return cycles and replace(cycles, channels=(channel,))
+
+
+def _clarity(examples: Examples, channel: int) -> float:
+    """Return how clear a channel's cycles are in the first series, or 0 if most have none."""
+    count = min(N_SCOUTS, len(examples.series))
+    if not examples.cycles(channel, (count + 1) // 2):
+        return 0.0
+    clarities = [max(cycles.clarity, 0.01) for _, cycles in examples.cycles(channel, count)]
+    return sum(clarities) * (2 * len(clarities) > count)
 
 
 def alignment(series: Floats) -> Floats:
@@ -102,20 +111,21 @@ class Comparison:
     start: int
     is_whole: bool
     rng: np.random.Generator
+    _known: dict[Hashable, Any] = field(default_factory=dict)
 
     @cached_property
     def rhythms(self) -> list[Cycles]:
         """The cycles of `x`, for each set of free channels that has them in the target too."""
-        least = min(N_SCOUTS, len(self.wanted.series)) / 2
         channels, found = np.flatnonzero(self.free).tolist(), list[Cycles]()
-        has_some = {c for c in channels if len(self.wanted.cycles(c, N_SCOUTS)) >= least}
-        while len(found) < N_RHYTHMS and (leads := has_some.intersection(channels)):
-            cycles = find_cycles(self.x, sorted(leads))
-            if cycles is None:
-                break
-            followers = tuple(c for c in cycles.channels if c in channels)
-            found.append(replace(cycles, channels=followers))
-            channels = [c for c in channels if c not in followers]
+        leads = [c for c in channels if self.wanted.get(_clarity, c)]
+        leads.sort(key=lambda c: -self.wanted.get(_clarity, c))
+        for _ in range(N_RHYTHMS):
+            if leads and (cycles := find_cycles(self.x, leads.pop(0))):
+                followers = tuple(c for c in cycles.channels if c in channels)
+                found.append(replace(cycles, channels=followers))
+                channels, leads = (
+                    [c for c in each if c not in followers] for each in (channels, leads)
+                )
         return found
 
     @cached_property
@@ -129,12 +139,21 @@ class Comparison:
         is_aligned = (
             self.x.shape[1] < SHORT or 2 * self.is_aligned[self.free].sum() >= self.free.sum()
         )
-        return bool(self.rhythms) or not is_aligned
+        # A few humps in one shape pass for cycles too.
+        return not is_aligned or any(len(cycles.anchors) > 4 for cycles in self.rhythms)
+
+    def of(self, work: Callable[..., Value], series: Floats, *arguments: Hashable) -> Value:
+        """Return ``work(series, *arguments)``, which is worked out only once if that is `x`."""
+        if not np.array_equal(series, self.x):
+            return work(series, *arguments)
+        if (key := (work, *arguments)) not in self._known:
+            self._known[key] = work(self.x, *arguments)
+        return self._known[key]
 
     def measured(self, measure: Measure) -> tuple[Floats, Floats, Floats]:
-        """Return a function of a batch for `x`, for the wanted series, and for the unwanted."""
+        """Return a function of any series for `x`, for the wanted ones, and for the unwanted."""
         wanted, unwanted = (side.measured(measure) for side in (self.wanted, self.unwanted))
-        return measure(self.x[None])[0], wanted, unwanted
+        return self.of(measure, self.x), wanted, unwanted
 
 
 @dataclass(frozen=True, eq=False)
@@ -200,7 +219,7 @@ class Trait:
             beyond = np.abs(self._scaled(end) - self._scaled(own)) / self._spreads[2]
             is_new = (end < unwanted.min(axis=0)) | (end > unwanted.max(axis=0))
             is_tail = is_new & (beyond > 2 * ODD) & (self.oddness(own) < 1) | is_blind
-            aims.append((np.minimum(beyond / 2, ODD) * is_tail, (own, end, end)))
+            aims += [(np.minimum(beyond / 2, ODD) * is_tail, (own, end, end))] * bool(is_tail.any())
         free = case.free & (self.channels is None or np.isin(range(len(own)), self.channels))
         for oddness, (near, aim, far) in aims:
             moves = aim - own
@@ -218,6 +237,12 @@ class Trait:
                 yield TraitEdit(
                     self, channels, own, moves, *span, float(oddness[lead]), bool(is_telling)
                 )
+
+    @cached_property
+    def bounds(self) -> tuple[Floats, Floats]:
+        """The least and the most that `x` or a wanted series has."""
+        own, wanted, _ = self.values
+        return np.minimum(wanted.min(axis=0), own), np.maximum(wanted.max(axis=0), own)
 
     def _groups(self, oddness: Floats, free: Bools) -> list[Ints]:
         # Of two channels that are equally odd against each other, the first sets the time.
@@ -271,10 +296,10 @@ class TraitEdit:
     def apply(self, series: Floats, amount: float) -> Floats:
         """Return the series with an `amount` of this edit."""
         values, changed = self.own.copy(), series.copy()
-        wanted = self.trait.values[1]
         # The amount is bounded for the oddest channel, so the others are bounded here.
-        low, high = np.minimum(wanted.min(axis=0), values), np.maximum(wanted.max(axis=0), values)
-        values[self.channels] = np.clip(self.own + amount * self.moves, low, high)[self.channels]
+        values[self.channels] = (self.own + amount * self.moves).clip(*self.trait.bounds)[
+            self.channels
+        ]
         changed[self.channels] = self.trait.set(series, values)[self.channels]
         return changed
 

@@ -89,7 +89,7 @@ class Canvas:
             rate=rate or 1.0,
             start=start,
             is_whole=bool(query.missing[:, :start].all() and query.missing[:, stop:].all()),
-            rng=query.rng,
+            rng=query.rng.spawn(1)[0],  # Stretches get the draws that they would without edits.
         )
 
     def candidates(self, edits: Sequence[str | Edit]) -> Iterator[Candidate]:

@@ -14,16 +14,18 @@ from tscf.edits.kinds import KINDS
 from tscf.edits.stretch import at_largest_change
 from tscf.edits.traits import Examples
 from tscf.edits.words import rate_of
-from tscf.explainers.adjust.canvas import Canvas, as_record, repeats
+from tscf.explainers.adjust.canvas import Candidate, Canvas, Choice, as_record, repeats
 from tscf.explainers.adjust.search import Attempt, Search
 from tscf.explainers.anytime import AnytimeExplainer, stretch_for_float32
 from tscf.explainers.pieces.search import pieces_meta, search_pieces
-from tscf.models.targets import BARELY
+from tscf.models.targets import ROUNDING
 from tscf.query import Query, SearchResult
 from tscf.utils.options import check_choice, check_number
 
-# What an edit counts for if its trait is not telling, and what a stretch does in a recording.
-DOUBTFUL_PRICE = 3.0
+# More edits than this no longer tell anyone what the model heeds.
+MAX_EDITS = 6
+# On aligned series, stretches are added only to edits of traits that are this odd.
+PLAIN = 4.0
 SETTLED = "More robustness would take changes that do not tell the target's series from this one."
 # The most sets of real series whose traits are kept from one query to the next.
 N_KEPT = 32
@@ -112,20 +114,14 @@ class Adjust(AnytimeExplainer):
         rate = float(self.sampling_rate) if self.sampling_rate else rate_of(query.axes.times)
         canvas = Canvas(query, rate, self._examples)
         may_splice = "stretch" in self._edits and len(query.prototypes) > 0
-        # Stretches give an answer wherever there is one, so they keep half of a short budget.
-        search = Search(canvas, 0.5 if may_splice else 1.0)
-        named = search.run(
-            [
-                edit
-                for edit in canvas.candidates(self._edits)
-                if not any(
-                    repeats(edit, e["kind"], e["channels"], e) for e in getattr(query, "avoid", ())
-                )
-            ]
-        )
-        found = _named_answer(search, named)
-        if may_splice:
-            found = _or_with_stretches(search, named, found)
+        candidates = [
+            edit
+            for edit in canvas.candidates(self._edits)
+            if not any(
+                repeats(edit, e["kind"], e["channels"], e) for e in getattr(query, "avoid", ())
+            )
+        ]
+        found = _fewest_edits(canvas, candidates, may_splice)
         meta = pieces_meta(found.pieces) | {"edits": [dict(edit) for edit in found.edits]}
         return replace(found, meta=meta, sampling_rate=rate, objective=None)
 
@@ -168,49 +164,60 @@ def _as_long_as(series: Floats, length: int, default: Floats) -> Floats:
     return np.pad(filled, ((0, 0), (0, max(length - filled.shape[1], 0))), "symmetric")[:, :length]
 
 
-def _named_answer(search: Search, named: Attempt) -> SearchResult:
+def _fewest_edits(canvas: Canvas, candidates: list[Candidate], may_splice: bool) -> SearchResult:
+    """Search among edits and stretches, in the order that suits the series.
+
+    Edits of telling traits come first. On a recording, other edits come next, and stretches last.
+    On aligned series a stretch is as good as any edit, and other edits are the last resort.
+    """
+    is_aligned = may_splice and not canvas.case.is_recording
+    # Stretches give an answer wherever there is one, so they keep half of a short budget.
+    search = Search(canvas, 0.5 if may_splice else 1.0, 2 if is_aligned else MAX_EDITS)
+    named = telling = search.run([edit for edit in candidates if edit.is_telling])
+    doubtful = [edit for edit in candidates if not edit.is_telling]
+    if named.robustness < search.settling and not is_aligned:
+        named = search.run(doubtful)
+    if may_splice and (
+        named.robustness < search.settling or (is_aligned and len(named.choice) > 1)
+    ):
+        # Stretches go on top of edits that are plainly part of the cause.
+        is_plain = not is_aligned or all(edit.oddness >= PLAIN for edit in telling.choice)
+        is_base = is_plain and search.progress(telling) > 0.5 and named.robustness < search.required
+        for choice in [telling.choice, {}] if is_base else [{}]:
+            spliced, robustness = _with_stretches(search, choice)
+            rival = min(named.robustness, search.required), -len(named.choice)
+            if robustness > 0 and (robustness, -len(spliced.edits)) > rival:
+                return spliced
+        search.max_edits = MAX_EDITS
+        named = search.run(doubtful) if named.robustness <= 0 and is_aligned else named
+        if named.robustness <= 0:
+            return spliced
+    is_short = search.settling <= named.robustness < search.required
+    return replace(_answer(search, named), notes=(SETTLED,) * is_short)
+
+
+def _answer(search: Search, named: Attempt) -> SearchResult:
     canvas, query = search.canvas, search.query
     if not named.choice:
         return SearchResult(None, reason=_why_not(query))
     order, series, factor = search.by_weight(named), canvas.allowed([named.choice])[0][0], 1.0
-    if 0 < named.robustness < 0.05:
+    if named.robustness > 0:
         series, factor = stretch_for_float32(query, series)
     edits = [canvas.record(edit, factor * named.choice[edit], series) for edit in order]
     return SearchResult(series, reason="" if named.robustness > 0 else _why_not(query), edits=edits)
 
 
-def _or_with_stretches(search: Search, named: Attempt, found: SearchResult) -> SearchResult:
-    """Return the named edits' answer, or one with stretches if that is better or shorter."""
-    query, case, required = search.query, search.canvas.case, search.required
-    is_telling = [edit.is_telling for edit in named.choice]
-    named_price = sum(1.0 if telling else DOUBTFUL_PRICE for telling in is_telling)
-    piece_price = DOUBTFUL_PRICE if case.is_recording else 1.0
-    if named.robustness >= required and named_price <= piece_price:
-        return found
-    has_progress = named.robustness > 0.7 * search.start.robustness + 0.3 * required
-    builds_on = case.is_recording and has_progress and any(is_telling)
-    if builds_on and named.robustness >= search.settling:
-        return replace(found, notes=(SETTLED,) * (named.robustness < required))
-    best, best_robustness = found, min(named.robustness, required)
-    for start in [found.counterfactual, None] if builds_on else [None]:
-        with query.budget.keeping_back(query.measure_rows):
-            spliced = search_pieces(query, start)
-        if spliced.counterfactual is None or (best_robustness > 0 and spliced.reason):
-            continue
-        robustness = min(query.measure(spliced.counterfactual)[0] * (1 + 1e-4), required)
-        price = len(spliced.pieces) * piece_price
-        if (robustness, -price) > (best_robustness, -named_price) or best_robustness <= 0:
-            series, edits = spliced.counterfactual, []
-            if start is not None:
-                edits = [
-                    search.canvas.record(edit, amount, series)
-                    for edit, amount in named.choice.items()
-                ]
-            best = replace(spliced, edits=edits + _stretch_records(query, spliced))
-            best_robustness = robustness
-        if best_robustness >= BARELY:
-            break
-    return best
+def _with_stretches(search: Search, choice: Choice) -> tuple[SearchResult, float]:
+    """Return the answer that puts stretches on top of some edits, and its robustness as asked."""
+    canvas, query = search.canvas, search.query
+    start = canvas.allowed([choice])[0][0] if choice else query.x
+    with query.budget.keeping_back(query.measure_rows):
+        found = search_pieces(query, start if choice else None)
+    if (series := found.counterfactual) is None:
+        return found, -np.inf
+    edits = [canvas.record(edit, amount, series) for edit, amount in choice.items()]
+    found = replace(found, edits=edits + _stretch_records(query, found))
+    return found, min(query.measure(series)[0] * (1 + ROUNDING), search.required)
 
 
 def _stretch_records(query: Query, found: SearchResult) -> list[dict[str, Any]]:

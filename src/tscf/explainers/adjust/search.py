@@ -8,9 +8,6 @@
 4. If none suffices, add edits to the best one, in turn. Where the model shows no progress, as from
    labels alone, add the oddest traits together. Then drop what can be spared.
 5. Take each amount back as far as the robustness allows, but leave the trait among the target's.
-
-Steps 3 and 4 use only the telling traits, those that set x apart from the target's series, unless
-these fall short.
 """
 
 from collections.abc import Sequence
@@ -28,8 +25,6 @@ from tscf.models.targets import BARELY
 
 # The edits to try alone, to compare closely, and to try beside those already chosen.
 N_ALONE, N_FINALISTS, N_ADDED = 30, 5, 14
-# More edits than this no longer tell anyone what the model heeds.
-MAX_EDITS = 5
 # A rival goes this share of the way that the best edit goes. A smaller share of the way than the
 # second is no reason for another edit or channel.
 RIVAL, MIN_GAIN = 0.4, 0.1
@@ -56,30 +51,39 @@ class Attempt(NamedTuple):
 
 
 class Search:
-    """One search, which uses at most a `share` of the query's budget."""
+    """One search, which uses at most a `share` of the query's budget, and `max_edits`."""
 
-    def __init__(self, canvas: Canvas, share: float) -> None:
+    def __init__(self, canvas: Canvas, share: float, max_edits: int) -> None:
         self.canvas, self.query = canvas, (query := canvas.query)
+        self.max_edits = max_edits
         self.trials_left = int(share * query.budget.affordable / query.measure_rows)
         self.required = self.settling = max(query.required, BARELY)
         if canvas.case.is_recording and query.output_target.is_graded:
             self.settling = max(SETTLING * query.required, BARELY)
-        self.start = Attempt({}, -np.inf)
+        self.start = self.best = Attempt({}, -np.inf)
+        self.singles: list[Attempt] = []
 
     def run(self, candidates: Sequence[Candidate]) -> Attempt:
-        """Return the best attempt, which has no edits if none helps."""
-        ranked = sorted(candidates, key=lambda edit: (not edit.is_telling, -edit.oddness))
+        """Return the best attempt with these candidates and earlier ones. It may have no edits."""
+        ranked = sorted(candidates, key=lambda edit: -edit.oddness)
+        first: list[Choice] = [{}] * (not self.singles)
         count = min(N_ALONE, max(self._affordable // 2, 1))
-        scored = self._score([{}, *({edit: 1.0} for edit in ranked[:count])] if ranked else [])
-        if not (singles := [single for single in scored[1:] if single.robustness > -np.inf]):
-            return self.start
-        self.start = best = scored[0]
-        singles = self._at_better_amounts(singles)
-        if telling := [single for single in singles if single.edit.is_telling]:
-            best = self._with_more(self._explaining(telling), telling)
-        if best.robustness < self.settling and len(telling) < len(singles):
-            best = self._with_more(self._best([self._explaining(singles), best]), singles)
-        return self._scaled_back(best) if best.robustness >= self.required else best
+        scored = self._score([*first, *({e: 1.0} for e in ranked[:count])] if ranked else [])
+        self.start = scored[0] if first and scored else self.start
+        if singles := [
+            single for single in scored if single.choice and single.robustness > -np.inf
+        ]:
+            self.singles += self._at_better_amounts(singles)
+            best = self._best([self._explaining(self.singles), self.best])
+            best = self._with_more(best, self.singles)
+            self.best = self._scaled_back(best) if best.robustness >= self.required else best
+        return self.best
+
+    def progress(self, attempt: Attempt) -> float:
+        """Return the share of the way from x to the robustness asked for that an attempt goes."""
+        if not attempt.choice:
+            return 0.0
+        return float(self._gains([attempt])[0] / max(self.required - self.start.robustness, BARELY))
 
     def by_weight(self, attempt: Attempt) -> list[Candidate]:
         """Return an attempt's edits, with the one whose loss hurts most first."""
@@ -190,7 +194,7 @@ class Search:
         ranked = sorted(singles, key=lambda single: -single.robustness)
         # An edit may matter only beside another, so the oddest traits are tried too.
         pool = {single.edit: single for pair in zip(ranked, singles) for single in pair}
-        while best.robustness < self.required and len(best.choice) < MAX_EDITS:
+        while best.robustness < self.required and len(best.choice) < self.max_edits:
             fresh = [single for edit, single in pool.items() if _is_new(edit, best.choice)]
             # The same edits may do, if they go further.
             further = [{edit: edit.most for edit in best.choice}] * (len(best.choice) > 1)
@@ -209,7 +213,7 @@ class Search:
         if best.robustness < self.settling:
             together = [best.choice]
             for single in singles:
-                if len(together[-1]) < MAX_EDITS + 2 and _is_new(single.edit, together[-1]):
+                if len(together[-1]) < self.max_edits and _is_new(single.edit, together[-1]):
                     together.append({**together[-1], single.edit: 1.0})
             found = self._best([best, *self._score(together[1:])])
             best = found if found.robustness >= self.required else best
