@@ -96,7 +96,6 @@ def prepare(query: Query, found: SearchResult, started: float) -> Attempt:
             and (source.is_probability or source.is_single)
         ):
             scores = part.model.copied(copied)
-        scores = copied if source is None and not part.model.is_multi_label else scores
     if others or not part.is_graded:
         levels = tuple(sorted({*LEVELS, found.robustness or query.required}))
         robustness = query.measure(answer, levels)[0]
