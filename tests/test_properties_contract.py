@@ -126,6 +126,7 @@ def test_a_valid_answer_is_valid_as_returned(seed, Explainer, held, output, flaw
         ends = (None, 49.7) if np.ravel(model(as_batch(x)))[0] > 50 else (50.3, None)
         wanted["output_range"] = ends if output == "value" else tuple([end, None] for end in ends)
     options = {"output": "values"} if wanted else {}
+    options["pad_value"] = -99 if flaw == "padding" else "auto"
     explainer = Explainer(model, data, channel_names=NAMES, **options)
     with warnings.catch_warnings(action="ignore", category=NoCounterfactualWarning):
         wanted["constraints"] = Constraints(**rules)

@@ -356,7 +356,7 @@ def test_a_slow_step_is_refused_at_its_first_call():
         fitted(make_pipeline(FunctionTransformer(spreads), FOREST), X, Y), read_reference(X)
     )
     counts.clear()
-    view._read()
+    view._compile()
     assert view.compiled is None and counts == [3]
 
 

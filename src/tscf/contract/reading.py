@@ -77,7 +77,7 @@ def _input(model: Model, reference: Reference) -> str:
             form += ", as its feature names say"
         else:
             form += ", step after step" if axes.channels_last else ", channel after channel"
-    basis = ", which fits y clearly best" * (model.layout_basis == "y")
+    basis = " (that order fits y clearly best)" * (model.layout_basis == "y")
     copy = " A compiled copy of it guides the search." * (model.compiled is not None)
     return f"Model: {name}, which gets {form}{basis}.{copy}"
 
