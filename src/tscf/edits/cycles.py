@@ -131,7 +131,8 @@ def find_cycles(series: Floats, lead: int | None = None) -> Cycles | None:
     if anchors is None:
         return None
     swings = series - baseline(series, float(np.median(np.diff(anchors))))
-    others = [c for c, row in enumerate(swings) if c != lead and _fit(row, anchors)[0] > 0.25]
+    varying = np.flatnonzero(np.ptp(series, axis=1)).tolist()
+    others = [c for c in varying if c != lead and _fit(swings[c], anchors)[0] > 0.25]
     times = _peak_times(swings[lead], anchors)
     if len(times) < MIN_CYCLES:
         return None

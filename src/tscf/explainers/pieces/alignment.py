@@ -14,7 +14,7 @@ keep the answer like a real recording:
 from typing import Any
 
 import numpy as np
-from scipy.ndimage import maximum_filter1d, median_filter, uniform_filter1d
+from scipy.ndimage import binary_opening, maximum_filter1d, median_filter, uniform_filter1d
 
 from tscf.contract.constraint_kinds import Related
 from tscf.data.arrays import Bools, Floats, Ints
@@ -45,6 +45,8 @@ OFF_TIME, FEW = 0.2, 0.45
 # A cycle is a sharp event if its peak is SHARP times its median distance from its median. Smooth
 # cycles must be this long and this many; a piece that is merely shifted fits others well enough.
 SHARP, MIN_PERIOD, MIN_CYCLES = 6.0, 16, 6
+# A gap in a donor that is shorter than this share of a period is interpolated, and copied too.
+SHORT_GAP = 0.1
 # The cycles of x are sought in this many channels, those that repeat most.
 N_SEARCHED = 3
 
@@ -84,7 +86,7 @@ class _Recording:
     shape : ndarray of shape (C, period)
         Its median cycle, whose quiet part is at zero.
     baseline, swings, gaps : ndarray of shape (C, length)
-        The two parts that add up to it, and where it has no value of its own.
+        The two parts that add up to it, and where it has a gap that is too long to fill.
     """
 
     def __init__(self, series: Floats, gaps: Bools, cycles: Cycles, row: int, first: int) -> None:
@@ -125,7 +127,8 @@ def _recording(series: Floats, row: int, channels: list[int]) -> _Recording | No
         sizes = np.abs(shape - np.median(shape))
         if sizes.max() <= SHARP * np.median(sizes):
             return None
-    return _Recording(filled, np.isnan(series), cycles, row, int(steps[0]))
+    gaps = binary_opening(np.isnan(series), np.ones((1, 2 + round(SHORT_GAP * cycles.period))))
+    return _Recording(filled, gaps, cycles, row, int(steps[0]))
 
 
 def _are_aligned(query: Query) -> bool:
@@ -240,7 +243,7 @@ def _warped(
         for factor, floor in ((gain, own.baseline), (1.0, its_baseline)):
             clashes, is_unlike = np.zeros(swings.shape, dtype=bool), np.zeros(n_channels, bool)
             heights = np.maximum(np.abs(own.shape), factor * np.abs(shape)).max(1, keepdims=True)
-            shares = np.abs(factor * swings - own.swings)[cyclic] / heights[cyclic]
+            shares = np.abs(factor * swings - own.swings)[cyclic] / (heights[cyclic] + 1e-300)
             noise = NOISE * np.median(np.nan_to_num(shares), axis=1, keepdims=True)
             traces = maximum_filter1d(shares > np.maximum(TRACE, noise), margin)
             runs = number_stretches(traces | retimed)

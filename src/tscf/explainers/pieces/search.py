@@ -72,7 +72,7 @@ TRUST = 0.7
 # Shares to take off all weights, the most telling first, in case the budget ends.
 CUTS = np.array([16, 35, 6, 25, 50, 10, 3, 20, 42, 13, 65]) / 100
 
-WARPED = "Each real series was first moved and scaled so that its cycles fit in."
+WARPED = "Each real series was first warped and scaled so that its cycles fit in."
 NOT_WARPED = "No answer was found that keeps the cycles whole, so some may be doubled or cut."
 OFFSET = "To keep the total, the whole channel is offset too."
 ABRUPT = "No answer with tapered edges was found, so these stretches have none."
@@ -127,10 +127,11 @@ def _best_search(query: Query, start: Floats) -> tuple["_Search", tuple[str, ...
     """Search in ever less careful ways until there is an answer. Return that search, and notes."""
     required, aligned = max(query.required, BARELY), None
     if (donors := aligned_donors(query, start)) is not None:
-        aligned = _Search(query, start, donors).run()
+        with query.budget.keeping_back(N_COMBINATIONS * query.measure_rows):
+            aligned = _Search(query, start, donors).run()
         # An answer that could be a real recording is worth half of the robustness.
-        if aligned.best.robustness >= required / 2 or not aligned.affordable:
-            return aligned, (WARPED,) * aligned.is_valid
+        if aligned.best.robustness >= required / 2:
+            return aligned, (WARPED,)
     donors = choose_donors(query, start, query.prototype_robustness)
     found = _Search(query, start, donors).run()
     if found.best.robustness < required and found.affordable:
