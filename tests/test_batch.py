@@ -67,7 +67,7 @@ def test_model_calls_are_shared_between_rows(monkeypatch):
         lambda rows: (sizes.append(len(rows)), MODEL.predict(rows))[1],
     )
     explainer.explain(X[0])
-    assert sizes == [2]
+    assert sizes == [7]  # x, the answer, and five mixes that the proof rules out.
     explainer.explain_batch(X)
     assert len(sizes) < 12
 

@@ -273,3 +273,29 @@ def test_other_limits_are_refused_by_name(rule):
     X, y = bumps(20, 2)
     with pytest.raises(ValueError, match=next(iter(rule))):
         PrototypeMIQP(forest(X, y, 3), X).explain(X[0], constraints=Constraints(**rule))
+
+
+@pytest.mark.parametrize("limits", [None, Constraints(max_change=0.1)])
+@pytest.mark.parametrize("is_further", [False, True])
+def test_a_proof_is_withdrawn_if_the_model_no_longer_matches_its_copy_around_x(is_further, limits):
+    """The moved boundary still rejects x and accepts the old answer, so only probes can tell."""
+    X, y = bumps()
+    first, moved = (LogisticRegression().fit(X, y) for _ in range(2))
+    explainer = PrototypeMIQP(first, X, also_valid_for=[moved], constraints=limits)
+    with warnings.catch_warnings(action="ignore"):
+        before = explainer.explain(X[0])
+        assert before.status == ("infeasible" if limits else "optimal")
+        for model in [moved] if is_further else [first, moved]:
+            model.intercept_ -= 0.99 * model.decision_function(X[:1])
+        after = explainer.explain(X[0])
+    assert after.status in ("found", "not_found") and after.lower_bound == 0
+    assert is_further or (after.valid and after.objective < 0.01 * before.objective)
+
+
+def test_a_constant_channel_on_a_grid_stays_constant_and_is_proved():
+    X, y = bumps(30, 2, 6)
+    X[:, 1] = (20 + 9 * y + np.arange(30) % 5)[:, None]
+    model = forest(X, y)
+    result = PrototypeMIQP(model, X, taper=2).explain(X[0])
+    assert_flips(model, result)
+    assert result.status == "optimal" and result.change[1].any() and not np.ptp(result.change[1])

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xgboost as xgb
-from catboost import CatBoostClassifier, CatBoostRegressor
+from catboost import CatBoost, CatBoostClassifier, CatBoostRegressor
 from sklearn import decomposition, ensemble, feature_selection, impute, linear_model, preprocessing
 from sklearn.base import BaseEstimator, TransformerMixin, is_classifier
 from sklearn.cluster import FeatureAgglomeration
@@ -260,6 +260,18 @@ def test_catboost_without_the_features_that_it_never_used(policy):
     model = CatBoostClassifier(ignored_features=[0, 1, 4], grow_policy=policy, **CAT).fit(X, Y)
     model.drop_unused_features()
     assert_follows(model, X)
+
+
+@pytest.mark.parametrize(
+    ("loss", "y", "output"),
+    [
+        ("Logloss", Y, "logits"),
+        ("MultiClass", Y + (X[:, 0] > 1), "logits"),
+        ("Poisson", Y, "values"),
+    ],
+)
+def test_a_plain_catboost_is_read_as_the_raw_scores_that_it_returns(loss, y, output):
+    assert_follows(CatBoost({"loss_function": loss, **CAT}).fit(X, y), X, output=output)
 
 
 def test_a_copy_notices_a_model_that_has_changed():

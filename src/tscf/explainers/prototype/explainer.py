@@ -1,6 +1,6 @@
 """The `PrototypeMIQP` explainer. It poses the problem, and is the one place that claims a proof."""
 
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, ClassVar, Unpack, cast
 
 import numpy as np
@@ -288,9 +288,10 @@ class PrototypeMIQP(Counterfactual):
         if outcome.error:
             meta["solver_error"] = outcome.error
             notes.append(f"The solver failed, so this is from the search. {outcome.error}")
+        result = partial(SearchResult, notes=notes, probes=_probes(problem, grid, outcome))
         if outcome.best.cost == np.inf:
             status: Any = "infeasible" if bound == np.inf else "not_found"
-            return SearchResult(None, status, meta, self._reason(query, bound), notes=notes)
+            return result(None, status, meta, self._reason(query, bound))
 
         answer = problem.by_channel(grid.round(problem.series(outcome.best)))
         changed, root = (answer != query.x).any(axis=1), np.sqrt(self._weights)[:, None]
@@ -311,9 +312,7 @@ class PrototypeMIQP(Counterfactual):
         if not is_proved and not all(part.evaluator.compiled for part in query.output_target.parts):
             notes.append("A model could not be read, so the bound leaves it out.")
         status = "optimal" if is_proved else "found"
-        return SearchResult(
-            answer, status, meta, DISAGREEMENT, gap=self._gap, weights=mix.weights, notes=notes
-        )
+        return result(answer, status, meta, DISAGREEMENT, gap=self._gap, weights=mix.weights)
 
     def _reason(self, query: Query, bound: float) -> str:
         """Say why there is no answer, and name only those options that stand in the way."""
@@ -351,6 +350,21 @@ class PrototypeMIQP(Counterfactual):
         warm_up(any(has_trees), not all(has_trees), *rest)
         if on_grid:
             warm_up(True, False, *rest)
+
+
+def _probes(problem: Problem, grid: Grid, outcome: Outcome) -> Floats:
+    """Return mixes that the bound rules out, on which the model must agree with its copy.
+
+    They lie toward the nearest prototypes, as far as the bound reaches, and short of the answer.
+    """
+    rays = np.argsort(distances := problem.distances())[:N_PROBES]
+    reach = np.clip(outcome.bound - problem.channel_penalty, 0.0, distances[rays])
+    shares = np.sqrt(reach / np.maximum(distances[rays], np.finfo(float).tiny))
+    steps = shares[:, None] * (problem.prototypes[rays] - problem.x)
+    if outcome.best.cost < np.inf:
+        steps = np.vstack([steps, problem.series(outcome.best) - problem.x])
+    mixes = np.clip(problem.x + 0.99 * steps, problem.lower, problem.upper)
+    return problem.by_channel(grid.round(mixes))
 
 
 def _ramp(editable: Bools, taper: int) -> Floats:

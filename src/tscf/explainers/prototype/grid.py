@@ -11,7 +11,7 @@ price the mix itself. `search_rounded` prices its rounding, exactly, for one pro
 no point ever turns back, so the first weight of each interval is still its cheapest.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -176,7 +176,7 @@ def search_rounded(problem: Problem, grid: Grid, limit: float, deadline: Deadlin
     first, and what each leaves of the shortfall is a problem of `linear`.
     """
     best, trees, is_linear = no_mix(problem.n_channels), problem, len(problem.shortfall) > 0
-    on_grid = problem.by_channel(grid.step).any(axis=1)
+    on_grid: Any = problem.by_channel(grid.step).any(axis=1)
     if is_linear:
         stumps = grid.stumps(problem.slopes, problem.shortfall, problem.hull())
         if stumps is None or len(problem.forest.bias):
@@ -228,7 +228,7 @@ def _search_rays(problem: Problem, grid: Grid, limit: float) -> Outcome:
     for nudge in NUDGES:
         nudged[is_short] = np.minimum(weights[is_short] * nudge, 1.0)
         mixes = np.clip(problem.x + nudged[:, None] * steps, problem.lower, problem.upper)
-        is_short = (forest_scores(problem.forest, mixes) < 0).any(axis=1)
+        is_short[:] = (forest_scores(problem.forest, mixes) < 0).any(axis=1)
         if not is_short.any():
             break
     # A cell that no weight hits in floating point gives no answer, but it still limits the bound.

@@ -34,7 +34,10 @@ N_CANDIDATES, MAX_EXCHANGES = 16, 80
 
 
 class _Lines(NamedTuple):
-    """Weight ``a`` on a channel costs ``square * a**2 - 2 * linear * a`` and gains ``gain * a``."""
+    """Each channel's line toward one prototype.
+
+    A weight ``a`` on it costs ``square * a**2 - 2 * linear * a``, and gains ``gain * a``.
+    """
 
     square: Floats
     linear: Floats

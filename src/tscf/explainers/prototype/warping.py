@@ -28,7 +28,7 @@ def low_dtw_rays(problem: Problem, window: int | None, deadline: Deadline) -> li
     if problem.n_channels > 1 or deadline.passed:
         return []
     rays = cheapest_rays(problem, problem.nearest_first()[: 4 * count], np.inf, 3.0)[:count]
-    return sorted(rays, key=lambda mix: _measure(problem, mix, window)[0].cost)[:N_EXTRA_STARTS]
+    return sorted(rays, key=lambda mix: _priced(problem, mix, window)[0].cost)[:N_EXTRA_STARTS]
 
 
 def diagonal_path(length: int) -> Ints:
@@ -36,7 +36,7 @@ def diagonal_path(length: int) -> Ints:
     return np.repeat(np.arange(length), 2).reshape(-1, 2)
 
 
-def _measure(problem: Problem, mix: Mix, window: int | None) -> tuple[Mix, Ints]:
+def _priced(problem: Problem, mix: Mix, window: int | None) -> tuple[Mix, Ints]:
     """Return a mix at its DTW cost, and the path from its times to x's."""
     series, root = problem.series(mix), np.sqrt(problem.weight)
     path = dtw_path(
@@ -71,11 +71,11 @@ def alternate(
     """Improve each feasible start until it stalls. Return the best, and its iterations."""
     solved, results = {diagonal_path(len(problem.x) // problem.n_channels).tobytes()}, []
     for start in (start for start in starts if start.cost < np.inf):
-        (current, path), count = _measure(problem, start, window), 1
+        (current, path), count = _priced(problem, start, window), 1
         while count < MAX_ITERATIONS and path.tobytes() not in solved and not deadline.passed:
             solved.add(path.tobytes())
             mix, count = solve(along_path(problem, path), current), count + 1
             if mix.cost < current.cost * (1 - MIN_IMPROVEMENT):
-                current, path = _measure(problem, mix, window)
+                current, path = _priced(problem, mix, window)
         results.append((current, count))
     return min(results, key=lambda result: result[0].cost)

@@ -82,8 +82,8 @@ class Preprocessing:
         whole = self.features(np.where(gaps, self._centre, self.gapped))
         expected = np.where(gaps[:, self._source], fills, whole)
         if not np.allclose(self.features(self.gapped), expected, 1e-12, 0.0, equal_nan=True):
-            found = (self.features(self.gapped, count + 1) for count in range(len(self.steps)))
-            imputer = self.steps[np.argmin([np.isnan(rows).any() for rows in found])]
+            stages = (self.features(self.gapped, count + 1) for count in range(len(self.steps)))
+            imputer = self.steps[np.argmin([np.isnan(rows).any() for rows in stages])]
             raise unsupported(imputer, "it fills a gap from the rest of the series")
         return fills
 
@@ -138,7 +138,7 @@ class Preprocessing:
             rows = np.arange(len(splits)) - np.searchsorted(points[splits], points[splits])
             found = np.empty(len(splits))
             for part in chunks(rows.max() + 1, len(self._centre)):
-                probe = np.tile(self._centre.astype(dtype), (part.stop - part.start, 1))
+                probe: Any = np.tile(self._centre.astype(dtype), (part.stop - part.start, 1))
                 here = np.flatnonzero((rows >= part.start) & (rows < part.stop))
                 probe[rows[here] - part.start, points[splits[here]]] = values[here]
                 found[here] = self.features(probe)[rows[here] - part.start, features[splits[here]]]

@@ -172,16 +172,20 @@ class LogModel(ScoreModel):
     """A regressor with a log link: its outputs are the exponential of the sum."""
 
     def scores(self, batch: Floats) -> Floats:
+        """Return the ``(n, outputs)`` outputs of a batch."""
         with np.errstate(over="ignore"):
             return np.exp(super().scores(batch))
 
     def error(self, batch: Floats) -> Floats:
+        """Return how far the model's own outputs may lie from ours, which grows with them."""
         return np.nan_to_num(self.scores(batch).max(axis=1) * np.expm1(super().error(batch)))
 
     def jacobian(self, series: Floats) -> Floats:
+        """Return the ``(outputs, P)`` derivatives at one series."""
         return self.scores(series[None]).T * super().jacobian(series)
 
     def additive(self, low: Floats, high: Floats) -> tuple[ScoreModel, Floats, Floats]:
+        """Return the plain sum, and the logarithm of the range."""
         with np.errstate(divide="ignore"):
             return ScoreModel(**vars(self)).additive(*np.log(np.maximum([low, high], 0.0)))
 
@@ -197,6 +201,7 @@ class MedianModel(ScoreModel):
     weights: Floats
 
     def scores(self, batch: Floats) -> Floats:
+        """Return the weighted median of the trees' outputs for each series."""
         trees = [self.forest._replace(roots=root) for root in self.forest.roots[:, None]]
         outputs = np.hstack([self.leaf_sums(batch, tree) for tree in trees])
         order = np.argsort(outputs, axis=1)
@@ -205,6 +210,7 @@ class MedianModel(ScoreModel):
         return np.take_along_axis(outputs, np.take_along_axis(order, middle, 1), 1)
 
     def additive(self, low: Floats, high: Floats) -> tuple[ScoreModel, Floats, Floats]:
+        """Return the trees as votes for each end of the range, and the share that must agree."""
         value, sizes = self.forest.value, np.diff(self.forest.roots, append=len(self.exact))
         shares = np.repeat(self.weights / self.weights.sum(), sizes)[:, None]
         votes = shares * np.hstack([value >= low, value <= high])

@@ -136,7 +136,7 @@ def _scored(model: Any, trees: Sequence[Tree] = (), **fields: Any) -> ParsedMode
     """Return a classifier that follows its `decision_function`, or a regressor with its link."""
     if hasattr(model, "classes_"):
         return ParsedModel(model.decision_function, trees, **fields)
-    loss = getattr(model, "_loss", getattr(model, "_base_loss", None))
+    loss: Any = getattr(model, "_loss", getattr(model, "_base_loss", None))
     name = type(loss.link).__name__ if hasattr(loss, "link") else "IdentityLink"
     if (link := LINKS.get(name)) is None:
         raise unsupported(model, f"its link, {name}, is neither the identity nor the logarithm")

@@ -91,6 +91,7 @@ class _Unknowns(np.ndarray):
     """An array of unknowns, which may also be cast to single or double precision."""
 
     def astype(self, dtype: Any, *_: Any, **__: Any) -> Any:
+        """Leave the unknowns as they are for a floating type, and fail for any other."""
         return self if np.dtype(dtype).char in "fd" else super().astype(dtype)
 
 

@@ -126,6 +126,7 @@ def build_model(problem: Problem, limit: float | None = None, clearance: float =
 
 
 def _add_linear_scores(m: Any, problem: Problem, unit: Floats, clearance: float) -> None:
+    """Add a row for each linear margin, scaled to unit length."""
     points = list(m.points)
     for slopes, shortfall in zip(problem.slopes * unit, problem.shortfall):
         size = np.linalg.norm(slopes[points]) or abs(shortfall) or 1.0
@@ -180,6 +181,7 @@ def _add_thresholds(m: Any, problem: Problem, unit: Floats, clearance: float) ->
 
 
 def _add_trees(m: Any, problem: Problem) -> None:
+    """Add a variable for each leaf, which follows the thresholds, and a row for each margin."""
     forest = problem.forest
     leaves = np.flatnonzero(forest.feature == LEAF).tolist()
     m.leaf = pyo.Var(leaves, bounds=(0, 1))  # (20)
@@ -216,4 +218,5 @@ def _add_trees(m: Any, problem: Problem) -> None:
 
 
 def _dot(coefficients: Floats, variables: Any) -> Any:
+    """Return the sum of the variables times their coefficients, without the zero terms."""
     return pyo.quicksum(c * variable for c, variable in zip(coefficients.tolist(), variables) if c)

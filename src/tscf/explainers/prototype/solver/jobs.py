@@ -28,7 +28,7 @@ _idle_workers: defaultdict[int, list["_Worker"]] = defaultdict(list)
 
 
 class Job(NamedTuple):
-    """Find the cheapest mix that costs at most `limit`."""
+    """What the solver is asked: to find the cheapest mix that costs at most `limit`."""
 
     problem: Problem
     solver: str
@@ -91,6 +91,7 @@ def run_job(job: Job) -> Answer:
 
 
 def _exchange(worker: _Worker, job: Job, answers: list[Answer]) -> None:
+    """Send a job to a worker, and add its answer to `answers` unless it dies first."""
     assert worker.stdin and worker.stdout
     # These mean that the process has died, which `run_job` reports.
     with contextlib.suppress(EOFError, OSError, ValueError, pickle.UnpicklingError):
@@ -100,6 +101,7 @@ def _exchange(worker: _Worker, job: Job, answers: list[Answer]) -> None:
 
 
 def _take_worker() -> _Worker:
+    """Return an idle worker that is still alive, or else a new one."""
     with contextlib.suppress(IndexError):
         while (worker := _idle_workers[os.getpid()].pop()).poll() is not None:
             worker.stop()
@@ -109,5 +111,6 @@ def _take_worker() -> _Worker:
 
 @atexit.register
 def _stop_idle_workers() -> None:
+    """End this process's workers when the interpreter exits."""
     for worker in _idle_workers.pop(os.getpid(), []):
         worker.stop()

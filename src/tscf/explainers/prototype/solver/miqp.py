@@ -41,6 +41,7 @@ def check_solver(name: str) -> None:
 
 
 def _check_gurobi() -> None:
+    """Refuse Gurobi unless it is installed and can start."""
     try:
         import gurobipy
     except ImportError:
@@ -133,5 +134,6 @@ def solve_with_pyomo(
 
 
 def _walls(small: Problem, inside: Floats) -> tuple[Floats, Floats]:
+    """Return the least and the most that each point may be in the cell round `inside`."""
     lower, upper, _ = cell_of(small.forest, inside)
     return np.maximum(np.nextafter(lower, np.inf), small.lower), np.minimum(upper, small.upper)

@@ -35,16 +35,15 @@ def solve(job: Job) -> Answer:
     started = time.time()
     name = _default_solver() if job.solver == "auto" else job.solver
     model = build_model(job.problem, job.limit)
-    seconds = min(job.end_time - time.time(), MAX_SECONDS) - TRANSFER_FACTOR * (
-        time.time() - started
-    )
+    now = time.time()
+    seconds = min(job.end_time - now, MAX_SECONDS) - TRANSFER_FACTOR * (now - started)
     if seconds <= 0:
         return Answer(name)
     solver = pyo.SolverFactory(PYOMO_NAMES.get(name, name))
     options: dict[str, Any] = {}
     if name.startswith("scip"):
         options = SCIP_OPTIONS | {"limits/gap": job.gap}
-        options |= _scip_proof_settings() if job.limit < np.inf else {}
+        options |= _scip_proof_options() if job.limit < np.inf else {}
     elif name.startswith("gurobi"):
         options = {"MIPGap": job.gap, "TimeLimit": seconds}
     if hasattr(solver, "set_instance"):
@@ -75,8 +74,8 @@ def solve(job: Job) -> Answer:
     return Answer(name, bound, np.maximum(weights, 0.0), inside)
 
 
-def _scip_proof_settings() -> dict[str, Any]:
-    """Return the settings that spend SCIP's time on the proof, since the search has a solution."""
+def _scip_proof_options() -> dict[str, Any]:
+    """Return the options that spend SCIP's time on the proof, since the search has a solution."""
     plain, tuned = pyscipopt.Model(), pyscipopt.Model()
     tuned.setHeuristics(pyscipopt.SCIP_PARAMSETTING.OFF)
     tuned.setSeparating(pyscipopt.SCIP_PARAMSETTING.FAST)
@@ -85,6 +84,7 @@ def _scip_proof_settings() -> dict[str, Any]:
 
 
 def _default_solver() -> str:
+    """Return Gurobi if it has a full licence, and otherwise SCIP."""
     licence = SolverFactory("gurobi_persistent").available()
     return "gurobi" if licence == Availability.FullLicense else "scip"
 
