@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import naive
 import numpy as np
+import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 from lightgbm import LGBMRegressor
@@ -304,6 +305,7 @@ def check_prototype_case(seed):
     return case, results, brute
 
 
+@pytest.mark.slow
 @given(st.integers(0, 2**32))
 @example(23206)  # On the boundary of a model that cannot be read.
 @example(5460)  # A range that only an outlier reaches.

@@ -93,6 +93,7 @@ def test_ctrl_c_stops_the_solver_and_leaves_the_explainer_usable(monkeypatch, re
     assert explainer.explain(X[0]).meta["solver"] == "scip"
 
 
+@pytest.mark.slow
 def test_solves_in_four_threads_do_not_hang():
     explainer = PrototypeMIQP(MODEL, X, max_prototypes=2, solver="scip", time_limit=120)
     with ThreadPoolExecutor(4) as pool:
@@ -133,6 +134,7 @@ def test_too_large_a_model_is_refused_or_left_out(monkeypatch):
         PrototypeMIQP(forest(long, [0, 1, 0, 1]), long, distance="dtw")
 
 
+@pytest.mark.slow
 def test_no_kernel_compiles_inside_a_short_time_limit():
     script = """
 import itertools, numba.core.event
