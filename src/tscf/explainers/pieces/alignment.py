@@ -120,7 +120,8 @@ def _recording(series: Floats, row: int, channels: list[int]) -> _Recording | No
         return None
     series = series[:, steps[0] : steps[-1] + 1]
     filled = fill_gaps(series, np.zeros((len(series), 1)))
-    if (cycles := find_cycles(filled, channels)) is None:
+    found = filter(None, (find_cycles(filled, lead) for lead in channels))
+    if (cycles := max(found, key=lambda cycles: cycles.clarity, default=None)) is None:
         return None
     if cycles.period < MIN_PERIOD or len(cycles.anchors) < MIN_CYCLES:
         shape = cycles.shape(filled[[cycles.channels[0]]])
