@@ -59,8 +59,8 @@ class Counterfactual(FixedOptions, ABC):
     Parameters
     ----------
     model
-        A fitted scikit-learn, aeon, sktime, XGBoost, LightGBM or Keras model, a torch module, or
-        a function from a batch to labels, scores or values.
+        A fitted scikit-learn, aeon, sktime, XGBoost, LightGBM, CatBoost, PyOD or Keras model, a
+        torch module, or a function from a batch to labels, scores or values.
     data : X or (X, y)
         The reference series: ``(n, T)`` or ``(n, C, T)`` arrays, a wide table, a table indexed by
         (id, time), or a list of series. The model receives batches laid out the same way.
@@ -128,17 +128,14 @@ class Counterfactual(FixedOptions, ABC):
         channel_names: Sequence[Any] | None = None,
     ) -> None:
         robustness = check_number("robustness", robustness)
-        output, batch_size = (
-            check_choice("output", output, OUTPUTS),
-            check_limit("batch_size", batch_size),
-        )
+        output = check_choice("output", output, OUTPUTS)
+        batch_size = check_limit("batch_size", batch_size)
         # A forest is a sequence too, of its trees.
-        others = (
-            tuple(also_valid_for) if isinstance(also_valid_for, list | tuple) else (also_valid_for,)
-        )
+        is_several = isinstance(also_valid_for, list | tuple)
+        others = tuple(also_valid_for) if is_several else (also_valid_for,)
         self.model, self.channels_last, self.random_state = model, channels_last, random_state
         self.constraints = self._checked(constraints, Constraints())
-        # A subclass may have a context of its own by one of these names.
+        # A subclass may have an option of its own by one of these names.
         vars(self).update(
             {"robustness": robustness, "also_valid_for": others, "output": output}
             | {"pad_value": pad_value, "batch_size": batch_size, "channel_names": channel_names}
@@ -155,9 +152,8 @@ class Counterfactual(FixedOptions, ABC):
                 data, adapt(model).spec, channel_names=channel_names, pad_value=pad_value, **reading
             )
             reading |= {"output": output, "batch_size": batch_size}
-            first = Model(
-                model, reference, self._allowance if self._samples_data else None, **reading
-            )
+            allowance = self._allowance if self._samples_data else None
+            first = Model(model, reference, allowance, **reading)
             more = [Model(other, reference, first.rows, **reading) for other in others]
         seed = int(np.random.default_rng(random_state).integers(2**63))
         form = _form(reference, first, output, batch_size, columns)

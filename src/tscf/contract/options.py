@@ -1,4 +1,4 @@
-"""An explainer's settings: shown by `repr`, and fixed once it has read its model and data."""
+"""An explainer's options: shown by `repr`, and fixed once it has read its model and data."""
 
 import inspect
 from typing import Any
@@ -25,7 +25,7 @@ class FixedOptions:
     def __setattr__(self, name: str, value: Any) -> None:
         if self._is_built and name != "constraints" and getattr(self, name, value) is not value:
             owners = [kind for kind in type(self).__mro__ if name in _own_parameters(kind)]
-            # A subclass may read its own settings at each search.
+            # A subclass may read its own options at each search.
             if owners and all(kind.__module__.startswith("tscf.") for kind in owners):
                 raise AttributeError(
                     f"{name} is read when the explainer is made, and cannot be changed. "

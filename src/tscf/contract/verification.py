@@ -296,7 +296,7 @@ def _findings(context: ExplainerContext, found: SearchResult, changed: Bools) ->
     reference, donors = context.reference, []
     rows = found.prototypes
     if rows is None:
-        rows = [piece.row for piece in found.pieces if piece.row is not None]
+        rows = [piece.row for piece in found.pieces]
     for rank, row in enumerate(dict.fromkeys(map(int, np.ravel(rows)))):
         times = reference.axes.times if reference.times is None else reference.times[row]
         values = reference.observed[row, :, : len(times)]

@@ -20,7 +20,7 @@ from tscf.data.layout import Batch, Layout
 from tscf.data.names import TIME_NAMES, is_default, is_text, match
 from tscf.data.reference import Reference
 from tscf.models.adapters import Adapter
-from tscf.models.outputs import are_classes, are_probabilities, several_outputs
+from tscf.models.outputs import are_classes, are_probabilities, several_outputs, softmax
 from tscf.models.sampling import sample_order
 from tscf.utils.errors import raise_if_fatal
 
@@ -306,8 +306,6 @@ def _order_in_doubt(why: str, axes: Axes) -> ValueError:
 
 def _losses(output: NDArray[Any], y: NDArray[Any], rows: Ints, adapter: Adapter) -> Floats:
     """Return each series' squared error, in values or in class probabilities."""
-    from scipy.special import softmax
-
     known, width = np.unique(y).tolist() if are_classes(y) else [], output.shape[1]
     if known and width == 1 and adapter.output != "values":
         seen = {label: matching_labels(label, known) for label in np.unique(output).tolist()}
@@ -320,7 +318,7 @@ def _losses(output: NDArray[Any], y: NDArray[Any], rows: Ints, adapter: Adapter)
         is_share = are_probabilities(scores)
         scores = scores if width > 1 else np.hstack([is_share - is_share * scores, scores])
         truth = np.array([np.isin(y[rows], matching_labels(c, known)) for c in classes]).T
-        return (((scores if is_share else softmax(scores, axis=1)) - truth) ** 2).sum(axis=1) / 2
+        return (((scores if is_share else softmax(scores)) - truth) ** 2).sum(axis=1) / 2
     if y.dtype.kind not in "biuf" or y[0].size != width:
         return np.ones(len(rows))
     spread = y.reshape(len(y), -1).astype(float).var(axis=0).sum() or 1.0

@@ -15,6 +15,7 @@ from tscf.data.sample import Sample
 from tscf.models.batching import chunks
 from tscf.models.checks import check_alone, check_column_order, doubt_about_classes
 from tscf.models.compiled.refusal import UnsupportedModelError, unsupported
+from tscf.models.outputs import softmax
 from tscf.models.predictor import Predictor
 from tscf.models.scores import ScoreSource, find_source, label_probabilities
 from tscf.utils.deadline import Allowance
@@ -70,6 +71,7 @@ class Model(Predictor):
         self.pace = 0.0
         if self.compiled is None:
             self.pace = check_alone(self, self.scores, self.own_reference_scores, reference)
+            _ = self.saturates  # It may call the model, and no search should be charged for that.
         else:
             self.copy_scores: Floats = self.compiled.scores(reference.take(self.rows))
         check_column_order(self, reference)
@@ -137,11 +139,9 @@ class Model(Predictor):
 
     def copied(self, scores: Floats) -> Floats:
         """Turn the compiled copy's scores into the model's own, to within `copy_error`."""
-        from scipy.special import softmax
-
         assert self.compiled is not None and self.source is not None
         is_raw = self.source.is_probability and not self.compiled.is_probability
-        return softmax(scores, axis=1) if is_raw else scores
+        return softmax(scores) if is_raw else scores
 
     def gradients(self, requests: Sequence[tuple[Floats, Callable[[Floats], Floats]]]) -> list[Any]:
         """Return a network's outputs and ``(C, T)`` gradient for each request, or else None.

@@ -10,7 +10,7 @@ import numpy as np
 
 from tscf.data.arrays import Floats, Ints
 from tscf.models.adapters.sklearn import InnerScores
-from tscf.models.outputs import are_log_probabilities, are_probabilities
+from tscf.models.outputs import are_log_probabilities, are_probabilities, softmax
 from tscf.models.predictor import Predictor
 from tscf.utils.errors import raise_if_fatal
 
@@ -67,11 +67,9 @@ class ScoreSource:
 
     def probabilities(self, scores: Floats, temperature: float | None = None) -> Floats:
         """Return ``(n, K)`` scores as probabilities."""
-        from scipy.special import softmax
-
         if self.is_probability:
             return scores
-        return softmax(scores / (temperature or self.temperature), axis=1)
+        return softmax(scores / (temperature or self.temperature))
 
 
 def find_source(predictor: Predictor) -> tuple[ScoreSource, Floats] | None:

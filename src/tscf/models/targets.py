@@ -1,4 +1,4 @@
-"""What the model should say: a class, a range of values, or the same target of several models.
+"""What the model should say: a class, a range of values, or either of those for several models.
 
 A target's *margin* is positive where the target is met. Its *robustness* is the margin divided by
 the median margin of the reference series that meet it, so that 1 is as clear as a typical one.
@@ -25,7 +25,9 @@ MAX_LOG_ODDS = 36.0
 
 
 class Target(ABC):
-    """A target about the model's output. To add a kind, subclass `ModelTarget`.
+    """What a model's output should be, as a margin that is positive once it is so.
+
+    To add a kind, subclass `ModelTarget`.
 
     Attributes
     ----------
@@ -62,7 +64,15 @@ class Target(ABC):
 
 
 class ModelTarget(Target):
-    """A target about one model. `unit` is the margin that makes a robustness of 1."""
+    """The target for one model, whose outputs it gets from an `Evaluator`.
+
+    Attributes
+    ----------
+    unit : float
+        The margin that makes a robustness of 1.
+    is_prototype : ndarray of bool, of shape (m,)
+        Marks the reference series that meet it.
+    """
 
     def __init__(self, evaluator: Evaluator, label: Any) -> None:
         self.evaluator, self.label, self.parts = evaluator, label, (self,)
@@ -81,7 +91,7 @@ class ModelTarget(Target):
 
     @abstractmethod
     def margin_of(self, scores: Floats) -> Floats:
-        """Return the margin for ``(n, K)`` results of `Model.scores`."""
+        """Return the margin for ``(n, K)`` results of `Evaluator.scores`."""
 
     def is_same(self, one: NDArray[Any], other: NDArray[Any]) -> bool:
         """Tell whether two outputs for a series pose the same question."""

@@ -11,17 +11,23 @@ from typing import NamedTuple
 REPAIR_SECONDS = 0.1
 
 
-_THREAD = threading.local()
+class _Waits(threading.local):
+    """The seconds that each thread has spent waiting for its turn."""
+
+    seconds = 0.0
+
+
+_WAITED = _Waits()
 
 
 def now() -> float:
     """Return the time in seconds, less any that this thread has spent waiting for its turn."""
-    return time.perf_counter() - getattr(_THREAD, "waited", 0.0)
+    return time.perf_counter() - _WAITED.seconds
 
 
 def stop_clock(seconds: float) -> None:
     """Take some seconds off this thread's time, because they went on another search."""
-    _THREAD.waited = getattr(_THREAD, "waited", 0.0) + seconds
+    _WAITED.seconds += seconds
 
 
 class Allowance(NamedTuple):
