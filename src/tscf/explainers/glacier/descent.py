@@ -43,9 +43,9 @@ FIRST_LENGTH = 128.0
 # A step or a round makes progress if it gains this share, and the descent stalls after this many
 # steps in a row without. Once an answer is valid, it takes only so many steps toward more
 # robustness. More patience spends model calls on little.
-MIN_PROGRESS, PATIENCE, MAX_VALID_STEPS = 0.03, 3, 7
+MIN_PROGRESS, PATIENCE, MAX_VALID_STEPS = 0.05, 3, 7
 # A gradient is reused if it predicted each rise to this share. More saves rows, but aims worse.
-STRAIGHTNESS = 0.1
+STRAIGHTNESS = 0.2
 # The most rounds of `refine` and of `pull_back`, and the share of the change by which the latter
 # may overshoot. All trade model calls against distance.
 MAX_ROUNDS, MAX_LINE_SEARCHES, RESOLUTION = 4, 8, 0.02
@@ -126,11 +126,15 @@ def pull_back(objective: Objective, overshoot: float) -> None:
     end, low, high = objective.best.position, 0.0, 1.0
     below, above = np.array([objective.at_x, objective.best.robustness]) - objective.required
     overshoot = min(overshoot, RESOLUTION * (above - below))
+    rise = np.inf
     for _ in range(MAX_LINE_SEARCHES):
-        if objective.is_smooth and above > overshoot:
+        is_wide = high - low > RESOLUTION * high
+        # A rise that does not shrink with its interval is a step, which no search could refine.
+        is_step, rise = above - below > rise / 2 and not is_wide, above - below
+        if objective.is_smooth and above > overshoot and not is_step:
             root = below / (below - above)
             shares = np.array([0.7 * root, *(root + (1 - root) * np.array([0.002, 0.05, 0.4]))])
-        elif not objective.is_smooth and high - low > RESOLUTION * high:
+        elif not objective.is_smooth and is_wide:
             # Closely spaced near the far end, where the boundary most likely is.
             count = np.clip(objective.affordable // 2, 1, 16)
             shares = 1 - (np.arange(count, 0, -1) + 0.3) ** 2 / (18 * (count + 1))

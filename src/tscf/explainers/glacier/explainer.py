@@ -175,13 +175,8 @@ class Glacier(AnytimeExplainer):
             max_model_rows=max_model_rows,
             **options,
         )
-        reference, probes = self._context.reference, self._context.model.probes
-        self._units = shared_units(reference.scale)
-        self._coder = (
-            None
-            if autoencoder is None
-            else Autoencoder(autoencoder, reference, probes, self._context.form.channels_last)
-        )
+        self._units = shared_units(self._context.reference.scale)
+        self._coder = None if autoencoder is None else Autoencoder(autoencoder, self._context)
         widths = [probe_width(each, self._units) for each in self._context.models]
         width = None if None in widths else max(filter(None, widths))
         self._options = Options(self.learning_rate, self.max_iter, self.gradient_subsample, width)
@@ -194,9 +189,8 @@ class Glacier(AnytimeExplainer):
         space = self._space(self._with_tau(query, self.tau), step_weights)
         search = Search(space, self._options, prototypes, partial(self._directions, space.query))
         part, notes = query.output_target.parts[0], []
-        source = part.evaluator.source
-        # The final check gives only the model's own probability, so any other takes a row here.
-        is_scaled = bool(source and (self.temperature or source.temperature) != 1)
+        # The final check knows of no temperature, so that probability takes a row here.
+        is_scaled = self.temperature is not None and part.evaluator.source is not None
         with query.budget.keeping_back(is_scaled):
             search.reach_target()
             if not search.objective.is_met and self._settle_for_less(query, search):
@@ -370,6 +364,7 @@ class ProbabilityTarget(ClassTarget):
         compiled, source = self.evaluator.compiled, self.evaluator.source
         assert source is not None
         self._tau, self._are_shares = tau, (compiled or source).is_probability
+        self._log_odds, self._is_even = logit(tau), source.boundary is None
         self._divisor = 1.0 if source.is_probability else temperature or source.temperature
 
     def margin_of(self, scores: Floats) -> Floats:
@@ -377,9 +372,11 @@ class ProbabilityTarget(ClassTarget):
         if self._are_shares and not self.evaluator.saturates:
             above = 2 * (scores[:, self.number] - self._tau)  # Votes may equal tau.
             return np.minimum(margin, np.where(above < -1e-12, above, above + 2 * ROUNDING))
+        if len(self._others) == 1 and self._is_even:  # The margin is the log-odds already.
+            return margin - max(self._log_odds, 0.0)
         logs = np.log(np.maximum(scores, 1e-300)) if self._are_shares else scores / self._divisor
         odds = logs[:, self.number] - np.logaddexp.reduce(logs[:, self._others], axis=1)
-        return np.minimum(margin, odds - logit(self._tau))
+        return np.minimum(margin, odds - self._log_odds)
 
     def gradient(self, series: Floats) -> tuple[float, Floats] | None:
         # Such a copy still shows which way the probability rises, even where that is flat.

@@ -34,7 +34,7 @@ WIDE_PROBE_SHARE = 0.25
 WIDE_RIDGE, SMOOTH_RIDGE = 0.3, 1e-4
 # Points are probed one by one if the estimate misses this share of the gradient's square, and that
 # takes the rows of at most so many gradients. Both trade rows against distance.
-MAX_MISSED, MAX_SWEEP = 0.15, 26
+MAX_MISSED, MAX_SWEEP = 0.25, 26
 # The most reference series and components in `ProbeBasis`. More are slower, and rarely needed.
 MAX_SAMPLE, MAX_COMPONENTS = 200, 64
 # Its fit with no ridge recovers a linear model exactly, and that with some suits any other.

@@ -23,10 +23,10 @@ import numpy as np
 
 from tscf.contract.constraint_kinds import Box, Derived
 from tscf.contract.constraint_set import Limits
+from tscf.contract.context import ExplainerContext
 from tscf.data.arrays import Floats
 from tscf.data.changes import stretch_starts
 from tscf.data.collection import InputSpec
-from tscf.data.reference import Reference
 from tscf.models.adapters import Adapter, TorchAdapter
 from tscf.models.batching import call_in_chunks, chunks
 from tscf.models.layouts import running_layouts, sample_rows
@@ -155,11 +155,11 @@ class Subspace(Space):
 class Autoencoder:
     """A user's autoencoder, as functions between ``(n, C, T)`` batches and flat codes.
 
-    `spread` is the standard deviation of each part of the code, over a `sample` of series. A table
-    reaches it in the order in which it reaches the model, which `is_last` gives.
+    `spread` is the standard deviation of each part of the code, over some reference series. A
+    table reaches the autoencoder in the order in which it reaches the model.
     """
 
-    def __init__(self, model: Any, reference: Reference, sample: Floats, is_last: bool) -> None:
+    def __init__(self, model: Any, context: ExplainerContext) -> None:
         pairs = [("transform", "inverse_transform"), ("encode", "decode")]
         names = next((pair for pair in pairs if all(hasattr(model, name) for name in pair)), None)
         if names is None:
@@ -177,11 +177,11 @@ class Autoencoder:
             getattr(model, "n_features_in_", None), getattr(model, "feature_names_in_", None)
         )
         self._encode, self._decode = encoder.predict, decoder.predict
+        reference, is_last = context.reference, context.form.channels_last
         rows = reference.rows(sample_rows(reference))
         layouts, codes = running_layouts(encoder, reference, rows, is_last, name="autoencoder")
-        self._layout = layouts[0]
-        self._code_shape = np.shape(codes)[1:]
-        spread = self.encode(sample).std(axis=0)
+        self._layout, self._code_shape = layouts[0], np.shape(codes)[1:]
+        spread = self.encode(context.model.probes).std(axis=0)
         self.spread = np.where(spread > 1e-6 * spread.max(), spread, spread.max() or 1.0)
 
     def encode(self, batch: Floats) -> Floats:
