@@ -45,7 +45,7 @@ def outlast_noise(search: Search, query: Query) -> SearchResult:
         return found
     draws = query.noise(N_COPIES, seed=1)
     is_robust, noisy = _try_noise(query, series, draws)
-    if not (is_robust and (n_failed := np.count_nonzero(noisy <= 0))):
+    if not (is_robust and (n_failed := int(np.sum(noisy <= 0)))):
         return found
     # The copies' spread allows for the draws that were not chosen.
     slack = max(query.required - max(noisy.std(), NOISY_ROBUSTNESS), 0.0)

@@ -142,13 +142,12 @@ class Glacier(AnytimeExplainer):
         if tau is not None:
             tau = check_number("tau", tau, high=1)
             # Only the default is this very object, even if the user gives the same number.
-            if robustness is not ROBUSTNESS and robustness != 0:
+            if robustness is not ROBUSTNESS:
                 raise ValueError(
                     "tau and robustness both say how far past the boundary an answer must lie, so "
                     f"give only one of them; got tau={tau:g} and robustness={robustness!r}."
                 )
-            robustness = 0.0
-        self.tau, self.autoencoder = tau, autoencoder
+        self.robustness, self.tau, self.autoencoder = robustness, tau, autoencoder
         self.stretch_penalty = check_number("stretch_penalty", stretch_penalty)
         self.pred_margin_weight = check_number(
             "pred_margin_weight", pred_margin_weight, high=1, ends="(]"
@@ -170,7 +169,7 @@ class Glacier(AnytimeExplainer):
         super().__init__(
             model,
             data,
-            robustness=robustness,
+            robustness=robustness if tau is None else 0.0,
             time_limit=time_limit,
             max_model_rows=max_model_rows,
             **options,

@@ -35,6 +35,10 @@ WIDE_RIDGE, SMOOTH_RIDGE = 0.3, 1e-4
 # Points are probed one by one if the estimate misses this share of the gradient's square, and that
 # takes the rows of at most so many gradients. Both trade rows against distance.
 MAX_MISSED, MAX_SWEEP = 0.25, 26
+# With that check, two thirds of the directions allowed, or this many, give as close an answer.
+MIN_DIRECTIONS = 32
+# Points are probed in batches of this many values, since larger ones leave the processor's cache.
+CACHED = 2**17
 # The most reference series and components in `ProbeBasis`. More are slower, and rarely needed.
 MAX_SAMPLE, MAX_COMPONENTS = 200, 64
 # Its fit with no ridge recovers a linear model exactly, and that with some suits any other.
@@ -71,6 +75,8 @@ class Gradients:
         self._free = np.flatnonzero(self._is_free)
         self._count = min(count, len(self._free))
         self._sweep = -(-len(self._free) // self._count)
+        if width == PROBE_WIDTHS[0]:
+            self._count = min(self._count, max(2 * count // 3, MIN_DIRECTIONS))
         may_sweep = width == PROBE_WIDTHS[0] and self._sweep <= MAX_SWEEP
         self._n_random = self._count // 8 if may_sweep else 0
         self._estimate, self._is_complete = np.zeros(len(self._is_free)), True
@@ -94,8 +100,8 @@ class Gradients:
         if gradient is not None and gradient.any():
             return gradient
         width = self._width or WIDE_PROBE_SHARE * float(np.linalg.norm(position) or 4.0)
-        spare = 1 if self._is_complete else min(spare, affordable // (self._count + 1))
-        if self._sweep <= max(spare, 1):
+        fits = self._sweep <= spare and len(self._free) + self._sweep <= affordable
+        if self._sweep == 1 or (fits and not self._is_complete):
             self._n_random, self._is_complete = 0, True
             self.n_iterations += self._sweep - 1
             self._along_axes(position, width)
@@ -107,8 +113,8 @@ class Gradients:
         ups, downs = self._space.clip(position + width), self._space.clip(position - width)
         if self._width:  # One side is enough, so it is the one with more room.
             ups, downs = np.where(ups - position >= 0.5 * (position - downs), ups, downs), position
-        self._estimate = np.zeros(len(position))
-        for rows in chunks(len(self._free), 2 * len(position)):
+        self._estimate = np.zeros(size := len(position))
+        for rows in chunks(len(self._free), 2 * size, max(self._count, CACHED // size)):
             axes, count = self._free[rows], rows.stop - rows.start
             positions = np.tile(position, (count + (1 if self._width else count), 1))
             positions[np.arange(count), axes] = ups[axes]

@@ -139,7 +139,7 @@ class Subspace(Space):
         # Heavily weighted points make the directions that move them look long.
         moves = self.changes(np.eye(len(axes))) * np.sqrt(1 + 4 * self.point_penalty)
         turns, lengths, _ = np.linalg.svd(moves.reshape(len(moves), -1), full_matrices=False)
-        count = max(np.count_nonzero(lengths > max(1e-4 * lengths[0], 1e-12)), 1)
+        count = int(np.sum(lengths > max(1e-4 * lengths[0], 1e-12))) or 1
         self._axes = (turns[:, :count] / np.maximum(lengths[:count], 1e-12)).T @ axes
         self.lower, self.upper = np.full(count, -np.inf), np.full(count, np.inf)
         self.penalty, self.grid = np.zeros(count), (count, 1)

@@ -93,7 +93,7 @@ def _normal_signs(objective: Objective) -> Floats:
     block_of = np.where(free, (free.cumsum().reshape(free.shape) - 1) * count // free.sum(), -1)
     nudges = 0.1 * query.scale * (block_of == np.arange(count)[:, None, None])
     ups, downs = is_met(ends[0] + np.concatenate([nudges, -nudges])).reshape(2, -1)
-    return free * (1.0 * ups - downs)[block_of]
+    return np.where(free, (1.0 * ups - downs)[block_of], 0.0)
 
 
 def _climb(objective: Objective) -> None:
