@@ -1,16 +1,18 @@
 """What a model's output means is read from the model and y. Doubt is an error, never a guess."""
 
+import pickle
+
 import numpy as np
 import pandas as pd
 import pytest
 from made_up import Blend, bumps
 from scipy.special import expit, softmax
 from sklearn.ensemble import IsolationForest, RandomForestClassifier
-from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge
+from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge, SGDClassifier
 from sklearn.model_selection import FixedThresholdClassifier
 from sklearn.neighbors import KNeighborsClassifier, LocalOutlierFactor
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import FunctionTransformer
+from sklearn.preprocessing import FunctionTransformer, StandardScaler
 from sklearn.svm import SVC, OneClassSVM
 
 from tscf import Counterfactual, Glacier, NoCounterfactualWarning, Splice
@@ -211,3 +213,25 @@ def test_batch_size_caps_every_call():
 
     assert all(r.valid for r in Blend(recording, X, batch_size=2).explain_batch(X[:3]))
     assert max(sizes) == 2
+
+
+@pytest.mark.parametrize("name", ["forest", "pipeline", "sgd", "xgboost", "lightgbm", "catboost"])
+def test_a_model_that_is_fitted_again_is_refused(name):
+    from catboost import CatBoostClassifier
+    from lightgbm import LGBMClassifier
+    from xgboost import XGBClassifier
+
+    model = {
+        "forest": RandomForestClassifier(3),
+        "pipeline": make_pipeline(StandardScaler(), LogisticRegression()),
+        "sgd": SGDClassifier(),
+        "xgboost": XGBClassifier(n_estimators=3, n_jobs=1),
+        "lightgbm": LGBMClassifier(n_estimators=9, n_jobs=1, verbose=-1),
+        "catboost": CatBoostClassifier(3, thread_count=1, verbose=0, allow_writing_files=False),
+    }[name].fit(X, y)
+    explainer = pickle.loads(pickle.dumps(Blend(model, X)))
+    assert "compiled" in explainer.reading and explainer.explain(X[0]).valid
+    assert explainer.explain(X[1]).valid
+    getattr(explainer.model, "partial_fit", explainer.model.fit)(X[:50], y[:50])
+    with pytest.raises(ValueError, match="fitted again"):
+        explainer.explain(X[0])

@@ -86,7 +86,9 @@ class ExplainerContext:
         return replace(layout, axes=replace(layout.axes, columns=columns)) if is_unnamed else layout
 
     def read(self, x: Any, *, batch: bool = False) -> list[Sample]:
-        """Check one series, or a batch."""
+        """Check one series, or a batch, and that the models are still as they were read."""
+        for model in self.models:
+            model.check_not_refitted()
         samples = read_batch(x, self.layout) if batch else [read_sample(x, self.layout)]
         self._check_gaps(samples, batch)
         self._warn_if_far(samples)

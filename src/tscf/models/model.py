@@ -73,6 +73,7 @@ class Model(Predictor):
             self.pace = check_alone(self, self.scores, self.own_reference_scores, reference)
             _ = self.saturates  # It may call the model, and no search should be charged for that.
         else:
+            self._fit_marks = self.adapter.fit_marks()
             self.copy_scores: Floats = self.compiled.scores(reference.take(self.rows))
         check_column_order(self, reference)
         self.doubt = doubt_about_classes(self, reference)
@@ -114,6 +115,17 @@ class Model(Predictor):
         nudged = np.concatenate([mixes, mixes + 1e-5 * (self.probes[:1] - mixes)])
         before, after = np.split(self.scores(self.rounded(nudged)), 2)
         return bool((before == after).all(axis=1).mean() < 0.5)
+
+    def check_not_refitted(self) -> None:
+        """Refuse a model that has been fitted again, since its compiled copy is of the old fit."""
+        marks = zip(self._fit_marks, self.adapter.fit_marks()) if self.compiled else ()
+        if any(
+            new is not old and not (np.isscalar(old) and str(new) == str(old)) for old, new in marks
+        ):
+            raise ValueError(
+                f"This {type(self.model).__name__} has been fitted again since the explainer read "
+                "it. Make a new explainer."
+            )
 
     def expected_output(self, samples: Sequence[Sample]) -> NDArray[Any] | None:
         """Return the output that the compiled copy foretells, unless a tie leaves doubt."""

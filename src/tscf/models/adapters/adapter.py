@@ -66,6 +66,10 @@ class Adapter:
         """Yield the name and the function of each way to get the scores behind the labels."""
         return iter(())
 
+    def fit_marks(self) -> list[Any]:
+        """Return objects or numbers of which fitting the model again would replace at least one."""
+        return []
+
     def gradient(
         self, rows: Floats, pick: Callable[[Any], Any], slopes_for: Callable[[Floats], Floats]
     ) -> tuple[Floats, Floats] | None:

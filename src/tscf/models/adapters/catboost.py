@@ -27,3 +27,6 @@ class CatBoostAdapter(EstimatorAdapter):
     @classmethod
     def takes(cls, model: Any) -> bool:
         return "catboost" in packages(model) and super().takes(model)
+
+    def fit_marks(self) -> list[Any]:
+        return [self.model.get_metadata().get("model_guid"), self.model.tree_count_]

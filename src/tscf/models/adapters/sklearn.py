@@ -53,6 +53,9 @@ class EstimatorAdapter(Adapter):
         for path in paths if len(paths) <= MAX_INNER else ():
             yield "an inner decision_function", InnerScores(self.model, path)
 
+    def fit_marks(self) -> list[Any]:
+        return list(_fitted_attributes(self.model))
+
     def _estimator_type(self) -> str | None:
         if class_names(self.model) & REGRESSORS:
             return "regressor"
@@ -101,6 +104,15 @@ def _check_fitted(model: Any) -> None:
     is_estimator = isinstance(model, BaseEstimator) and hasattr(model, "fit")
     if fitted is None and is_estimator and not hasattr(model, "classes_"):
         check_is_fitted(model)
+
+
+def _fitted_attributes(model: Any) -> Iterator[Any]:
+    """Yield what `fit` has set in an estimator, and in the steps of a pipeline."""
+    for name, value in getattr(model, "__dict__", {}).items():
+        if name.endswith("_") or name == "_Booster":
+            yield value
+    for _, step in getattr(model, "steps", ()):
+        yield from _fitted_attributes(step)
 
 
 def _paths_to_scorers(part: Any, depth: int) -> Iterator[tuple[Any, ...]]:
