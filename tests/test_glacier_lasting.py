@@ -280,3 +280,27 @@ def test_x_is_never_its_own_answer_where_batches_round_differently():
     data, limits = np.array([[0.0, 0], [1, 2], [3, 0], [4, 0]]), Constraints(editable=[False, True])
     with pytest.warns(NoCounterfactualWarning):
         assert not Glacier(logit, data).explain(data[0], constraints=limits).valid
+
+
+@pytest.mark.parametrize("options", [{}, {"tau": 0.5, "stretch_penalty": 0}], ids=str)
+def test_the_models_rounding_does_not_steer_the_search(options):
+    rng = np.random.default_rng(0)
+
+    def answers(error):
+        def logit(batch):
+            scores = MODELS["SVC"].decision_function(flat(batch))
+            return scores * (1 + error * rng.normal(size=len(batch)))
+
+        return [result.change for result in Glacier(logit, X, **options).explain_batch(NEW)]
+
+    np.testing.assert_allclose(answers(1e-15), answers(0), atol=1e-6)
+
+
+def test_a_relation_between_channels_holds_in_the_answer():
+    data, new = (np.concatenate([A[:, :2], A[:, 1:2] - A[:, :1]], axis=1) for A in (X, NEW))
+    for model in (LogisticRegression().fit(flat(data), y), forest(data, y, 30)):
+        for result in Glacier(model, data).explain_batch(new[:3]):
+            assert_flips(model, result)
+            first, second, third = result.counterfactual
+            np.testing.assert_allclose(third, second - first, atol=1e-6)
+            assert result.is_robust and n_stretches(result) <= 9

@@ -99,7 +99,7 @@ def descend(objective: Objective, gradients: Gradients, learning_rate: float) ->
         if rises.max() > 0:
             position, gained = moves[rises.argmax()], gained + rises.max()
         # Curves and constraints take some of each step's gain, so the best length carries over.
-        boost = max(boost * STEP_LENGTHS[rises.argmax(), 0], 1.0)
+        boost = max(boost * lengths[rises.argmax(), 0] / estimate, 1.0)
         limit = min(4 * limit, 1e12) if rises.max() > 0 else lengths.min() / 4
 
 

@@ -36,6 +36,8 @@ from tscf.query import Query
 ROUGHNESS_SHARE = 0.3
 # A change as long as the series counts as this many more stretches. More is shorter, and higher.
 POINTS_PRICE = 3.0
+# Costs that differ by less than this share are equal, so that rounding decides nothing.
+TIE = 1e-9
 
 
 class Space:
@@ -299,8 +301,9 @@ class Objective:
             robustness = np.where(allowed.any(axis=1), found[rows], -np.inf)
             if len(feasible := np.flatnonzero(robustness >= self.required)):
                 costs = self.space.cost(allowed[feasible])
-                if costs.min() < self.cost:
-                    row, self.cost = feasible[costs.argmin()], costs.min()
+                if costs.min() * (1 + TIE) < self.cost:
+                    cheapest = feasible[costs <= costs.min() * (1 + TIE)]
+                    row, self.cost = cheapest[robustness[cheapest].argmax()], costs.min()
                     self.best = Point(allowed[row], series[row], robustness[row])
             elif robustness[row := robustness.argmax()] > self.best.robustness:
                 self.best = Point(allowed[row], series[row], robustness[row])
