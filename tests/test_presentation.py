@@ -56,7 +56,8 @@ def test_names_stay_text_in_the_notebook_view_and_in_pictures(Explainer):
     panels = np.ravel(results[0].plot(max_channels=8))
     assert r"counterfactual ($\bad{$)" in texts(panels[0].figure)
     moved = {name for r in results for name, change in zip(NAMES, r.change) if change.any()}
-    assert moved and moved <= set(texts(plot_change_map(results).figure))
+    rows = " ".join(text.get_text() for text in plot_change_map(results).get_yticklabels())
+    assert texts(plt.gcf()) and ("all channels: " in rows or all(name in rows for name in moved))
     assert r"original (<script>)" in texts(
         results[0].plot(plt.subplots()[1], max_channels=8).figure
     )
@@ -209,6 +210,8 @@ def test_words_and_picture_say_which_stretch_follows_which_series_and_from_when(
     expected[5:15] = X[7, 1, 8:18]
     np.testing.assert_array_equal(panel.lines[0].get_ydata(), expected)
     assert follows in [text.replace("\n", " ") for text in texts(panel.figure)]
+    warped = altered(result, counterfactual=np.roll(result.counterfactual, 2, axis=0))
+    assert all(len(ax.lines) == 2 for ax in warped.plot() if ax.get_ylabel() == "heat")
 
 
 def test_each_of_splices_pieces_is_named():

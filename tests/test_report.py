@@ -63,7 +63,7 @@ def test_users_text_stays_text(tmp_path):
         for row, x in enumerate(X)
     }
     table, labels = pd.concat(frames, names=[odd, odd + "t"]), np.array([odd, odd + "!"])[y]
-    results = tscf.Splice(forest(X, labels), table).explain_batch(table[:24])
+    results = tscf.Splice(forest(X, labels), (table, labels)).explain_batch(table[:24])
     results.append(altered(results[0], status="not_found", reason=odd, method=odd, notes=(odd,)))
     page = Page(results, tmp_path, title=odd)
     assert "u" not in dict(page.tags) and page.text.count(odd[:-1]) > 10

@@ -265,7 +265,9 @@ def test_a_small_file_that_declares_a_huge_value_is_refused(node, path):
             content["shared"].append({"tuple": [{"shared": len(content["shared"]) - 1}] * 2})
 
     rewritten(RESULT, path, change)
-    with pytest.raises(ValueError, match=r"far more data than it holds|no type of number"):
+    with pytest.raises(
+        ValueError, match=r"far more data than it holds|no type of number|cannot reshape"
+    ):
         tscf.load(path)
 
 

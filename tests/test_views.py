@@ -35,7 +35,8 @@ def edit(kind, channels, before, after, start=0, stop=2500, **more):
 
 BAND = edit("band", [1], 0.04, 0.0, band=(49.8, 50.2))
 HUMMING = answered(beats() + np.outer([0, 1], HUM), beats(), edits=(BAND,), sampling_rate=RATE)
-CYCLE = edit("cycle", [0, 1], 0.3, 0.1, part=(0.15, 0.35), n_cycles=12)
+CYCLE = edit("cycle", [0, 1], 0.3, 0.1, part=(0.15, 0.35), n_cycles=12, period=0.8)
+CYCLE |= {"lobes": [(0.15, 0.35, 1)], "anchor": "peak", "anchor_step": 0}
 FLATTENED = answered(beats(), beats(0.1), edits=(CYCLE,), sampling_rate=RATE)
 
 
@@ -134,6 +135,36 @@ def test_an_even_time_index_gives_the_frequencies_their_unit(gap, said, top):
     x = pd.Series(beats()[0], pd.date_range("2024", periods=2500, freq=gap, tz="Europe/Rome"))
     ax = Blend(lambda batch: batch[:, 1] > 0.03, beats()).check(x, x + HUM).plot(view="spectrum")
     assert ax.get_xlabel() == f"frequency ({said})" and curves(ax)[0][-1] == pytest.approx(top)
+
+
+def test_a_daily_cycle_is_drawn_by_the_clock():
+    hours = pd.date_range("2024-01-01 05:00", periods=168, freq="h")
+    x = pd.Series(np.exp(-(((hours.hour - 18) / 3) ** 2)) + NOISE[0, :168], hours)
+    explainer = Blend(lambda batch: batch[:, 1] > 0.03, beats()[:, :168])
+    ax = explainer.check(x, x + 0.2 * (hours.hour == 12)).plot(view="cycle")
+    places, after, before = curves(ax)
+    clocks = dict(zip(ax.get_xticks(), (text.get_text() for text in ax.get_xticklabels())))
+    first = int(clocks[0][:2])
+    assert [(first + places[line.argmax()]) % 24 for line in (before, after - before)] == [18, 12]
+
+
+def test_events_at_other_times_in_each_series_are_one_stretch():
+    rng, x = np.random.default_rng(0), NOISE[:1]
+    events = [(SECONDS + rng.random()) % rng.uniform(0.7, 1) < 0.03 for _ in range(10)]
+    table = rank_changes([answered(x, x + marked) for marked in events])
+    assert len(table) == 1 and table["last"][0] - table["first"][0] > 1500
+
+
+def test_adjust_names_a_hum_in_words_picture_and_table():
+    def model(batch):
+        return 1 / (1 + np.exp(5 - np.abs(np.fft.rfft(batch)[:, 500]) / 5))
+
+    rng = np.random.default_rng(0)
+    X = np.array([np.roll(beats()[0] + HUM * (n % 2), rng.integers(2500)) for n in range(20)])
+    X += rng.normal(0, 0.01, X.shape)
+    results = tscf.Adjust(model, X, sampling_rate=RATE).explain_batch(X[1:6:2])
+    assert "50 Hz" in str(results[0]) and results[0].plot().get_xlabel() == "frequency (Hz)"
+    assert rank_changes(results)[["edit", "share", "up"]].values.tolist() == [["band 50 Hz", 1, 0]]
 
 
 def test_beats_at_another_rate_are_not_drawn_among_the_old_ones():

@@ -148,7 +148,8 @@ def _map_rows(direction: change_summary.Direction, most: int) -> tuple[str, list
     for (edit, start, stop, share, up), own in list(alike.items())[
         : most // 2 if largest else most
     ]:
-        label = f"{phrases.shortened(', '.join(own))}: {phrases.shortened(edit)} ({share:.0%})"
+        where = "all channels" if len(own) == len(names) > 1 else phrases.shortened(", ".join(own))
+        label = f"{where}: {phrases.shortened(edit)} ({share:.0%})"
         shares = share * ((start <= steps) & (steps < stop))
         rows.append((label.removeprefix(": "), np.outer([up, 1 - up], shares)))
     if largest:

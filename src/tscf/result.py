@@ -36,7 +36,8 @@ class Piece(NamedTuple):
 class Excerpt(NamedTuple):
     """The values of a real series that one channel of an answer follows, from its step `start` on.
 
-    `times` are their labels in the real series, or None if the whole of it is laid over x.
+    `times` has the first and the last of their labels in the real series. It is None if the whole
+    of that series is laid over x.
     """
 
     channel: int
@@ -71,8 +72,10 @@ def excerpts_of(
     for piece in pieces:
         if piece.row == row:
             steps = np.arange(len(times))[piece.source_start :][: piece.stop - piece.start]
-            taken = values[piece.channel, steps], own_labels(times.take(steps))
-            found.append(Excerpt(piece.channel, piece.start, *taken))
+            ends = own_labels(times.take(np.unique(steps[[0, -1]]) if len(steps) else steps))
+            if ends.dtype.kind in "mM" and hasattr(ends, "freq"):
+                ends.freq = None  # Two labels have none, and pandas is slow to check one.
+            found.append(Excerpt(piece.channel, piece.start, values[piece.channel, steps], ends))
     for channel in [] if pieces else np.flatnonzero(followed.any(axis=1)).tolist():
         line = to_length(values[None, [channel]], followed.shape[1])[0, 0]
         first, last = np.flatnonzero(followed[channel])[[0, -1]].tolist()

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.ndimage import maximum_filter1d
 
 from tscf.data.arrays import Bools, Floats
 from tscf.data.changes import stretches
@@ -16,6 +17,8 @@ from tscf.result import Result
 MATERIAL_SHARE = 0.4
 # A stretch runs for as long as it is changed this often, relative to its channel's busiest step.
 STRETCH_SHARE = 0.5
+# Steps are near each other within this share of the series.
+NEAR = 0.04
 
 
 class Direction(NamedTuple):
@@ -174,7 +177,9 @@ def _common_stretches(
     for channel, rows in moves.items():
         change = np.array(rows)
         often = np.count_nonzero(change, axis=0)
-        for start, stop in stretches(_bridged(often >= STRETCH_SHARE * often.max())).tolist():
+        for start, stop in stretches(
+            _bridged(often >= STRETCH_SHARE * often.max(), change)
+        ).tolist():
             part = change[:, start:stop]
             moved, share = part[part != 0], part.any(axis=1).sum() / len(direction.results)
             figures = share, channel_shares[channel], moved.mean(), (moved > 0).mean()
@@ -183,9 +188,15 @@ def _common_stretches(
     return [change for _, change in sorted(found)]
 
 
-def _bridged(marked: Bools) -> Bools:
-    """Join stretches that lie close together, as the peaks of an oscillation do."""
-    joined, runs = marked.copy(), stretches(marked)
+def _bridged(marked: Bools, change: Floats) -> Bools:
+    """Join two stretches if many of the answers change something near every step between them.
+
+    Such gaps lie between the peaks of an oscillation, or come by chance where each series has its
+    events at other times.
+    """
+    joined, runs, reach = marked.copy(), stretches(marked), int(NEAR * len(marked))
+    near = maximum_filter1d(change != 0, 2 * reach + 1, axis=1).sum(axis=0)
     for start, stop in zip(runs[:-1, 1], runs[1:, 0]):
-        joined[start:stop] = stop - start <= 1 + len(marked) // 25
+        is_busy = near[start:stop].min() >= STRETCH_SHARE * near.max()
+        joined[start:stop] = is_busy or stop - start <= 1 + reach
     return joined

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tscf.data.arrays import Floats
-from tscf.edits.words import Words
+from tscf.edits.words import Words, rate_of
 from tscf.result import Donor, Result
 from tscf.utils.text import printable
 
@@ -86,11 +86,7 @@ def span_name(times: Any, start: int, stop: int, rate: float | None = None) -> s
 
 def sampling_rate(result: Result) -> float | None:
     """Return the steps in a second: as the explainer was told, or as an even time index shows."""
-    times = result.axes.times
-    if result.sampling_rate or len(times) < 2 or times.dtype.kind not in "mM":
-        return result.sampling_rate
-    gaps = np.asarray(times[1:] - times[:-1], "m8[ns]").astype(float) / 1e9
-    return 1 / gaps.mean() if np.ptp(gaps) <= 0.01 * gaps.mean() else None
+    return result.sampling_rate or rate_of(result.axes.times)
 
 
 def time_unit(rate: float | None) -> tuple[str, float]:

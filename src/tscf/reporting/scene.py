@@ -18,6 +18,9 @@ DONORS = ("#0072B2", "#009E73", "#CC79A7", "#56B4E9", "#B8A000")
 UNSEEN = "none"
 BAND_OPACITY = 0.25
 MAX_LABEL_LENGTH = 90
+# A real stretch is drawn if the change points to it this closely. One that was warped onto the
+# series' cycles does not, and would show beats where the answer has none.
+MIN_COSINE = 0.8
 
 
 class Curve(NamedTuple):
@@ -166,6 +169,12 @@ def lone_points(values: Floats) -> Bools:
     return known[1:-1] & ~known[:-2] & ~known[2:]
 
 
+def _points_to(change: Floats, gap: Floats) -> bool:
+    """Tell whether a change closes the `gap` to a real series, wherever that has a value."""
+    change, gap = np.nan_to_num([change + 0 * gap, gap])
+    return bool(change @ gap >= MIN_COSINE * np.linalg.norm(change) * np.linalg.norm(gap))
+
+
 def _followed(result: Result, channel: int) -> list[tuple[str, Floats]]:
     """Return the real series that a channel follows, moved to the steps at which it does so."""
     found = []
@@ -175,10 +184,12 @@ def _followed(result: Result, channel: int) -> list[tuple[str, Floats]]:
         line[start : start + len(values)] = values
         return line
 
-    for piece in (piece for piece in result.pieces if piece.channel == channel):
-        label = f"follows {words.source_of_piece(result, piece)}"
-        if (excerpt := result.excerpt_of(piece)[1]) is not None:
-            found.append((label, placed(excerpt.start, excerpt.values)))
+    original, answer = result.curves[:, channel]
+    for piece in result.pieces:
+        if piece.channel == channel and (excerpt := result.excerpt_of(piece)[1]) is not None:
+            line = placed(excerpt.start, excerpt.values)
+            if _points_to(answer - original, line - original):
+                found.append((f"follows {words.source_of_piece(result, piece)}", line))
     for rank, donor in enumerate(() if result.pieces else result.donors):
         label = f"toward {phrases.donor_name(result, donor)}"
         if result.weights is not None and len(result.missing) == 1:

@@ -1,6 +1,7 @@
 """Make the panels of a result in the view that suits it: over time, as a spectrum, or a cycle."""
 
 from dataclasses import replace
+from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -226,9 +227,8 @@ def _median_cycles(result: Result, channels: list[int]) -> list[Panel]:
     if (cycles := _cycles(result)) is None:
         return []
     medians = [median_cycle(series[channels], own) for series, own in zip(_filled(result), cycles)]
-    lags, rate = max((lags for lags, _ in medians), key=len), phrases.sampling_rate(result)
-    unit, seconds = phrases.time_unit(rate)
-    axis, panels = Axis(lags / (rate or 1) / seconds, f"time after the peak ({unit})"), []
+    lags, panels = max((lags for lags, _ in medians), key=len), []
+    axis = _cycle_axis(result, cycles[0], lags)
     for place, channel in enumerate(channels):
         curves = [np.interp(lags, own, values[place], np.nan, np.nan) for own, values in medians]
         period, per_step = cycles[0].period, 1 / (result.sampling_rate or 1)
@@ -237,6 +237,18 @@ def _median_cycles(result: Result, channels: list[int]) -> list[Panel]:
         shades = _edited(result, channel, "part", around)
         panels.append(Panel(name, axis, scene.pair(result, *curves), shades))
     return panels
+
+
+def _cycle_axis(result: Result, cycles: Cycles, lags: Floats) -> Axis:
+    """Return the time after a cycle's peak or trough; for a daily cycle, the time of day."""
+    rate, anchor = phrases.sampling_rate(result), cycles.anchors[len(cycles.anchors) // 2]
+    start = result.axes.times[anchor]
+    if rate and isinstance(start, datetime) and abs(cycles.period / rate / 86400 - 1) < 0.03:
+        clocks = [f"{start + timedelta(seconds=round(lag / rate)):%H:%M}" for lag in lags]
+        return Axis(np.array(clocks), "time of day")
+    lead, (unit, seconds) = _filled(result)[0, cycles.channels[0]], phrases.time_unit(rate)
+    mark = "peak" if np.median(lead[cycles.anchors]) > np.median(lead) else "trough"
+    return Axis(lags / (rate or 1) / seconds, f"time after the {mark} ({unit})")
 
 
 def _edited(result: Result, channel: int, key: str, places: Floats) -> list[Shade]:

@@ -59,13 +59,12 @@ def headline(result: Result) -> str:
 
 def source_of_piece(result: Result, piece: Piece) -> str:
     """Return the real series that a piece follows and, if that is at another time, when."""
-    times, length = result.axes.times, piece.stop - piece.start
-    span_name = partial(phrases.span_name, rate=result.sampling_rate)
+    times = result.axes.times
     donor, excerpt = result.excerpt_of(piece)
     if excerpt is None or not len(excerpt.times):
         return phrases.donor_name(result, donor)
-    there = span_name(excerpt.times, 0, len(excerpt.times))
-    is_same = there == span_name(times[piece.start : piece.stop], 0, length)
+    there = phrases.span_name(excerpt.times, 0, len(excerpt.times), result.sampling_rate)
+    is_same = [excerpt.times[0], excerpt.times[-1]] == [times[piece.start], times[piece.stop - 1]]
     return phrases.donor_name(result, donor) + ("" if is_same else f", taken from {there}")
 
 
@@ -77,7 +76,7 @@ def _edits(result: Result) -> list[str]:
     pieces = {(piece.channel, piece.start): piece for piece in result.pieces}
     for edit in result.edits[:MAX_PIECES]:
         piece = pieces.get((edit["channels"][0], edit["start"]))
-        if edit["kind"] == "stretch" and piece is not None:
+        if edit["kind"] == "stretch" and piece is not None and piece.row == edit["row"]:
             edit = edit | {"source": source_of_piece(result, piece)}
         span_name = partial(phrases.span_name, times)
         lines.append(f"  {say(edit, result.axes, result.sampling_rate, span_name)}")

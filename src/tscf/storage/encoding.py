@@ -20,8 +20,8 @@ MAX_UNSHARED = 8
 # A file may stand for this many bytes, and this many more for each of its own. Shared values and
 # ranges let a damaged file of a few lines declare more than any memory holds.
 MAX_BYTES, MAX_GROWTH = 2**28, 200
-# These only hold their parts, so a long range costs nothing in them.
-HOLDERS = frozenset({"tuple", "dict"})
+# These make no array of their parts, so a long range costs nothing in them.
+HOLDERS = frozenset({"tuple", "dict", "range"})
 
 
 class Encoder:
@@ -113,13 +113,13 @@ class Decoder:
         if tag == "float":
             return float(parts)
         if tag == "array":
-            dtype, shape, text = parts
-            self._take(np.dtype(dtype).itemsize * math.prod(max(size, 1) for size in shape))
-            return _array(dtype, shape, text)
+            array = _array(*parts)
+            self._take(array.nbytes or 8 * math.prod(filter(None, array.shape)))
+            return array
         if tag == "objects":
-            self._take(8 * math.prod(max(size, 1) for size in parts[0]))
+            self._take(8 * math.prod(filter(None, parts[0])))
             return np.fromiter(self(parts[1], True), object).reshape(parts[0])
-        is_part = is_part or tag not in HOLDERS | {"range"}
+        is_part = is_part or tag not in HOLDERS
         value = self._builders[tag](*[self(part, is_part) for part in parts])
         self._take(8 * len(value if is_part and tag in ("range", "range_index") else parts))
         return value

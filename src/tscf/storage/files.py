@@ -85,11 +85,11 @@ def load(path: FilePath) -> Any:
         ):
             raise ValueError("its content does not match its checksum")
         content = file["content"]
-        decode = Decoder(content["shared"], len(data), format_1.BUILDERS)
         if version == 1:
+            decode = Decoder(content["shared"], len(data), format_1.BUILDERS)
             read: Any = partial(format_1.read, decode=decode)
         else:
-            read = format_2.Reader(content["tables"], decode)
+            read = format_2.Reader(content["tables"], Decoder(content["shared"], len(data)))
         records = content["results"]
         return read(records) if isinstance(records, dict) else list(map(read, records))
     except (

@@ -86,7 +86,11 @@ class Reader:
         return self._record(record, Explanation.from_flat, RESULT)
 
     def _record(self, record: dict[str, Any], build: Any, names: tuple[str, ...]) -> Any:
-        return build(**{name: self._field(name, record[name]) for name in names if name in record})
+        fields = {name: record[name] for name in names if name in record}
+        for name, node in fields.items():
+            if type(node) in (dict, list) or name in TABLES:  # Any other stands for itself.
+                fields[name] = self._field(name, node)
+        return build(**fields)
 
     def _field(self, name: str, node: Any) -> Any:
         if name in LISTS:

@@ -1,7 +1,6 @@
 """The types that a saved file can hold: how each is taken apart, and how it is built again.
 
-Saved files hold these tags, so the meaning of a tag and the order of its parts never change. A
-record may gain fields at its end, with defaults.
+Saved files hold these tags, so the meaning of a tag and the order of its parts never change.
 """
 
 import contextlib
@@ -18,21 +17,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tscf.data.codecs import codec_of
 from tscf.utils.indexes import own_labels
 
 # Values that many results may have in common, and that nothing writes into.
 SHARED = frozenset({"index", "range_index", "zone"})
-# The libraries whose tables are rebuilt through narwhals, and the column types that are kept.
-BACKENDS = {"polars": "polars", "pyarrow": "pyarrow"}
-NUMBERS = ("Float32", "Float64", *(f"{u}Int{bits}" for u in ("", "U") for bits in (8, 16, 32, 64)))
 
 
 def take_apart(value: Any) -> tuple[str, Any] | None:
     """Return a value's tag and the arguments of that tag's builder; None if it is no plain data."""
     kind = type(value)
-    if kind in RECORDS:
-        tag, parts, _ = RECORDS[kind]
+    if kind in TYPES:
+        tag, parts, _ = TYPES[kind]
         return tag, parts(value)
     if isinstance(value, np.generic) and value.dtype.kind != "V":
         if value.dtype.kind in "biu" or value.dtype.char in "efd":
@@ -57,18 +52,8 @@ def take_apart(value: Any) -> tuple[str, Any] | None:
         return _zone_parts(value)
     if isinstance(value, pathlib.PurePath):
         return "path", (str(value),)
-    if codec_of(value).name == "xarray":
-        return _xarray_parts(value)
-    if isinstance(value, Mapping):
+    if isinstance(value, Mapping) and not hasattr(value, "data_vars"):
         return take_apart(dict(value))
-    if kind.__module__.partition(".")[0] == "torch" and hasattr(value, "detach"):
-        values = value.detach().cpu().double().numpy()
-        return "tensor", (values, str(value.dtype).removeprefix("torch."))
-    import narwhals as nw
-
-    frame = nw.from_native(value) if codec_of(value).name == "narwhals" else None
-    if frame is not None and (backend := str(frame.implementation)) in BACKENDS:
-        return "table", (backend, tuple(frame.columns), [_cells(c) for c in frame.iter_columns()])
     return None
 
 
@@ -105,24 +90,6 @@ def _zone_parts(zone: Any) -> tuple[str, Any] | None:
         return "zone", (key,)
     offset = zone.utcoffset(None)
     return None if offset is None else ("offset", (offset,))
-
-
-def _xarray_parts(value: Any) -> tuple[str, Any]:
-    def described(variables: Any) -> dict[Any, Any]:
-        return {name: (v.dims, v.values, v.attrs) for name, v in variables.items()}
-
-    coords = described(value.coords.variables)
-    if hasattr(value, "data_vars"):
-        return "dataset", (described(value.data_vars), coords, value.attrs)
-    return "data_array", (value.values, coords, value.dims, value.name, value.attrs)
-
-
-def _cells(column: Any) -> tuple[Any, str]:
-    """Return a narwhals column's values, with None for nulls, and its type if that is a number."""
-    dtype = str(column.dtype) if str(column.dtype) in NUMBERS else ""
-    if dtype and not column.null_count():
-        return column.to_numpy(), dtype
-    return column.to_list(), dtype
 
 
 def _index(values: Any, name: Any, freq: str | None) -> Any:
@@ -202,8 +169,8 @@ def _as_text(value: Any) -> tuple[str]:
     return (str(value),)
 
 
-# For each type: its tag, its parts, and its builder.
-RECORDS: dict[type, tuple[str, Callable[[Any], Any], Callable[..., Any]]] = {
+# For each type that is known by its class alone: its tag, its parts, and its builder.
+TYPES: dict[type, tuple[str, Callable[[Any], Any], Callable[..., Any]]] = {
     tuple: ("tuple", tuple, lambda *items: items),
     dict: (
         "dict",
@@ -233,7 +200,7 @@ RECORDS: dict[type, tuple[str, Callable[[Any], Any], Callable[..., Any]]] = {
     type(pd.NaT): ("not_a_time", lambda _: (), lambda: pd.NaT),
     type(pd.NA): ("not_available", lambda _: (), lambda: pd.NA),
 }
-BUILDERS: dict[str, Callable[..., Any]] = {tag: build for tag, _, build in RECORDS.values()} | {
+BUILDERS: dict[str, Callable[..., Any]] = {tag: build for tag, _, build in TYPES.values()} | {
     "text": str,
     "path": pathlib.Path,
     "number": _number,

@@ -24,6 +24,8 @@ def own_labels(labels: Any) -> Any:
 
 def _used(level: Any, codes: np.ndarray) -> tuple[Any, np.ndarray]:
     used = np.unique(codes[codes >= 0])
+    if len(used) == len(level):
+        return own_labels(level), codes
     # A slice keeps the frequency of dates, and is far quicker than pandas' own way.
     is_run = len(used) and used[-1] - used[0] == len(used) - 1
     kept = level[used[0] : used[-1] + 1] if is_run else level.take(used)
