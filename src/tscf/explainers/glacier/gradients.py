@@ -34,7 +34,7 @@ WIDE_PROBE_SHARE = 0.25
 WIDE_RIDGE, SMOOTH_RIDGE = 0.3, 1e-4
 # Points are probed one by one if the estimate misses this share of the gradient's square, and that
 # takes the rows of at most so many gradients. Both trade rows against distance.
-MAX_MISSED, MAX_SWEEP = 0.25, 26
+MAX_MISSED, MAX_SWEEP = 0.15, 26
 # With that check, two thirds of the directions allowed, or this many, give as close an answer.
 MIN_DIRECTIONS = 32
 # Points are probed in batches of this many values, since larger ones leave the processor's cache.

@@ -26,9 +26,10 @@ from tscf.explainers.glacier.splits import has_trees, split_gains, split_importa
 
 # Multipliers, relative to the present cost of each unit of robustness.
 MULTIPLIERS = np.geomspace(0.15, 12, 20)[:, None, None]
-# The choices that a round puts to the model. Each is also tried at lengths that cost these shares
-# of the present cost. Both are rows spent against distance.
-N_CHOICES, COSTS = 6, (0.85, 0.97)
+# The choices that a round puts to the model. Each is also tried at two lengths, which cost at most
+# these shares of the present cost. More of either are rows spent against distance.
+N_CHOICES = 6
+COSTS, MAX_LENGTHS = np.array([[[0.85]], [[0.96]]]), np.array([[[0.88]], [[1.3]]])
 # A blend takes the steps in which the data moves by this many spreads, within this share of the
 # length. Longer blends are harder to see, and change more points.
 BLEND_SPREADS, MAX_BLEND_SHARE = 1.0, 0.04
@@ -69,8 +70,10 @@ def reshape(objective: Objective, donor: Floats, n_pieces: int, pace: float) -> 
     option_of = np.pad(choices, ((0, 0), (0, 1)))[:, pieces.number_of]
     changes = sum(_blended(option_of == o, width) * options[o] for o in range(1, len(options)))
     candidates = np.reshape(changes, (len(choices), -1))
-    lengths = objective.cost / np.maximum(space.cost(candidates), 1e-100)[:, None]
-    objective.offer(np.vstack([candidates, *(share * lengths * candidates for share in COSTS)]))
+    lengths = COSTS * objective.cost / np.maximum(space.cost(candidates), 1e-100)[:, None]
+    if objective.query.output_target.is_graded:  # Scores foretell the length, and labels do not.
+        lengths = np.minimum(lengths, MAX_LENGTHS)
+    objective.offer(np.concatenate([candidates, *(lengths * candidates)]))
 
 
 def importance(objective: Objective) -> list[Floats]:
