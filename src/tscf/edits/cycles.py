@@ -22,8 +22,9 @@ from tscf.data.arrays import Bools, Floats, Ints
 
 # Fewer cycles, or shorter ones, cannot be told from chance.
 MIN_CYCLES, MIN_PERIOD = 3, 5
-# The share of a channel that its average cycle must explain. Smooth noise seldom reaches it.
-MIN_FIT = 0.55
+# The share of a channel that its average cycle must explain, which smooth noise seldom
+# reaches; and the share from which no better anchors are sought.
+MIN_FIT, CLEAR = 0.55, 0.85
 # The most that the gaps between anchors may differ from their median, on average.
 MAX_UNEVENNESS = 0.35
 # An event counts if it matches the template this well, as a share of the typical match.
@@ -253,23 +254,29 @@ def peaks(values: Floats, distance: float) -> Ints:
 
 def _best_anchors(channel: Floats) -> tuple[float, Ints | None]:
     """Return how clear a channel's best cycles are, and their anchors."""
-    best: tuple[float, Ints | None] = (-np.inf, None)
     if len(channel) < MIN_CYCLES * MIN_PERIOD or not np.ptp(channel):
-        return best
+        return -np.inf, None
     channel = (channel - channel.mean()) / channel.std()
-    for anchors in _proposals(channel):
-        if len(anchors) < MIN_CYCLES or (period := np.median(np.diff(anchors))) < MIN_PERIOD:
-            continue
-        gaps = np.diff(anchors, prepend=0, append=len(channel)) / period
-        if np.abs(gaps[1:-1] - 1).mean() > MAX_UNEVENNESS or max(gaps[0], gaps[-1]) > 2.5:
-            continue
-        swings = channel - baseline(channel, period)
-        fit, typical_fit = _fit(swings, anchors)
-        # A faint hum repeats perfectly, and two cycles repeat as well as one does.
-        merit = fit + 0.08 * np.log(swings.var() + 1e-12) - 0.6 / len(anchors)
-        if merit > best[0] and max(fit, typical_fit) >= MIN_FIT:
-            best = merit, anchors
-    return best
+    proposals = {anchors.tobytes(): anchors for anchors in _proposals(channel)}.values()
+    rated = [(_clarity(channel, anchors), anchors) for anchors in proposals]
+    clarity, anchors = max(rated, key=lambda pair: pair[0], default=(-np.inf, np.zeros(0, int)))
+    if -np.inf < clarity < CLEAR:  # Each cycle may have two humps that are much alike.
+        halves = [(_clarity(channel, half), half) for half in (anchors[::2], anchors[1::2])]
+        clarity, anchors = max([(clarity, anchors), *halves], key=lambda pair: pair[0])
+    return clarity, anchors if clarity > -np.inf else None
+
+
+def _clarity(channel: Floats, anchors: Ints) -> float:
+    """Return how well some anchors explain a standardised channel; minus infinity if not enough."""
+    if len(anchors) < MIN_CYCLES or (period := np.median(np.diff(anchors))) < MIN_PERIOD:
+        return -np.inf
+    gaps = np.diff(anchors, prepend=0, append=len(channel)) / period
+    if np.abs(gaps[1:-1] - 1).mean() > MAX_UNEVENNESS or max(gaps[0], gaps[-1]) > 2.5:
+        return -np.inf
+    fits = _fit(swings := channel - baseline(channel, period), anchors)
+    # A faint hum repeats perfectly, and two cycles repeat as well as one does.
+    clarity = fits[0] + 0.08 * np.log(swings.var() + 1e-12) - 0.6 / len(anchors)
+    return float(clarity) if max(fits) >= MIN_FIT else -np.inf
 
 
 def _proposals(channel: Floats) -> Iterator[Ints]:
@@ -281,9 +288,8 @@ def _proposals(channel: Floats) -> Iterator[Ints]:
             centre = events[np.argsort(-np.abs(sharp[events]))[2 if length > 8 * width else 0]]
             yield _matches(sharp, centre, width // 2, 0.6 * width, MIN_MATCH)
         periods.add(_period(sharp))
-    # Where cycles of two humps come unevenly, the autocorrelation shows only the humps.
-    periods |= {plain := _period(channel - baseline(channel, length / 2)), 2 * plain}
-    for period in sorted(p for p in periods if 0 < p < length / 2.4):
+    periods.add(_period(channel - baseline(channel, length / 2)))
+    for period in sorted(periods - {0}):
         swings = channel - baseline(channel, period)
         yield _matches(swings, length // 2, period // 2, 0.65 * period, 0.2)
 

@@ -16,7 +16,7 @@ PRICE = 1.1
 
 def traits(case: Comparison) -> Iterator[Trait]:
     for cycles in case.rhythms:
-        (own, wanted, unwanted), measure = of_cycles(case, cycles, _rate)
+        (own, wanted, unwanted), measure = of_cycles(case, cycles, pace_of)
         yield Trait(
             "rate",
             (own * case.rate, wanted * case.rate, unwanted * case.rate),
@@ -47,43 +47,35 @@ def even_gaps(cycles: Cycles) -> Floats:
     return np.repeat(gaps / counts, counts)
 
 
-def retimed(case: Comparison, series: Floats, cycles: Cycles, anchors: Floats) -> Floats:
-    """Return a series with its cycles at other `anchors`, and its baseline and noise in place."""
-    length = series.shape[1]
-    anchors = continued(anchors, float(np.median(np.diff(anchors))), length)
+def pace_of(cycles: Cycles) -> float:
+    """Return the cycles in a step."""
+    return float(1 / even_gaps(cycles).mean())
+
+
+def with_gaps(case: Comparison, series: Floats, cycles: Cycles, gaps: Floats) -> Floats:
+    """Return a series whose cycles take these `gaps` in turn. Its baseline and noise stay."""
+    length, (first, last), period = series.shape[1], cycles.anchors[[0, -1]], float(gaps.mean())
+    if case.is_whole:
+        anchors = np.append(
+            first * period * pace_of(cycles), np.resize(gaps, int(length / period) + 2)
+        ).cumsum()
+        anchors, shares = anchors[: np.searchsorted(anchors, length) + 1], np.ones(length)
+    else:  # The series goes on beyond this part, so its first and last cycles stay in place.
+        ends = np.append(0, np.resize(gaps, max(round((last - first) / period), 1))).cumsum()
+        anchors, steps = first + ends * (last - first) / ends[-1], np.arange(length)
+        shares = (np.minimum(steps - first, last - steps) * 4 / cycles.period).clip(0, 1)
+    anchors = continued(anchors, period, length)
     # A sharp peak would be dulled between two steps.
     anchors = np.unique(anchors.round()) if cycles.slack.min() < 0.5 else anchors
-    staying = case.of(_staying, series, cycles)
-    return staying + lay_out(series - staying, cycles, anchors, length)
+    swings = series - case.of(_staying, series, cycles)
+    return series + shares * (lay_out(swings, cycles, anchors, length) - swings)
+
+
+def _with_rate(case: Comparison, cycles: Cycles, series: Floats, rates: Floats) -> Floats:
+    cycles = case.of(cycles.followed_into, series)
+    factor = pace_of(cycles) * case.rate / rates[cycles.channels[0]]
+    return with_gaps(case, series, cycles, even_gaps(cycles) * factor)
 
 
 def _staying(series: Floats, cycles: Cycles) -> Floats:
     return baseline(series, cycles.period) + noise_of(cycles.rest(series))
-
-
-def _rate(cycles: Cycles) -> float:
-    return float(1 / even_gaps(cycles).mean())
-
-
-def _with_rate(case: Comparison, cycles: Cycles, series: Floats, rates: Floats) -> Floats:
-    cycles, length = case.of(cycles.followed_into, series), series.shape[1]
-    factor = _rate(cycles) * case.rate / rates[cycles.channels[0]]
-    gaps, (first, last) = even_gaps(cycles) * factor, cycles.anchors[[0, -1]]
-    if case.is_whole:
-        gaps = np.resize(gaps, int(length / gaps.mean()) + 2)
-        anchors = first * factor + np.append(0, gaps.cumsum())
-        return retimed(
-            case, series, cycles, anchors[: max(np.searchsorted(anchors, length) + 1, 2)]
-        )
-    # The series goes on beyond this part, so the first and the last cycle stay where they are.
-    gaps = np.resize(gaps, max(round((last - first) / gaps.mean()), 1))
-    return between_ends(case, series, cycles, gaps)
-
-
-def between_ends(case: Comparison, series: Floats, cycles: Cycles, gaps: Floats) -> Floats:
-    """Return a series with `gaps` in these proportions from its first anchor to its last."""
-    first, last = cycles.anchors[[0, -1]]
-    anchors = first + np.append(0, gaps.cumsum()) * (last - first) / gaps.sum()
-    steps = np.arange(series.shape[1])
-    inside = np.minimum(steps - first, last - steps) / (0.25 * cycles.period)
-    return series + inside.clip(0, 1) * (retimed(case, series, cycles, anchors) - series)

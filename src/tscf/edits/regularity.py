@@ -7,7 +7,7 @@ import numpy as np
 
 from tscf.data.arrays import Floats
 from tscf.edits.cycles import Cycles
-from tscf.edits.rate import between_ends, even_gaps, retimed
+from tscf.edits.rate import even_gaps, pace_of, with_gaps
 from tscf.edits.traits import Comparison, Trait, of_cycles
 from tscf.edits.words import Record, Words
 
@@ -45,14 +45,15 @@ def _unevenness(cycles: Cycles) -> float:
 
 
 def _with_unevenness(
-    case: Comparison, cycles: Cycles, draws: Floats, series: Floats, shares: Floats
+    case: Comparison, known: Cycles, draws: Floats, series: Floats, shares: Floats
 ) -> Floats:
-    cycles = case.of(cycles.followed_into, series)
+    cycles = case.of(known.followed_into, series)
     gaps, share = even_gaps(cycles), shares[cycles.channels[0]]
     # The lengths of even cycles differ by rounding alone, which is no pattern to enlarge.
     pattern = gaps if share < gaps.std() / gaps.mean() else np.resize(draws, len(gaps))
     lengths = (1 + share * (pattern - pattern.mean()) / (pattern.std() or 1)).clip(min=0.4)
-    if not case.is_whole:
-        return between_ends(case, series, cycles, lengths)
-    anchors = cycles.anchors[0] + np.append(0, lengths.cumsum()) * gaps.sum() / lengths.sum()
-    return retimed(case, series, cycles, anchors)
+    # A few uneven cycles leave the rate in doubt, and the target's series settle that doubt.
+    doubt = 2 * max(gaps.std() - share * gaps.mean(), 0) / np.sqrt(len(gaps))
+    usual = 1 / np.median(of_cycles(case, known, pace_of)[0][1])
+    period = np.clip(usual, gaps.mean() - doubt, gaps.mean() + doubt)
+    return with_gaps(case, series, cycles, lengths * period / lengths.mean())

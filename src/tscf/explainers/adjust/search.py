@@ -10,7 +10,9 @@
 5. Take each amount back as far as the robustness allows, but leave the trait among the target's.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
+from itertools import count
 from typing import NamedTuple
 
 import numpy as np
@@ -25,9 +27,9 @@ from tscf.models.targets import BARELY
 
 # The edits to try alone, to compare closely, and to try beside those already chosen.
 N_ALONE, N_FINALISTS, N_ADDED = 30, 5, 14
-# A rival goes this share of the way that the best edit goes. A smaller share of the way than the
-# second is no reason for another edit or channel.
-RIVAL, MIN_GAIN = 0.4, 0.1
+# A rival goes this share of the way that the best edit goes. Another edit or channel must go this
+# share of the way that is left or, if the answer will do without it, of the whole way.
+RIVAL, MIN_GAIN, WORTH_SAYING = 0.4, 0.1, 0.15
 # From this robustness on, a trait must end among the target's. Less asks for a close answer.
 TYPICAL = 0.5
 # On a recording, edits of telling traits are enough from this share of the robustness asked for.
@@ -65,10 +67,14 @@ class Search:
 
     def run(self, candidates: Sequence[Candidate]) -> Attempt:
         """Return the best attempt with these candidates and earlier ones. It may have no edits."""
+        # No kind may crowd out the others, however many odd traits it has.
         ranked = sorted(candidates, key=lambda edit: -edit.oddness)
+        places: dict[str, count[int]] = defaultdict(count)
+        turns = {edit: next(places[edit.kind]) // 4 for edit in ranked}
+        ranked.sort(key=turns.__getitem__)
         first: list[Choice] = [{}] * (not self.singles)
-        count = min(N_ALONE, max(self._affordable // 2, 1))
-        scored = self._score([*first, *({e: 1.0} for e in ranked[:count])] if ranked else [])
+        most = min(N_ALONE, max(self._affordable // 2, 1))
+        scored = self._score([*first, *({e: 1.0} for e in ranked[:most])] if ranked else [])
         self.start = scored[0] if first and scored else self.start
         if singles := [
             single for single in scored if single.choice and single.robustness > -np.inf
@@ -201,13 +207,11 @@ class Search:
             scored = self._score(further + [{**best.choice, **s.choice} for s in fresh[:N_ADDED]])
             found = max([best, *scored], key=lambda attempt: attempt.robustness)
             found = self._best([*scored[: len(further)], found])
-            # Once the answer will do, an edit must matter beside the whole way from x.
-            origin = self.start if best.robustness >= self.settling else best
-            least = MIN_GAIN * (self.required - origin.robustness)
-            is_due = found.robustness >= self.required and origin is best
-            if found.robustness - best.robustness <= least * (
-                len(found.choice) > len(best.choice)
-            ) * (not is_due):
+            # Once the answer will do, another edit must matter beside the whole way from x.
+            least = MIN_GAIN * (self.required - best.robustness)
+            if best.robustness >= self.settling and len(found.choice) > len(best.choice):
+                least = WORTH_SAYING * (self.required - self.start.robustness)
+            if found.robustness - best.robustness <= least:
                 break
             best = found
         if best.robustness < self.settling:
