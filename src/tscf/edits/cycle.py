@@ -92,10 +92,24 @@ def _like(own: Floats, examples: Examples, cycles: Cycles) -> Floats:
 
 
 def _turned(shapes: Floats, own: Floats, cycles: Cycles) -> Floats:
+    """Line up ``(n, C, K)`` cycles with `own`, in time and in level."""
     channels, size = list(cycles.channels), own.shape[1]
-    turns = best_turn(own[channels], shapes[:, channels])[:, None, None]
-    turned = fft.irfft(fft.rfft(shapes) * np.exp(-2j * np.pi * turns * fft.rfftfreq(size)), size)
-    return np.asarray(turned + np.median(own - turned, axis=2, keepdims=True))
+
+    def rolled(turns: Floats) -> Floats:
+        turned = fft.irfft(
+            fft.rfft(shapes) * np.exp(-2j * np.pi * turns * fft.rfftfreq(size)), size
+        )
+        return np.asarray(turned + np.median(own - turned, axis=2, keepdims=True))
+
+    together = rolled(best_turn(own[channels], shapes[:, channels])[:, None, None])
+    if len(channels) == 1:
+        return together
+    # A channel that is merely late has the same shape, and its delay is another trait.
+    alone = rolled(
+        np.array([best_turn(own[[c]], shapes[:, [c]]) for c in range(len(own))]).T[..., None]
+    )
+    errors = [np.median(((each - own) ** 2).sum(axis=2), axis=0) for each in (alone, together)]
+    return np.where((errors[0] < 0.3 * errors[1])[:, None], alone, together)
 
 
 def _at_size_of(own: Floats, shapes: Floats, channels: list[int]) -> Floats:

@@ -48,7 +48,7 @@ class Cycles:
     slack : ndarray
         How readily each part of a cycle stretches, from one anchor to the next.
     clarity : float
-        How well the cycles explain their channel, up to 1.
+        How well the cycles explain their channel. About 1 is perfect.
     """
 
     times: Floats
@@ -261,7 +261,7 @@ def _best_anchors(channel: Floats) -> tuple[float, Ints | None]:
     rated = [(_clarity(channel, anchors), anchors) for anchors in proposals]
     clarity, anchors = max(rated, key=lambda pair: pair[0], default=(-np.inf, np.zeros(0, int)))
     if -np.inf < clarity < CLEAR:  # Each cycle may have two humps that are much alike.
-        halves = [(_clarity(channel, half), half) for half in (anchors[::2], anchors[1::2])]
+        halves = [(_clarity(channel, half) - 0.02, half) for half in (anchors[::2], anchors[1::2])]
         clarity, anchors = max([(clarity, anchors), *halves], key=lambda pair: pair[0])
     return clarity, anchors if clarity > -np.inf else None
 
@@ -275,7 +275,12 @@ def _clarity(channel: Floats, anchors: Ints) -> float:
         return -np.inf
     fits = _fit(swings := channel - baseline(channel, period), anchors)
     # A faint hum repeats perfectly, and two cycles repeat as well as one does.
-    clarity = fits[0] + 0.08 * np.log(swings.var() + 1e-12) - 0.6 / len(anchors)
+    clarity = (
+        fits[0]
+        + 0.08 * np.log(swings.var() + 1e-12)
+        - 0.6 / len(anchors)
+        + 0.05 * np.log(len(anchors) / 10)
+    )
     return float(clarity) if max(fits) >= MIN_FIT else -np.inf
 
 

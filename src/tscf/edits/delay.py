@@ -1,8 +1,8 @@
 """How late a series is, in seconds or steps.
 
 Where the target's series are aligned in time, lateness is measured against their mean, for each
-channel and for all together. Where they are not, it is measured for one channel against the channel
-that it goes with most closely. Both are the peak of a cross-correlation.
+channel and for all together. Where they are not, it is measured for one channel against the
+channels that it goes with most closely. Both are the peak of a cross-correlation.
 """
 
 from collections.abc import Iterator
@@ -36,7 +36,7 @@ def traits(case: Comparison) -> Iterator[Trait]:
     if n_channels > 1 and aligned.any():
         yield _trait(case, "each", aligned)
     if 1 < n_channels <= MAX_CHANNELS and not aligned.all():
-        has_partner = case.wanted.get(_partners)[0] != np.arange(n_channels)
+        has_partner = case.wanted.get(_partners)[0][0] != np.arange(n_channels)
         yield _trait(case, "pair", has_partner & ~aligned)
 
 
@@ -96,16 +96,21 @@ def _correlations(products: Floats, length: int) -> Floats:
 
 
 def _partners(wanted: Examples) -> tuple[Ints, Floats, Ints]:
-    """Return each channel's partner or else itself, the sign of their likeness, and its lag."""
+    """Return two partners of each channel, the sign of their likeness, and its lag, as (2, C).
+
+    A channel with one partner has it twice, and one with none has itself.
+    """
     spectra, length = wanted.get(_spectra)[:N_PAIRED], wanted.series.shape[2]
     found = []
     for channel in range(spectra.shape[1]):
         likeness = _correlations((spectra[:, [channel]] * spectra.conj()).mean(axis=0), length)
-        likeness[channel] = 0.0
-        likeness[channel, likeness.shape[1] // 2] = TOGETHER
-        partner, place = np.unravel_index(np.abs(likeness).argmax(), likeness.shape)
-        found.append((partner, np.sign(likeness[partner, place]), place - likeness.shape[1] // 2))
-    partners, signs, lags = map(np.array, zip(*found))
+        places, sizes = np.abs(likeness).argmax(axis=1), np.abs(likeness).max(axis=1)
+        best = [c for c in np.argsort(-sizes) if c != channel and sizes[c] >= TOGETHER]
+        pair = np.resize(best[:2] or [channel], 2)
+        found.append(
+            (pair, np.sign(likeness[pair, places[pair]]), places[pair] - likeness.shape[1] // 2)
+        )
+    partners, signs, lags = (np.array(each).T for each in zip(*found))
     return partners, signs, lags
 
 
@@ -114,12 +119,14 @@ def _lags(examples: Examples, wanted: Examples, way: str) -> Floats:
     spectra, length = examples.get(_spectra), examples.series.shape[2]
     if way == "pair":
         partners, signs, usual = wanted.get(_partners)
-        products = signs[:, None] * spectra * spectra[:, partners].conj()
+        products = signs[..., None] * spectra[:, None] * spectra[:, partners].conj()
     else:
-        products, usual = spectra * wanted.get(_spectra).mean(axis=0).conj(), np.zeros(1, int)
-        products = products.sum(axis=1, keepdims=True) if way == "whole" else products
+        products, usual = spectra * wanted.get(_spectra).mean(axis=0).conj(), np.zeros((1, 1), int)
+        products = (products.sum(axis=1, keepdims=True) if way == "whole" else products)[:, None]
     likeness = _correlations(products, length)
-    lags = np.arange(likeness.shape[2]) - likeness.shape[2] // 2
+    lags = np.arange(likeness.shape[3]) - likeness.shape[3] // 2
     # A series with cycles matches at many lags, of which the nearest is meant.
-    best = (likeness * (1 - np.abs(lags - usual[:, None]) / length)).argmax(axis=2)
-    return np.broadcast_to(lags[best], spectra.shape[:2]).astype(float)
+    late = lags[(likeness * (1 - np.abs(lags - usual[..., None]) / length)).argmax(axis=3)] - usual
+    # A channel that is on time with either partner is not the late one.
+    least = np.take_along_axis(late, np.abs(late).argmin(axis=1, keepdims=True), axis=1)[:, 0]
+    return np.broadcast_to(least + usual[0], spectra.shape[:2]).astype(float)

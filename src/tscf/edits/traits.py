@@ -142,6 +142,12 @@ class Comparison:
         # A few humps in one shape pass for cycles too.
         return not is_aligned or any(len(cycles.anchors) > 4 for cycles in self.rhythms)
 
+    def is_typical(self, series: Floats) -> bool:
+        """Tell whether a series is as near to the mean of the wanted ones as some of them are."""
+        gaps = np.vstack([series[None], self.wanted.series]) - self.wanted.series.mean(axis=0)
+        distances = (gaps**2).sum(axis=2) @ self.scale**-2.0
+        return bool(distances[0] <= distances[1:].max())
+
     def of(self, work: Callable[..., Value], series: Floats, *arguments: Hashable) -> Value:
         """Return ``work(series, *arguments)``, which is worked out only once if that is `x`."""
         if not np.array_equal(series, self.x):

@@ -25,7 +25,7 @@ from tscf.utils.options import check_choice, check_number
 # More edits than this no longer tell anyone what the model heeds.
 MAX_EDITS = 6
 # On aligned series, stretches are added only to edits of traits that are this odd.
-PLAIN = 4.0
+PLAIN = 6.0
 SETTLED = "More robustness would take changes that do not tell the target's series from this one."
 # The most sets of real series whose traits are kept from one query to the next.
 N_KEPT = 32
@@ -110,16 +110,13 @@ class Adjust(AnytimeExplainer):
 
     def search(self, query: Query) -> SearchResult:
         """Return the fewest edits found that are as robust as asked, or else the most robust."""
-        query = replace(query, constraints=query.constraints.with_relations())
         rate = float(self.sampling_rate) if self.sampling_rate else rate_of(query.axes.times)
         canvas = Canvas(query, rate, self._examples)
         may_splice = "stretch" in self._edits and len(query.prototypes) > 0
         candidates = [
             edit
             for edit in canvas.candidates(self._edits)
-            if not any(
-                repeats(edit, e["kind"], e["channels"], e) for e in getattr(query, "avoid", ())
-            )
+            if not any(repeats(edit, e["kind"], e["channels"], e) for e in query.avoid)
         ]
         found = _fewest_edits(canvas, candidates, may_splice)
         meta = pieces_meta(found.pieces) | {"edits": [dict(edit) for edit in found.edits]}
@@ -180,9 +177,7 @@ def _fewest_edits(canvas: Canvas, candidates: list[Candidate], may_splice: bool)
     if may_splice and (
         named.robustness < search.settling or (is_aligned and len(named.choice) > 1)
     ):
-        # Stretches go on top of edits that are plainly part of the cause.
-        is_plain = not is_aligned or all(edit.oddness >= PLAIN for edit in telling.choice)
-        is_base = is_plain and search.progress(telling) > 0.5 and named.robustness < search.required
+        is_base = named.robustness < search.required and _is_part_of_cause(search, telling)
         for choice in [telling.choice, {}] if is_base else [{}]:
             spliced, robustness = _with_stretches(search, choice)
             rival = min(named.robustness, search.required), -len(named.choice)
@@ -194,6 +189,16 @@ def _fewest_edits(canvas: Canvas, candidates: list[Candidate], may_splice: bool)
             return spliced
     is_short = search.settling <= named.robustness < search.required
     return replace(_answer(search, named), notes=(SETTLED,) * is_short)
+
+
+def _is_part_of_cause(search: Search, attempt: Attempt) -> bool:
+    """Tell whether some edits that fall short should stay, with stretches on top of them."""
+    canvas = search.canvas
+    if search.progress(attempt) < 0.5 or canvas.case.is_recording:
+        return search.progress(attempt) >= 0.5
+    # On aligned series, a difference of shape makes many traits odd, but no edit mends it.
+    is_plain = len(attempt.choice) == 1 and attempt.edit.oddness >= PLAIN
+    return is_plain and canvas.case.is_typical(canvas.draw(attempt.choice)[:, canvas.span])
 
 
 def _answer(search: Search, named: Attempt) -> SearchResult:

@@ -134,20 +134,39 @@ class Search:
         effects = np.abs(self._gains(singles))
         rows = np.argsort(-effects, kind="stable")[:N_FINALISTS]
         rows = rows[effects[rows] >= RIVAL * effects.max()]
+        known = {row: {0.0: self.start.robustness, 1.0: singles[row].robustness} for row in rows}
         # A range can be overshot, so the search closes in on it from both sides.
         is_range = not self.query.output_target.parts[0].model.classes
-        for number in range(3 if is_range else 1):
-            trials: list[tuple[int, Choice]] = []
+        for number in range(5 if is_range else 1):
+            trials: list[tuple[int, float]] = []
             for row in (row for row in rows if singles[row].robustness < self.required):
-                ((edit, amount),) = singles[row].choice.items()
-                amounts = [0.85 * amount, *np.linspace(amount, edit.most, 4)[1:]]
-                if is_range or isinstance(edit, OwnEdit):
-                    amounts += list(amount * (1 + np.array([-0.8, -0.6, -0.35, 0.3]) / 3**number))
-                own = {round(float(a), 3) for a in amounts if a <= edit.most > edit.least}
-                trials += [(row, {edit: each}) for each in sorted(own - {amount})]
-            for (row, _), attempt in zip(trials, self._score([choice for _, choice in trials])):
+                edit = singles[row].edit
+                if number:
+                    amounts = self._between(known[row])
+                elif is_range or isinstance(edit, OwnEdit):
+                    amounts = [0.2, 0.4, 0.6, 0.8, *np.linspace(1, edit.most, 3)]
+                else:
+                    amounts = [0.85, *np.linspace(1, edit.most, 4)]
+                fresh = {round(float(a), 9) for a in amounts if 0 < a <= edit.most > edit.least}
+                trials += [(row, amount) for amount in sorted(fresh - set(known[row]))]
+            scored = self._score([{singles[row].edit: amount} for row, amount in trials])
+            for (row, amount), attempt in zip(trials, scored):
+                known[row][amount] = attempt.robustness
                 singles[row] = self._best([singles[row], attempt])
+            rows = np.array(sorted(rows, key=lambda row: -singles[row].robustness)[:2])
         return singles
+
+    def _between(self, known: dict[float, float]) -> list[float]:
+        """Return amounts round the best one that is `known`, unless that is at an end."""
+        amounts, values = np.array(sorted(known.items())).T
+        if not 0 < (best := int(values.argmax())) < len(amounts) - 1 or np.isinf(values).any():
+            return []
+        around = slice(best - 1, best + 2)
+        # Where the output is linear in the amount, the peak of a tent through these three is exact.
+        slope = np.abs(np.diff(values[around]) / np.diff(amounts[around])).max() or 1.0
+        low, _, high = amounts[around]
+        peak = (low + high) / 2 + (values[best + 1] - values[best - 1]) / (2 * slope)
+        return [peak, (low + amounts[best]) / 2, (amounts[best] + high) / 2]
 
     def _explaining(self, singles: list[Attempt]) -> Attempt:
         """Return the edit, among those that do best, that leaves its rivals' traits least odd."""
