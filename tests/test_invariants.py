@@ -14,7 +14,15 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.pipeline import make_pipeline
 from test_limits import limits_for
 
-from tscf import Constraints, Counterfactual, NoCounterfactualWarning, PrototypeMIQP, Splice
+from tscf import (
+    Adjust,
+    Constraints,
+    Counterfactual,
+    Glacier,
+    NoCounterfactualWarning,
+    PrototypeMIQP,
+    Splice,
+)
 from tscf.data.invariants import constant_channels, linear_relations
 from tscf.data.windows import WindowOutsideSeriesError, in_window
 
@@ -22,6 +30,7 @@ X = obeys.with_invariants(np.random.default_rng(0), n=40)
 y = X[:, 0, 0] + X[:, 1, -3:].mean(axis=1) > 8
 MODEL = LogisticRegression(max_iter=500).fit(flat(X), y)
 EXPLAINER = Blend(MODEL, X, channel_names=obeys.CHANNELS)
+KEEPER = Splice(MODEL, X, channel_names=obeys.CHANNELS)
 KINDS = [kind for kind in obeys.KINDS if kind != "derive"]
 
 
@@ -50,7 +59,10 @@ def test_allows_is_exact_and_project_lands_inside_with_both_invariants(seed, kin
     rules, x = obeys.draw_rules(rng, sorted(kinds), 10), X[rng.integers(len(X))]
     plain = limits_for(x, Constraints(**rules), EXPLAINER)
     wanted = x + (X[:8] - x) * (rng.random((8, 4, 1)) < 0.7) * (rng.random((8, 1, 10)) < 0.8)
-    for limits, spared in ((plain, {"relation"}), (plain.with_relations(), set())):
+    for limits, spared in (
+        (plain, {"relation"}),
+        (limits_for(x, Constraints(**rules), KEEPER), set()),
+    ):
         batch = np.concatenate([limits.project(wanted), wanted, X[:8], plain.project(wanted)])
         broken = [obeys.broken(rules, X, x, s) | obeys.broken_invariants(s) - spared for s in batch]
         assert not any(broken[:8])
@@ -60,17 +72,18 @@ def test_allows_is_exact_and_project_lands_inside_with_both_invariants(seed, kin
 @pytest.mark.parametrize("rules", [{}, {"max_channels": 2}, {"frozen_channels": [0]}])
 def test_keeping_a_relation_keeps_most_of_a_change_to_one_of_its_channels(rules):
     data = leads()
-    explainer = Blend(lambda B: B[:, 1, 25] - 1, data, output="logits")
+    explainer = Splice(lambda B: B[:, 1, 25] - 1, data, output="logits")
     change = np.zeros((4, 60))
     change[1, 20:30] = 0.5
-    limits = limits_for(data[0], Constraints(**rules), explainer).with_relations()
+    limits = limits_for(data[0], Constraints(**rules), explainer)
     kept = limits.project(data[0] + change) - data[0]
     np.testing.assert_allclose(kept[2], kept[1] - kept[0], atol=1e-12)
     assert (kept[1, 20:30] > 0.15).all() and not kept[3].any() and not kept[:, 30:].any()
 
 
 @pytest.mark.parametrize("recorder", RECORDERS)
-def test_a_relation_is_found_through_rounding_and_holds_in_answers(recorder):
+@pytest.mark.parametrize("Explainer", [Splice, Adjust, Glacier])
+def test_a_relation_is_found_through_rounding_and_holds_in_answers(Explainer, recorder):
     record, tolerance = RECORDERS[recorder]
     data = record(leads())
     (relation,) = linear_relations(data)
@@ -80,7 +93,7 @@ def test_a_relation_is_found_through_rounding_and_holds_in_answers(recorder):
     )
     model = LogisticRegression(max_iter=2000).fit(flat(data - offset), np.arange(40) % 2)
     model.intercept_ -= offset * model.coef_.sum()
-    explainer = Splice(model, data, constraints=Constraints(frozen_channels=[3]), robustness=0.2)
+    explainer = Explainer(model, data, constraints=Constraints(frozen_channels=[3]), robustness=0.2)
     for result in explainer.explain_batch(record(leads(4, seed=1))):
         assert_flips(model, result)
         one, two, three, _ = result.counterfactual - offset
@@ -123,10 +136,10 @@ def test_nothing_is_confirmed_by_chance_or_by_too_little_data():
 def test_what_x_itself_breaks_is_not_kept():
     x = X[0].copy()
     x[0, 4] += 0.5
-    limits = limits_for(x, Constraints(), EXPLAINER).with_relations()
+    limits = limits_for(x, Constraints(), KEEPER)
     assert not limits.constant.any() and "'watts' = 2 'amps' - 'gear' + 7" in limits.readings[-1]
     x[3, 4] += 0.5
-    assert len(limits_for(x, Constraints(), EXPLAINER).with_relations().readings) == 1
+    assert len(limits_for(x, Constraints(), KEEPER).readings) == 1
 
 
 @every_explainer
@@ -137,8 +150,13 @@ def test_a_constant_channel_changes_as_a_whole_or_not_at_all(Explainer, window):
     for result in results:
         assert_flips(MODEL, result)
         broken = obeys.broken_invariants(result.counterfactual)
-        assert broken <= (set() if Explainer is Splice else {"relation"})
+        assert broken <= ({"relation"} if Explainer in (PrototypeMIQP, Blend) else set())
     assert any(result.change[0].any() for result in results) == (window is None)
+
+
+def test_an_answer_from_elsewhere_is_not_judged_by_a_relation():
+    answer = PrototypeMIQP(MODEL, X).explain(X[0]).counterfactual
+    assert obeys.broken_invariants(answer) == {"relation"} and KEEPER.check(X[0], answer).valid
 
 
 def test_a_subclass_that_changes_one_step_gets_the_whole_channel_changed():
@@ -225,14 +243,17 @@ def test_only_the_listed_channels_change(Explainer):
 def test_the_limits_say_what_was_confirmed_and_what_was_asked():
     x = X[0].copy()
     x[1, 3] = np.nan
-    explainer = Blend(lambda B: B[:, 1, 5] - 3, X, output="logits", channel_names=obeys.CHANNELS)
+    explainer = Splice(lambda B: B[:, 1, 5] - 3, X, output="logits", channel_names=obeys.CHANNELS)
     limits = limits_for(x, Constraints(), explainer)
-    whole, constant, gaps, relation = limits.with_relations().readings
-    assert not limits.given and limits.readings == (whole, constant, gaps)
+    whole, constant, relation, gaps = limits.readings
+    assert not limits.given and limits_for(X[0], Constraints(), EXPLAINER).readings == (
+        whole,
+        constant,
+    )
     assert "whole numbers in 'gear'" in whole and "constant in 'volts'" in constant
     assert "gaps" in gaps and "'watts' = 2 'amps' - 'gear' + 7" in relation
     limits = limits_for(X[0], Constraints(step=0, keep_total=False, derive={}), explainer)
-    assert limits.given == ("step",) and limits.readings == (constant,)
+    assert limits.given == ("step",) and limits.readings == (constant, relation)
 
 
 def test_a_window_that_only_misses_one_series_has_an_error_of_its_own():

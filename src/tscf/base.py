@@ -325,7 +325,8 @@ class Counterfactual(FixedOptions, ABC):
             class_of_interest = after if after != before and after in self.classes else None
         rules = self.constraints if constraints is None else _as_constraints(constraints)
         request = context.request(sample, class_of_interest, output_range, rules)
-        query = context.query(request)
+        # Not every method keeps the relations between channels, so none is judged by them.
+        query = replace(context, keeps_relations=False).query(request)
         found = SearchResult(np.where(np.isnan(answer.values), query.x, answer.values))
         result = verification.verify_one(context, "check", query, found).result
         return self._finished(request, replace(result, seconds=time.perf_counter() - started))

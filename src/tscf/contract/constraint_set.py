@@ -1,6 +1,5 @@
 """All constraints on one series, and the projection onto them together."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,13 +9,12 @@ from tscf.contract.constraint_kinds import (
     Box,
     Constant,
     Constraint,
-    Derived,
     MaxChannels,
     MaxPoints,
     MaxStretches,
-    Related,
     Step,
 )
+from tscf.contract.constraint_relations import Derived
 from tscf.data.arrays import Bools, Floats
 
 # One projection can undo another, so they take turns. After `PLAIN_PASSES`, the change is halved.
@@ -60,8 +58,6 @@ class Limits:
     constant: Bools
     given: tuple[str, ...]
     readings: tuple[str, ...]
-    # Returns the rules for `with_relations`, and their readings. Only that pays for finding them.
-    _find_relations: Callable[[], tuple[list[Related], list[str]]] | None = field(repr=False)
 
     @property
     def is_box(self) -> bool:
@@ -86,29 +82,6 @@ class Limits:
     def find(self, kind: type[Constraint]) -> Any:
         """Return the rule of one kind, or None."""
         return next((rule for rule in self.rules if isinstance(rule, kind)), None)
-
-    def with_relations(self) -> "Limits":
-        """Return these limits with the linear relations that hold in all the data and in x too.
-
-        They are no part of the plain limits, since a method that treats each channel on its own
-        could then give no answer.
-        """
-        if self._find_relations is None:
-            return self
-        related, readings = self._find_relations()
-        box, *others = self.rules
-        # The first projection may change further points, so it comes before those that count them.
-        first = [rule for rule in others if isinstance(rule, Constant) and rule.spreads]
-        last = [rule for rule in others if isinstance(rule, Derived)]
-        others = [rule for rule in others if rule not in first + last]
-        is_disturbed = any(not isinstance(rule, Step) for rule in others)
-        again = [replace(rule, spreads=False) for rule in related if is_disturbed]
-        return replace(
-            self,
-            rules=(box, *first, *related, *others, *again, *last),
-            readings=(*self.readings, *readings),
-            _find_relations=None,
-        )
 
     def allows(self, batch: Floats) -> Bools:
         """Tell, for a series or for each of a batch, whether it obeys all constraints."""

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tscf.constraints import Constraints
+from tscf.contract.constraint_resolver import Resolver
 from tscf.contract.constraint_set import Limits
 from tscf.data.arrays import Bools, Floats, not_finite, read_only
 from tscf.data.codecs import as_pandas
@@ -198,8 +199,7 @@ class ExplainerContext:
         return fill_gaps(sample.values, self.reference.range[0])
 
     def _limits(self, rules: Constraints, sample: Sample, x: Floats, missing: Bools) -> Limits:
-        limits = rules.resolve(x, sample, missing, self.reference)
-        return limits.with_relations() if self.keeps_relations else limits
+        return Resolver(rules, sample, x, missing, self.reference).limits(self.keeps_relations)
 
     def _target(self, evaluators: list[Evaluator], label: Any, output_range: Any) -> Any:
         """Return the target for each model, and the rows and series that the first puts in it."""

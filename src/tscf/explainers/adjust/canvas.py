@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy.ndimage import minimum_filter1d, uniform_filter1d
 
-from tscf.contract.constraint_kinds import Linked
+from tscf.contract.constraint_relations import Linked
 from tscf.data.arrays import Floats, Ints, to_floats
 from tscf.edits.edit import Edit
 from tscf.edits.kinds import KINDS, module_of

@@ -21,7 +21,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tscf.contract.constraint_kinds import Box, Derived
+from tscf.contract.constraint_kinds import Box
+from tscf.contract.constraint_relations import Derived
 from tscf.contract.constraint_set import Limits
 from tscf.contract.context import ExplainerContext
 from tscf.data.arrays import Floats

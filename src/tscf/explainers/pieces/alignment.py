@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from scipy.ndimage import binary_opening, maximum_filter1d, median_filter, uniform_filter1d
 
-from tscf.contract.constraint_kinds import Related
+from tscf.contract.constraint_relations import Related
 from tscf.data.arrays import Bools, Floats, Ints
 from tscf.data.changes import number_stretches, stretches
 from tscf.data.gaps import fill_gaps

@@ -24,7 +24,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.ndimage import maximum_filter1d, uniform_filter1d
 
-from tscf.contract.constraint_kinds import Derived, Linked, Related
+from tscf.contract.constraint_relations import Derived, Linked, Related
 from tscf.data.arrays import Bools, Floats
 from tscf.explainers.pieces.donors import Donors
 from tscf.explainers.pieces.surrogate import stump_evidence, stump_table, two_groups
