@@ -366,7 +366,7 @@ import sys, numpy as np, tscf
 from sklearn.linear_model import LogisticRegression
 X = np.random.default_rng(0).normal(size=(40, 12))
 assert tscf.Glacier(LogisticRegression().fit(X, X[:, 3] > 0), X).explain(X[0]).valid
-assert "tscf.models.compiled.reading" in sys.modules and "numba" not in sys.modules
+assert "tscf.models.compiled.compiler" in sys.modules and "numba" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)
 

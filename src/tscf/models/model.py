@@ -175,7 +175,7 @@ class Model(Predictor):
         return found
 
     def _compile(self) -> None:
-        from tscf.models.compiled.reading import read_model
+        from tscf.models.compiled.compiler import read_model
 
         try:
             if self.is_multi_label:
