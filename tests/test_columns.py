@@ -34,6 +34,10 @@ def in_order_of_time(names, **options):
         ["a_t-2", "a_t-1", "a_t"],
         ["a_30min", "a_1h", "a_2h"],
         ["a_2h_ago", "a_1h_ago", "a_30min_ago"],
+        ["a.L10", "a.L2", "a.L1"],
+        ["L10.a", "L2.a", "L1.a"],
+        ["a_prev10", "a_prev2", "a_prev1"],
+        ["y_target_lag-10", "y_target_lag-2", "y_target_lag-1"],
         ["0.5", "1.0", "10.0"],
         [3, 20, 100],
         list(pd.date_range("2024", periods=3)),
@@ -67,6 +71,7 @@ def test_dates_as_text_are_taken_in_order_or_refused(names):
     [
         ["x3", "x2", "x1"],
         [2, 1, 0],
+        ["a_lag-1", "a_lag0", "a_lag2"],
         ["a", "a_1", "a_2"],
         ["T1_0", "T1_1", "T1_2", "T2_0", "T2_1", "T2_2"],
         ["sat_0", "sat_1", "sat_2", "sun_0", "sun_1", "sun_2"],

@@ -439,3 +439,58 @@ def test_gaps_stay_gaps_and_are_never_copied(Explainer):
         np.testing.assert_array_equal(np.isnan(result.counterfactual), gaps[row])
         np.testing.assert_array_equal(result.to_input().mask, gaps[row])
         assert np.isfinite(result.change).all()
+
+
+@pytest.mark.parametrize("options", [{}, {"batch_size": 1}])
+def test_a_model_that_looks_up_ids_is_refused(options):
+    offsets = pd.Series(np.linspace(0, 0.1, 40))
+    table = pd.concat(frames(), keys=range(40), names=["id"])
+
+    def calibrated(table):
+        means = table["temp"].groupby("id").mean()
+        return means - offsets[means.index] - 0.5
+
+    with pytest.raises(ValueError, match="must not rest on ids"):
+        Blend(calibrated, table, **options)
+    dated = pd.DataFrame(X[:, 0], pd.date_range("2024", periods=40))
+    with pytest.raises(ValueError, match="must not rest on ids, the index"):
+        Blend(lambda rows: rows[0] - rows.index.day_of_week / 7, dated)
+
+
+def test_a_model_that_reads_types_is_refused_until_it_casts_them():
+    table = pd.DataFrame(X[:, 0]).add_prefix("lag").assign(hour=np.arange(40) % 4)
+
+    def by_text(rows):
+        return rows["lag0"] - 0.3 * (rows["hour"].astype(str) == "1") - 0.5
+
+    with pytest.raises(ValueError, match="casts the columns"):
+        Blend(by_text, table)
+    result = Blend(lambda rows: by_text(rows.astype({"hour": int})), table).explain(table[1:2])
+    assert result.valid and (by_text(result.to_input()).item() > 0) == result.target
+
+
+def test_text_steps_that_a_pivot_would_reorder_are_refused():
+    series, labels = bumps(40, 2, 12)
+    steps = [f"t{step}" for step in range(12)]
+    table = pd.concat([pd.DataFrame(x.T, steps, ["a", "b"]) for x in series], keys=range(40))
+    with pytest.raises(ValueError, match="steps are text"):
+        Blend(forest(series, labels), (table, labels), channels_last=False)
+
+
+def test_a_pipeline_may_start_by_pivoting_the_long_table():
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import FunctionTransformer
+
+    table = pd.concat([pd.DataFrame(x.T, columns=SENSORS) for x in X], keys=range(40))
+    pivot = FunctionTransformer(lambda rows: rows.unstack().to_numpy())
+    model = make_pipeline(pivot, LogisticRegression()).fit(table, y)
+    with pytest.raises(ValueError, match="channels_last=True"):
+        Blend(model, table)
+    for explainer in (Blend(model, (table, y)), Blend(model, table, channels_last=True)):
+        assert_expected(explainer.explain(table.loc[[0]]))
+
+
+def test_a_level_of_columns_that_is_called_lag_counts_back():
+    columns = pd.MultiIndex.from_product([SENSORS, range(8)], names=["sensor", "lag"])
+    table = pd.DataFrame(flat(X), columns=columns)
+    np.testing.assert_array_equal(Blend(MODEL, table).explain(table[:1]).curves[0], X[0, :, ::-1])

@@ -16,6 +16,7 @@ from sklearn.preprocessing import FunctionTransformer, StandardScaler
 from sklearn.svm import SVC, OneClassSVM
 
 from tscf import Counterfactual, Glacier, NoCounterfactualWarning, Splice
+from tscf.metrics import evaluate
 
 X, y = bumps()
 LINEAR = LogisticRegression().fit(X, y)
@@ -235,3 +236,13 @@ def test_a_model_that_is_fitted_again_is_refused(name):
     getattr(explainer.model, "partial_fit", explainer.model.fit)(X[:50], y[:50])
     with pytest.raises(ValueError, match="fitted again"):
         explainer.explain(X[0])
+
+
+def test_detectors_that_disagree_about_the_label_1_are_not_compared():
+    from pyod.models.knn import KNN
+
+    first, other = OneClassSVM().fit(X), KNN().fit(X)
+    with pytest.raises(ValueError, match="same labels"):
+        Blend(first, X, also_valid_for=[other])
+    with pytest.raises(ValueError, match="same labels"):
+        evaluate(Blend(first, X).explain(X[0] + 4), models=[other])

@@ -18,6 +18,7 @@ from tscf.contract.reading import describe_reading
 from tscf.contract.runner import Runner, checked_search
 from tscf.data.collection import read_reference
 from tscf.data.columns import Declared, declared_steps
+from tscf.data.labels import check_comparable
 from tscf.data.names import is_text, match_rows
 from tscf.data.reference import Reference
 from tscf.data.sample import Sample
@@ -155,6 +156,8 @@ class Counterfactual(FixedOptions, ABC):
             allowance = self._allowance if self._samples_data else None
             first = Model(model, reference, allowance, **reading)
             more = [Model(other, reference, first.rows, **reading) for other in others]
+        for other in more:
+            check_comparable(first.classes, other.classes, "also_valid_for")
         seed = int(np.random.default_rng(random_state).integers(2**63))
         form = _form(reference, first, output, batch_size, columns)
         self._context = ExplainerContext(

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from tscf.data.arrays import Floats, is_pandas
+from tscf.data.arrays import Floats, Ints, is_pandas
 from tscf.data.axes import Axes
 from tscf.data.columns import spells_steps
 from tscf.utils.indexes import own_labels
@@ -101,6 +101,10 @@ class Codec:
         """Yield the name, if any, and the container of each series in a collection."""
         return ((None, row) for row in X)
 
+    def take(self, X: Any, rows: Ints) -> Any:
+        """Return some series of a collection just as they are, as a batch for a model."""
+        return [series for row, (_, series) in enumerate(self.split(X)) if row in rows]
+
     def id_name(self, X: Any) -> str:
         """Return what a collection calls its series, such as "pump"."""
         return ""
@@ -139,6 +143,9 @@ class PandasCodec(Codec):
         for row, name in enumerate(X.index.tolist()):
             yield name, X.iloc[row] if X.ndim == 1 else X.iloc[row : row + 1]
 
+    def take(self, X: Any, rows: Ints) -> Any:
+        return X.iloc[rows]
+
     def id_name(self, X: Any) -> str:
         return _joined(X.index.names)
 
@@ -166,6 +173,10 @@ class LongCodec(PandasCodec):
         stops = np.cumsum(np.bincount(numbers))
         for name, start, stop in zip(names.tolist(), [0, *stops], stops):
             yield name, table.iloc[start:stop]
+
+    def take(self, X: Any, rows: Ints) -> Any:
+        numbers = X.index.droplevel(-1).factorize()[0]
+        return X.iloc[np.concatenate([np.flatnonzero(numbers == row) for row in rows])]
 
     def id_name(self, X: Any) -> str:
         return _joined(X.index.names[:-1])
@@ -287,6 +298,9 @@ class XarrayCodec(Codec):
         names = X.indexes[first].tolist() if first in X.indexes else [None] * X.sizes[first]
         return ((name, X.isel({first: row})) for row, name in enumerate(names))
 
+    def take(self, X: Any, rows: Ints) -> Any:
+        return X.isel({self._first_dimension(X): rows})
+
     def id_name(self, X: Any) -> str:
         return str(self._first_dimension(X))
 
@@ -389,6 +403,11 @@ class NarwhalsCodec(Codec):
 
         frame = nw.from_native(X)
         return ((None, frame[row : row + 1].to_native()) for row in range(len(frame)))
+
+    def take(self, X: Any, rows: Ints) -> Any:
+        import narwhals as nw
+
+        return nw.from_native(X)[rows].to_native()
 
     def join(self, rows: Any, times: Sequence[Any], axes: Axes, template: Details) -> Any:
         import narwhals as nw

@@ -4,6 +4,7 @@ Which way round a series lies is declared, by an option or by the model, or its 
 Any doubt is an error that names the option that settles it.
 """
 
+import copy
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -31,6 +32,8 @@ from tscf.data.reference import Reference
 MAX_STATIC_CHANNELS = 7
 # An array looks transposed if neighbours correlate by this much more across channels than in time.
 SMOOTHER_BY = 0.4
+# A model is tried on this many series of the user's own table.
+N_AS_GIVEN = 12
 
 
 class InputSpec(NamedTuple):
@@ -75,7 +78,7 @@ def read_reference(
     (X, y), spec = _split_labels(data), spec or InputSpec()
     if isinstance(X, np.ndarray) and X.dtype == object and X.ndim == 1:
         X = list(X)
-    codec = _collection_codec(X, spec, channels_last, columns)
+    codec = _collection_codec(X, y, spec, channels_last, columns)
     is_one_channel = channel_names is not None and len(channel_names) == 1 and columns is None
     if codec.name == "array":
         reference = _read_array(X, spec, channels_last)
@@ -96,8 +99,11 @@ def read_reference(
     if padding is None and pad_value is not None:
         check_not_padded(reference.given)
     names = getattr(y, "columns", [getattr(y, "name", None)])
+    # Rows from the end have other ids than 0, 1, 2 and so on, even if the table's are those.
+    rows = np.unique(np.linspace(len(reference.given) - 1, 0, N_AS_GIVEN, False).astype(int))
     return replace(
         reference,
+        as_given=None if codec.name == "array" else (rows, copy.deepcopy(codec.take(X, rows))),
         y=None if y is None else _read_y(y, reference),
         id_name=codec.id_name(X),
         output_names=tuple(names) if all(isinstance(name, str) and name for name in names) else (),
@@ -121,7 +127,7 @@ def read_like(data: Any, layout: Layout, pad_value: float | None) -> Reference:
 
 
 def _collection_codec(
-    X: Any, spec: InputSpec, channels_last: bool | None, columns: Declared | None
+    X: Any, y: Any, spec: InputSpec, channels_last: bool | None, columns: Declared | None
 ) -> Codec:
     """Return the codec of a collection, whose type alone does not always say how it is meant."""
     codec = codec_of(X)
@@ -133,11 +139,13 @@ def _collection_codec(
     if codec.name != "long" or X.ndim == 1:
         return codec
     # A wide table may have two levels of ids.
+    times, n_ids = X.index.levels[-1], len(X.index.droplevel(-1).unique())
+    if channels_last or (y is not None and len(y) == n_ids < len(X)):
+        return codec
     if X.shape[1] == spec.n_features or (columns is not None and spec.feature_names is None):
         return CODECS["pandas"]
-    times, n_ids = X.index.levels[-1], len(X.index.droplevel(-1).unique())
     has_times = is_time_like(times) or str(times.name).lower() in TIME_NAMES
-    is_said = channels_last or spec.n_features or spec.frames_channels_last is not None
+    is_said = spec.n_features or spec.frames_channels_last is not None
     if not (is_said or spells_channels(X.columns)) and X.shape[1] * n_ids > len(X) * (
         1 + has_times
     ):

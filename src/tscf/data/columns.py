@@ -30,12 +30,15 @@ Declared = Mapping[Any, Any] | Callable[[Any], Any]
 
 SECONDS = {"ms": 1e-3, "s": 1, "sec": 1, "min": 60, "h": 3600, "hr": 3600, "d": 86400, "w": 604800}
 AMOUNT = rf"(?P<number>\d+(?:\.\d+)?)(?P<unit>{'|'.join(sorted(SECONDS)[::-1])})?(?![a-z\d:])"
+BACK = "lag|lagged|shift|shifted|prev|previous|past|back|before|minus"
 # Each way to spell a step, and its kind. A lag counts back in time, and a bare number may too.
 SPELLINGS = [
     (re.compile(pattern), kind)
     for pattern, kind in (
-        (rf"(?i)(?<![a-z])(?:lag|shift|t[_ ]?(?:-|minus))[_ ]?{AMOUNT}", "lag"),
-        (rf"(?i)(?<![\d.]){AMOUNT}[_ ]?ago", "lag"),
+        (rf"(?i)(?<![a-z])(?:{BACK}|t[_ ]?(?:-|minus))[_ ]?-?{AMOUNT}", "lag"),
+        (rf"(?<=\.)L{AMOUNT}$", "lag"),
+        (rf"^L{AMOUNT}\.", "lag"),
+        (rf"(?i)(?<![\d.]){AMOUNT}[_ ]?(?:ago|back|before)", "lag"),
         (r"\(t\)|(?<=_)t$", "lag"),
         (rf"(?<![a-zA-Z\d])t[_ ]?(?:\+|plus_?)?{AMOUNT}", "time"),
         (rf"(?<![a-zA-Z\d])-{AMOUNT}", "lag"),
@@ -87,6 +90,9 @@ def read_columns(
     """Return the channels and steps of a wide table, whose rows are `values`."""
     if declared is not None:
         return grid_of(columns, declared_steps(columns, declared))
+    text = " ".join(map(str, columns)) if is_text(columns) else ""
+    if re.search(r"lag-\d", text) and re.search(r"lag[1-9]", text):
+        raise _doubt("some lags are negative and some positive, so those may lie ahead")
     if columns.nlevels == 2:
         return _from_levels(columns, channels_last)
     if (found := time_order(columns)) is not None:
@@ -195,7 +201,7 @@ def _from_levels(columns: Any, channels_last: bool | None) -> Columns:
     levels = [columns.unique(level) for level in (0, 1)]
     names = [str(level.name).lower() for level in levels]
     for outer, inner in (
-        [name in TIME_NAMES for name in names],
+        [name in TIME_NAMES or bool(re.match(BACK, name)) for name in names],
         [name in CHANNEL_NAMES for name in names[::-1]],
         [spells_steps(level) for level in levels],
         [is_text(level) for level in levels[::-1]],
@@ -210,7 +216,10 @@ def _from_levels(columns: Any, channels_last: bool | None) -> Columns:
             "if they are (channel, time), or channels_last=True if they are (time, channel)."
         )
     times = levels[0 if channels_last else 1]
-    times = times if (found := time_order(times)) is None else times[found[0]]
+    if re.match(BACK, str(times.name).lower()) and times.dtype.kind in "iuf" and times.min() >= 0:
+        times = times.sort_values(ascending=False)
+    elif (found := time_order(times)) is not None:
+        times = times[found[0]]
     ranks = {label: rank for rank, label in enumerate(times)}
     pairs = (pair[::-1] if channels_last else pair for pair in columns)
     return grid_of(columns, [(c, ranks[label]) for c, label in pairs])._replace(times=times)

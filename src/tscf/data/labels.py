@@ -30,6 +30,16 @@ def find_label(wanted: Any, classes: Sequence[Any], name: str) -> Any:
     return matches[0]
 
 
+def check_comparable(classes: Sequence[Any], others: Sequence[Any], name: str) -> None:
+    """Refuse a further model whose labels are neither among the first one's, nor include them."""
+    shared = sum(bool(matching_labels(label, others)) for label in classes)
+    if shared < min(len(classes), len(others)):
+        raise ValueError(
+            f"A model in {name} has the labels {list(others)}, and the explained one has "
+            f"{list(classes)}. Wrap it in a function that returns the same labels."
+        )
+
+
 def _spelling(label: Any) -> float | str:
     try:
         return float(label)

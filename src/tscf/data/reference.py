@@ -34,6 +34,8 @@ class Reference:
         What the user calls a series, and the columns of y.
     shares_range : bool
         Whether the steps of a channel are known to be one variable, with one range.
+    as_given : (rows, container) or None
+        A few of the series in the user's own table, with their ids and types.
     """
 
     given: Floats
@@ -46,6 +48,7 @@ class Reference:
     id_name: str = ""
     output_names: tuple[Any, ...] = ()
     shares_range: bool = True
+    as_given: tuple[Ints, Any] | None = None
     _combinations: dict[tuple[int, ...], Floats] = field(default_factory=dict)
 
     @property

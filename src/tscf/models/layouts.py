@@ -5,6 +5,7 @@ confirmed, because the model runs on one layout only, or because `y` fits one cl
 several layouts remain, the model is refused.
 """
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -69,10 +70,15 @@ def running_layouts(
             f"to one length. It said: {errors[0]}"
         ) from errors[0]
     refuse_gaps(reference, errors[0])
+    if _on_own_table(adapter.predict, reference) is not None:
+        raise _reads_more(f"but not on their values alone ({errors[0]})") from errors[0]
+    is_wide = reference.layout.has_rows and isinstance((reference.names or [0])[0], tuple)
     raise ValueError(
         f"{name} failed on {len(sample)} reference series of shape {reference.axes.shape}: "
         f"{errors[0]}\nIf it takes a fixed number of series, give that, as in batch_size=1. If it "
         "takes several inputs, pass a function of one of them that supplies the others."
+        + " If data is indexed by (id, time), pass channels_last=True."
+        * is_wide
     ) from errors[0]
 
 
@@ -83,13 +89,22 @@ def confirm_layout(
 
     A layout that was declared is refused all the same if `y` shows that it is the wrong one.
     """
-    first, y = rivals[0], reference.y
+    first, y, times = rivals[0], reference.y, reference.axes.times
+    is_unnamed = (
+        reference.layout.codec == "long" and first.has_rows and first.axes.positions is None
+    )
+    if is_unnamed and is_text(times) and list(times) != sorted(times):
+        raise ValueError(
+            f"data's steps are text, which pivot and unstack sort as {sorted(times)[:4]}, so the "
+            "model may take them in either order. Make them numbers or times before you fit it, "
+            "or pass a function of the table."
+        )
     y = y if y is not None and len(y) == len(reference.given) else None  # It may only name classes.
     if len(rivals) == 1 and (y is None or not any(_alternatives(first, reference))):
         return first, ""
     rows = np.sort(sample_order(y, len(reference.given))[:N_COMPARED])
     batch = reference.rows(rows)
-    call = dict(adapter.score_methods()).get("predict_proba", adapter.predict)
+    call = _finest_call(adapter)
     outputs = [output(batch, call, layout) for layout in rivals]
     if y is None:
         if _are_same(outputs, first.axes):
@@ -116,6 +131,27 @@ def confirm_layout(
     return rivals[best], basis
 
 
+def check_as_given(layout: Layout, output: Output, adapter: Adapter, reference: Reference) -> None:
+    """Refuse a model that reads more of the user's table than its values, such as ids or types."""
+    call = _finest_call(adapter)
+    own = _on_own_table(call, reference) if layout.codec != "array" else None
+    if (
+        own is None
+        or reference.as_given is None
+        or several_outputs(own, len(reference.as_given[0]))
+    ):
+        return
+    rows = reference.as_given[0]
+    ours, own = output(reference.rows(rows), call, layout), to_array(own).reshape(len(rows), -1)
+    # A groupby returns its outputs in the order of the ids, and not in that of the table.
+    ours, own = np.sort(ours, axis=0), np.sort(own, axis=0)
+    is_float = ours.dtype.kind == own.dtype.kind == "f" and ours.shape == own.shape
+    if is_float:
+        allowed = (adapter.tolerance or 1e-3) * np.ptp(own) + 1e-5 * np.abs(own).max()
+    if not (np.allclose(ours, own, 0, allowed, True) if is_float else np.array_equal(ours, own)):
+        raise _reads_more("but gives other outputs for their values alone")
+
+
 def sample_rows(reference: Reference) -> Ints:
     """Return a few rows that show a model the data at its hardest: with gaps, and unequal."""
     gaps = np.isnan(reference.given).sum(axis=(1, 2))
@@ -132,7 +168,31 @@ def refuse_gaps(reference: Reference, cause: Exception | None = None) -> None:
         raise not_finite(values, gaps, "data") from cause
 
 
-def _checked(returned: Any, sample: Batch) -> Any:
+def _finest_call(adapter: Adapter) -> Callable[[Any], Any]:
+    return dict(adapter.score_methods()).get("predict_proba", adapter.predict)
+
+
+def _on_own_table(call: Callable[[Any], Any], reference: Reference) -> Any:
+    """Return a model's output for a few series of the user's own table; None if it has none."""
+    if reference.as_given is None:
+        return None
+    try:
+        return _checked(call(copy.deepcopy(reference.as_given[1])), reference.as_given[0])
+    except Exception as error:  # Many models take only the array that the table becomes.
+        raise_if_fatal(error)
+        return None
+
+
+def _reads_more(how: str) -> ValueError:
+    return ValueError(
+        f"model runs on series of your table, {how}. It gets them as float64, with the ids 0, 1, 2 "
+        "and so on and its features in its own order, so it must not rest on ids, the index, "
+        "types or the order of named columns. Put what it looks up into a column, and pass a "
+        "function that casts the columns as the model needs them."
+    )
+
+
+def _checked(returned: Any, sample: Any) -> Any:
     if len(sample) > 1 and not several_outputs(returned, len(sample)):
         shape = getattr(returned, "shape", None) or to_array(returned).shape
         if shape[:1] != (len(sample),):

@@ -16,7 +16,13 @@ from tscf.data.names import is_text
 from tscf.data.reference import Reference
 from tscf.models.adapters import adapt
 from tscf.models.batching import call_in_chunks
-from tscf.models.layouts import confirm_layout, refuse_gaps, running_layouts, sample_rows
+from tscf.models.layouts import (
+    check_as_given,
+    confirm_layout,
+    refuse_gaps,
+    running_layouts,
+    sample_rows,
+)
 from tscf.models.outputs import choose_output, read_meaning, several_outputs
 from tscf.models.sampling import sample_order, sample_size
 from tscf.utils.deadline import Allowance
@@ -80,6 +86,8 @@ class Predictor:
         self.layout, self.layout_basis = confirm_layout(
             rivals, self.output, self.adapter, reference
         )
+        if not self._is_filled_up:
+            check_as_given(self.layout, self._output, self.adapter, reference)
         self._names = list(getattr(returned, "columns", ()))
         if isinstance(rows, np.ndarray):
             self._read_output(reference, output, rows, len(rows))
@@ -117,7 +125,7 @@ class Predictor:
         self, batch: Batch, call: Callable[[Any], Any] | None = None, layout: Layout | None = None
     ) -> NDArray[Any]:
         """Return what the model, or one of its methods, gives for a batch, as ``(n, outputs)``."""
-        one_call = partial(self._output, call or self.call, layout or self.layout)
+        one_call = partial(self._output, call=call or self.call, layout=layout or self.layout)
         return call_in_chunks(one_call, batch, self.batch_size)
 
     def predict(self, batch: Floats) -> Ints:
@@ -165,7 +173,7 @@ class Predictor:
         rows = np.arange(self.batch_size or 1) % len(batch)
         return batch[rows] if isinstance(batch, np.ndarray) else [batch[row] for row in rows]
 
-    def _output(self, call: Callable[[Any], Any], layout: Layout, batch: Batch) -> NDArray[Any]:
+    def _output(self, batch: Batch, call: Callable[[Any], Any], layout: Layout) -> NDArray[Any]:
         full = self.filled_up(batch)
         output = to_array(self.pick(call(layout.for_model(full))))
         if len(full) > 1 and output.shape[:1] != (len(full),):

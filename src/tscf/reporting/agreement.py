@@ -8,7 +8,7 @@ import numpy as np
 
 from tscf.data.arrays import Floats
 from tscf.data.gaps import stack_padded
-from tscf.data.labels import matching_labels
+from tscf.data.labels import check_comparable, matching_labels
 from tscf.data.layout import Layout
 from tscf.data.reference import Reference
 from tscf.data.sample import Sample
@@ -56,6 +56,7 @@ def _agrees(model: Any, reference: Reference, results: list[Result]) -> list[boo
                 f"A model in models has the labels {predictor.classes}, and so cannot predict "
                 f"{target!r}."
             )
+    check_comparable(first.classes, predictor.classes, "models")
     labels = predictor.labels(output)
     return [bool(matching_labels(r.target, [label])) for r, label in zip(results, labels)]
 

@@ -66,7 +66,7 @@ class EstimatorAdapter(Adapter):
         return self.model.__sklearn_tags__().estimator_type
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class InnerScores:
     """The scores of the classifier inside an estimator, which ROCKET models hide behind 0 and 1.
 
