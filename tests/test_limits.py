@@ -139,6 +139,9 @@ def test_a_label_that_names_no_channel_is_an_error():
             range(9, 12),
         ),
         (pd.RangeIndex(2000, 2012), (4, 7), range(4, 7)),
+        (pd.RangeIndex(1, 13), slice(4, 7), range(4, 7)),
+        (pd.RangeIndex(1, 13), (4.0, 7.0), range(3, 6)),
+        (pd.Index(np.arange(12.0)), (4, 7), range(4, 7)),
         (
             pd.Index(pd.date_range("2024-05-01", periods=12).date),
             (datetime.date(2024, 5, 9), "2024-05-11"),
@@ -156,6 +159,8 @@ def test_a_window_takes_time_labels(times, window, steps):
     ("options", "message"),
     [
         ({"max_channels": 0}, "max_channels"),
+        ({"window": slice(2, 8, 2)}, "window must be"),
+        ({"window": slice(-3, None)}, "window must be"),
         ({"channels": ["speed"]}, "channels must hold"),
         ({"editable": {"amps": True}}, r"channels=\['amps'\]"),
         ({"max_points": 2.5}, "max_points"),
@@ -172,6 +177,13 @@ def test_a_window_takes_time_labels(times, window, steps):
 def test_malformed_limits_raise(options, message):
     with pytest.raises(ValueError, match=message):
         EXPLAINER.explain(X[0], constraints=Constraints(**options))
+
+
+@pytest.mark.parametrize("times", [pd.RangeIndex(1, 13), pd.Index(np.arange(12) / 2)])
+def test_integers_that_fit_as_positions_and_as_times_are_refused(times):
+    X, y = bumps()
+    with pytest.raises(ValueError, match=r"slice\(2, 5\) for positions.*\(2.0, 5.0\) for times"):
+        limits_for(pd.Series(X[0], times), Constraints(window=(2, 5)), Blend(forest(X, y), X))
 
 
 def test_each_row_of_a_batch_may_have_its_own_constraints():

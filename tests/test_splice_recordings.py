@@ -152,3 +152,11 @@ def test_a_spike_in_noise_is_gone_and_not_only_lower():
     result = Splice(lambda B: np.abs(B).max(axis=1), X[1:]).explain(x, output_range=(None, 8))
     assert result.valid and np.abs(result.counterfactual).max() < 4
     assert np.count_nonzero(result.change) <= 24
+
+
+def test_a_series_with_no_cycles_gets_all_the_beats_of_a_real_one():
+    _, X, _ = problem("T wave")
+    x = np.random.default_rng(0).normal(0, 0.05, len(STEPS))
+    result = Splice(lambda B: rate(B) - 3.5, X[::2], output="logits", robustness=0.2).explain(x)
+    assert result.valid
+    np.testing.assert_allclose(result.counterfactual, X[2 * result.pieces[0].row], atol=1e-12)

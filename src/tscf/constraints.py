@@ -26,9 +26,9 @@ class Constraints:
     ----------
     frozen_channels : sequence of int or str
         Channels that may not change, by position or by name.
-    window : (start, stop), optional
+    window : (start, stop) or slice, optional
         The only stretch that may change, in positions, in the time labels of ``x``, or as times
-        of day. `stop` is excluded; None is an open end.
+        of day. `stop` is excluded; None is an open end. A slice always gives positions.
     editable : array of bool, optional
         False where a point may not change.
     lower, upper : float, array or dict, optional
@@ -70,7 +70,7 @@ class Constraints:
     """
 
     frozen_channels: Sequence[Any] = ()
-    window: tuple[Any, Any] | None = None
+    window: tuple[Any, Any] | slice | None = None
     editable: Values = None
     lower: Values = None
     upper: Values = None

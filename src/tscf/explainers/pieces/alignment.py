@@ -8,7 +8,8 @@ keep the answer like a real recording:
    full weight, or none of it.
 2. A donor whose cycles are unlike those of x replaces all of them or none.
 3. If no donor meets the target at the rhythm of x, then the rhythm is what matters. Donors keep
-   their own, and replace all cycles in all the channels that follow them.
+   their own, and replace all cycles in all the channels that follow them. They do so too if
+   they have beats, and no cycles are found in x.
 """
 
 from typing import Any
@@ -21,7 +22,7 @@ from tscf.data.arrays import Bools, Floats, Ints
 from tscf.data.changes import number_stretches, stretches
 from tscf.data.gaps import fill_gaps
 from tscf.edits.cycles import Cycles, baseline, best_turn, continued, find_cycles, read_at, resized
-from tscf.explainers.pieces.donors import Donors, ranked
+from tscf.explainers.pieces.donors import Donors, choose_donors, ranked
 from tscf.explainers.pieces.surrogate import thinned
 from tscf.models.targets import BARELY
 from tscf.query import Query
@@ -57,13 +58,9 @@ def aligned_donors(query: Query, x: Floats) -> Donors | None:
         return None
     own = _recording(np.where(query.missing, np.nan, x), -1, _most_periodic(x))
     if own is None:
-        return None
-    found = (
-        _recording(
-            query.donors[number], int(query.prototype_rows[number]), [own.cycles.channels[0]]
-        )
-        for number in _most_alike(query, x)
-    )
+        return _all_or_nothing(query, x)
+    lead, rows = [own.cycles.channels[0]], query.prototype_rows.tolist()
+    found = (_recording(query.donors[n], rows[n], lead) for n in _most_alike(query, x))
     real = [recording for recording in found if recording is not None]
     if 2 * len(real) < min(N_WARPED, len(query.prototypes)):
         return None
@@ -123,13 +120,32 @@ def _recording(series: Floats, row: int, channels: list[int]) -> _Recording | No
     found = filter(None, (find_cycles(filled, lead) for lead in channels))
     if (cycles := max(found, key=lambda cycles: cycles.clarity, default=None)) is None:
         return None
-    if cycles.period < MIN_PERIOD or len(cycles.anchors) < MIN_CYCLES:
-        shape = cycles.shape(filled[[cycles.channels[0]]])
-        sizes = np.abs(shape - np.median(shape))
-        if sizes.max() <= SHARP * np.median(sizes):
-            return None
+    is_slight = cycles.period < MIN_PERIOD or len(cycles.anchors) < MIN_CYCLES
+    if is_slight and not _is_sharp(cycles, filled):
+        return None
     gaps = binary_opening(np.isnan(series), np.ones((1, 2 + round(SHORT_GAP * cycles.period))))
     return _Recording(filled, gaps, cycles, row, int(steps[0]))
+
+
+def _is_sharp(cycles: Cycles, series: Floats) -> bool:
+    """Tell whether each cycle is an event, such as a beat, with a quiet part in between."""
+    shape = cycles.shape(series[[cycles.channels[0]]])
+    sizes = np.abs(shape - np.median(shape))
+    return bool(sizes.max() > SHARP * np.median(sizes))
+
+
+def _all_or_nothing(query: Query, x: Floats) -> Donors | None:
+    """Return donors that replace whole channels, if they have beats; x has no cycles for them."""
+    robust, channels = np.argsort(-query.prototype_robustness)[: N_WARPED // 2], set[int]()
+    for series in query.prototypes[robust]:
+        cycles = find_cycles(series, _most_periodic(series)[0])
+        if cycles is None or not _is_sharp(cycles, series):
+            return None
+        channels.update(cycles.channels)
+    donors, together = choose_donors(query, x, query.prototype_robustness), np.array([*channels])
+    clashes = np.zeros(donors.clashes.shape, dtype=bool)
+    clashes[:, together] = (~query.missing | query.gaps)[together]
+    return donors._replace(clashes=clashes, together=np.sort(together))
 
 
 def _are_aligned(query: Query) -> bool:
@@ -150,7 +166,7 @@ def _most_periodic(x: Floats) -> list[int]:
     likeness = np.fft.irfft(np.abs(np.fft.rfft(slopes, 2 * x.shape[1])) ** 2)[:, : x.shape[1]]
     is_later = np.logical_or.accumulate(likeness < 0, axis=1)
     peaks = (likeness * is_later).max(axis=1) / (likeness[:, 0] + 1e-300)
-    return sorted(np.argsort(-peaks)[:N_SEARCHED].tolist())
+    return np.argsort(-peaks)[:N_SEARCHED].tolist()
 
 
 def _most_alike(query: Query, x: Floats) -> Ints:

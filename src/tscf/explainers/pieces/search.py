@@ -125,13 +125,13 @@ def pieces_meta(pieces: tuple[Piece, ...]) -> dict[str, Any]:
 
 def _best_search(query: Query, start: Floats) -> tuple["_Search", tuple[str, ...]]:
     """Search in ever less careful ways until there is an answer. Return that search, and notes."""
-    required, aligned = max(query.required, BARELY), None
+    required, careful = max(query.required, BARELY), None
     if (donors := aligned_donors(query, start)) is not None:
         with query.budget.keeping_back(N_COMBINATIONS * query.measure_rows):
-            aligned = _Search(query, start, donors).run()
+            careful = _Search(query, start, donors).run(), (WARPED,) * donors.is_warped
         # An answer that could be a real recording is worth half of the robustness.
-        if aligned.best.robustness >= required / 2:
-            return aligned, (WARPED,)
+        if careful[0].best.robustness >= required / 2:
+            return careful
     donors = choose_donors(query, start, query.prototype_robustness)
     found = _Search(query, start, donors).run()
     if found.best.robustness < required and found.affordable:
@@ -141,9 +141,9 @@ def _best_search(query: Query, start: Floats) -> tuple["_Search", tuple[str, ...
         donors = donors._replace(clashes=np.zeros_like(donors.clashes))  # They may rule those out.
         again = _Search(query, start, donors).run()
         found = again if again.best.robustness > found.best.robustness else found
-    if aligned and aligned.is_valid and found.best.robustness < required / 2:
-        return aligned, (WARPED,)
-    notes = (NOT_WARPED,) * bool(aligned and found.is_valid)
+    if careful and careful[0].is_valid and found.best.robustness < required / 2:
+        return careful
+    notes = (NOT_WARPED,) * bool(careful and found.is_valid)
     if not found.is_valid and found.affordable and query.constraints.find(KeepTotal):
         offset = _Search(query, start, donors, offsets=True).run()
         if offset.is_valid:
