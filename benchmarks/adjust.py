@@ -50,8 +50,9 @@ def rows_for(results, seconds, others, judges, predict=predict, **about):
     holds = np.mean([predict(model, series) == targets for model in others], axis=0)
     return [
         about
-        | {name: result.valid and bool(judge(result)) for name, judge in judges.items()}
-        | {"valid": result.valid, "other seeds": hold * result.valid, "rows": result.model_rows}
+        | {name: float(result.valid and judge(result)) for name, judge in judges.items()}
+        | {"valid": result.valid, "robust": result.valid and result.is_robust}
+        | {"other seeds": hold * result.valid, "rows": result.model_rows}
         | {"edits": len(result.edits or result.pieces), "seconds": spent}
         | {"kinds": "+".join(edit["kind"] for edit in result.edits)}
         for result, hold, spent in zip(results, holds, seconds)
@@ -115,7 +116,7 @@ def two_traits(options):
             [recordings.recording(rng, base, (used,) * k + (unused,) * rng.integers(2)) for k in y]
         )
         data = recordings.planted(base, (used, unused), N_TRAIN, 4)
-        fresh, truth = recordings.planted(base, (used, unused), 60, 5)
+        fresh, truth = recordings.planted(base, (used, unused), 60, 5 + options.held_out)
         for kind in options.models:
             model, *others = models_for(options, kind, train, y, f"{base}-{used}-{unused}")
             if (is_right := predict(model, fresh) == truth).mean() < 0.9:
@@ -123,6 +124,7 @@ def two_traits(options):
                 continue
             questions = [(series, 0) for series in fresh[is_right & (truth == 1)]]
             judges = {"only that": lambda r, used=used: {e["kind"] for e in r.edits} == {used}}
+            judges["not the other"] = lambda r, u=unused: u not in {e["kind"] for e in r.edits}
             found = answers(options, "Adjust", model, data, questions)
             rows += rows_for(*found, others, judges, used=used, unused=unused, model=kind, all="")
     summary(options, "Two traits differ", rows, ["used", "unused"], ["model"], ["all"])
@@ -199,12 +201,14 @@ def freq_shapes(options):
 
 
 def tones(options):
-    def is_on_tone(result):
+    def share(result):
         change = result.counterfactual - result.original
-        return recordings.share_on_tones(change, result.original_label, result.target) >= 0.9
+        return recordings.share_on_tones(change, result.original_label, result.target)
 
     fresh = recordings.tones(96, 1 + options.held_out)
-    compare(options, "tones", recordings.tones(1600, 0), *fresh, None, {"on the tone": is_on_tone})
+    compare(
+        options, "tones", recordings.tones(1600, 0), *fresh, None, {"energy on the tone": share}
+    )
 
 
 def bearings(options):
@@ -234,9 +238,7 @@ def aligned(options):
             answers(options, explainer, model, (X, y), questions[:1])  # This compiles and loads.
             found = answers(options, explainer, model, (X, y), questions)
             about = {"explainer": explainer, "set": name, "model": kind}
-            rows += rows_for(
-                *found, others, {"robust": lambda r: r.is_robust}, lasting.predict, **about
-            )
+            rows += rows_for(*found, others, {}, lasting.predict, **about)
     summary(options, "Aligned", rows, ["set", "explainer"], ["model", "explainer"], ["explainer"])
 
 

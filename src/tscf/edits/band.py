@@ -35,8 +35,12 @@ def traits(case: Comparison) -> Iterator[Trait]:
         channel, place = np.unravel_index(np.abs(scores).argmax(), scores.shape)
         if abs(score := scores[channel, place]) < ODD / 2:
             break
-        yield _tone(case, int(channel), FIRST_BIN + int(place), score > 0)
         beside = scores[:, max(place - 1, 0) : place + 2]
+        # A tone between two bins sets both apart. A neighbour that does not is another tone.
+        is_between = (beside[channel] / score > 0.3).sum() > 1
+        yield _tone(
+            case, int(channel), FIRST_BIN + int(place), score > 0, 0.95 if is_between else 0.1
+        )
         beside[beside * score > 0] = 0.0
     scores = _contrast(case, _parts, 0.1)
     for _ in range(N_BANDS):
@@ -88,12 +92,12 @@ def _amplitudes(series: Floats) -> Floats:
     return np.abs(fft.rfft(_swings(series))[..., FIRST_BIN:]) * 2 / length
 
 
-def _tone(case: Comparison, channel: int, place: int, is_own: bool) -> Trait:
+def _tone(case: Comparison, channel: int, place: int, is_own: bool, reach: float) -> Trait:
     length, wanted = case.x.shape[1], case.wanted.measured(_swings)
     # A tone that is put in is like that of the target's median series, in frequency and in phase.
     sizes = case.wanted.measured(_amplitudes)[:, channel, place - FIRST_BIN]
     model = case.of(_swings, case.x) if is_own else wanted[np.argsort(sizes)[len(sizes) // 2]]
-    frequency = _exact_bin(model[channel], place) / length
+    frequency = _exact_bin(model[channel], place, reach) / length
     waves = np.exp(2j * np.pi * frequency * np.arange(length))
     basis = np.array([waves.real, waves.imag])
     fit = basis.T @ np.linalg.pinv(basis @ basis.T, 0.01, hermitian=True)
@@ -115,8 +119,8 @@ def _tone(case: Comparison, channel: int, place: int, is_own: bool) -> Trait:
     return Trait("band", values, measure, with_tone, 1e-3 * case.scale, True, details=details)
 
 
-def _exact_bin(swings: Floats, place: int) -> float:
-    """Return a tone's frequency between the bins, unless other tones are too near to tell."""
+def _exact_bin(swings: Floats, place: int, reach: float) -> float:
+    """Return a tone's frequency within `reach` of a bin, unless others are too near to tell."""
     length = len(swings)
     block, finer = -(-length // 64), 64
     turned = swings * np.exp(-2j * np.pi * place * np.arange(length) / length)
@@ -131,7 +135,7 @@ def _exact_bin(swings: Floats, place: int) -> float:
     )
     best = power.argmax()
     is_alone = (
-        power[best] > 0.7 * around.sum() and abs(offsets[best]) < 0.95 and place < length / 2 - 1
+        power[best] > 0.7 * around.sum() and abs(offsets[best]) < reach and place < length / 2 - 1
     )
     return place + float(offsets[best]) * is_alone
 

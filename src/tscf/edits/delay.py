@@ -37,6 +37,8 @@ def traits(case: Comparison) -> Iterator[Trait]:
         yield _trait(case, "each", aligned)
     if 1 < n_channels <= MAX_CHANNELS and not aligned.all():
         has_partner = case.wanted.get(_partners)[0][0] != np.arange(n_channels)
+        # Of two channels, either could be the late one, so the first sets the time.
+        has_partner[0] &= not (n_channels == 2 and case.free[1])
         yield _trait(case, "pair", has_partner & ~aligned)
 
 

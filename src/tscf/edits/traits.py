@@ -251,8 +251,7 @@ class Trait:
         return np.minimum(wanted.min(axis=0), own), np.maximum(wanted.max(axis=0), own)
 
     def _groups(self, oddness: Floats, free: Bools) -> list[Ints]:
-        # Of two channels that are equally odd against each other, the first sets the time.
-        singles = list(np.argsort(oddness, kind="stable")[::-1][:N_SINGLES, None])
+        singles = list(np.argsort(-oddness, kind="stable")[:N_SINGLES, None])
         groups = {"together": [np.flatnonzero(free)], "alone": singles}.get(self.grouping)
         if groups is None:
             several = [np.flatnonzero(oddness >= ODD), np.flatnonzero(free)]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -78,7 +79,11 @@ class Canvas:
         # No seam can show at a gap.
         is_open, width = 1.0 * (is_free | query.missing), int(FADE * (stop - start)) | 1
         inside = minimum_filter1d(is_open, width, mode="nearest")
-        self.fade = uniform_filter1d(inside, width, mode="nearest")[:, self.span].round(9)
+        self._fade = (uniform_filter1d(inside, width, mode="nearest").round(9) * is_free)[
+            :, self.span
+        ]
+        # Many trials start with the same edits.
+        self._drawn = lru_cache(max(MAX_VALUES // query.x.size, 4))(self._draw)
         wanted, unwanted = _rows(query.whole or query)
         self.case = Comparison(
             x=np.array(query.x[:, self.span]),
@@ -109,16 +114,8 @@ class Canvas:
 
     def draw(self, choice: Choice) -> Floats:
         """Return x with some edits made, before it is moved onto the constraints."""
-        series = self.query.x.copy()
-        for edit in sorted(choice, key=lambda e: KINDS.index(e.kind) if e.kind in KINDS else 99):
-            if isinstance(edit, OwnEdit):
-                series = np.where(self.is_free, edit.apply(series, choice[edit]), series)
-            else:
-                part = series[:, self.span]
-                part += (
-                    self.fade * self.is_free[:, self.span] * (edit.apply(part, choice[edit]) - part)
-                )
-        return series
+        order = sorted(choice, key=lambda e: KINDS.index(e.kind) if e.kind in KINDS else len(KINDS))
+        return self._drawn(tuple((edit, choice[edit]) for edit in order))
 
     def allowed(self, choices: Sequence[Choice]) -> tuple[Floats, Any]:
         """Return the allowed series for some choices, and whether each is still as it was drawn."""
@@ -149,6 +146,16 @@ class Canvas:
             details = details | edit.trait.describe(answer[:, self.span], channels)
         steps = np.flatnonzero(self.is_free[channels].any(axis=0))
         return as_record(edit.kind, channels, steps[0], steps[-1] + 1, values) | details
+
+    def _draw(self, steps: tuple[tuple[Candidate, float], ...]) -> Floats:
+        if not steps:
+            return self.query.x
+        series, (edit, amount) = self._drawn(steps[:-1]).copy(), steps[-1]
+        if isinstance(edit, OwnEdit):
+            return np.where(self.is_free, edit.apply(series, amount), series)
+        part = series[:, self.span]
+        part += self._fade * (edit.apply(part, amount) - part)
+        return series
 
     def _channels_moved(self, series: Floats) -> Ints:
         return np.flatnonzero((np.abs(series - self.query.x) > 1e-9 * self.query.scale).any(axis=1))

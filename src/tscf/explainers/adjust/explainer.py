@@ -25,7 +25,7 @@ from tscf.utils.options import check_choice, check_number
 # More edits than this no longer tell anyone what the model heeds.
 MAX_EDITS = 6
 # On aligned series, stretches are added only to edits of traits that are this odd.
-PLAIN = 6.0
+PLAIN = 4.0
 SETTLED = "More robustness would take changes that do not tell the target's series from this one."
 # The most sets of real series whose traits are kept from one query to the next.
 N_KEPT = 32

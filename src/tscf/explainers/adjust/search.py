@@ -26,7 +26,7 @@ from tscf.models.batching import chunks
 from tscf.models.targets import BARELY
 
 # The edits to try alone, to compare closely, and to try beside those already chosen.
-N_ALONE, N_FINALISTS, N_ADDED = 30, 5, 14
+N_ALONE, N_FINALISTS, N_ADDED = 30, 5, 12
 # A rival goes this share of the way that the best edit goes. Another edit or channel must go this
 # share of the way that is left or, if the answer will do without it, of the whole way.
 RIVAL, MIN_GAIN, WORTH_SAYING = 0.4, 0.1, 0.15
