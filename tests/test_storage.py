@@ -338,3 +338,23 @@ def test_a_file_of_format_1_opens():
         else:  # Their default units and text types differ between releases of pandas.
             assert str(np.array(kept, object).tolist()) == str(np.array(value, object).tolist())
     assert [type(kept) for kept in holder.meta["holders"]] == list(map(type, HOLDERS.values()))
+
+
+def test_a_file_of_format_2_opens(path):
+    """Never write that file anew. It fails if a field is renamed or changes its meaning."""
+    kept = Path(__file__).with_name("format_2.json")
+    pump, forecast, level = results = tscf.load(kept)
+    table = pumps(bumps(20, channels=2, length=6)[0]).loc[[100]]
+    assert list(pump.to_input().index) == list(table.index) and pump.id_name == "pump"
+    np.testing.assert_allclose(pump.original, table, rtol=1e-12)
+    assert (
+        f"follows pump {100 + pump.pieces[0].row}" in str(pump)
+        and len(np.ravel(pump.plot())[0].lines) == 3
+    )
+    assert forecast.to_input().dtypes.to_dict() == {f"t{step}": "float32" for step in range(6)}
+    assert "noon goes from" in str(forecast) and "from 0.5 to 1.5" in str(level)
+    tscf.save(results, path)
+    before, after = (json.loads(file.read_text())["content"] for file in (kept, path))
+    assert set(before["results"][0]) <= set(after["results"][0])
+    for name, records in before["tables"].items():
+        assert set(records[0]) <= set(after["tables"][name][0])

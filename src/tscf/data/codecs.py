@@ -268,7 +268,11 @@ class XarrayCodec(Codec):
         own = dims if is_dataset else dims[-2:]
         # The labels along the table's own axes come from the table.
         coords = {
-            name: (list(coord.dims), None if name in own else coord.values, dict(coord.attrs))
+            name: (
+                list(coord.dims),
+                None if name in own else np.array(coord.values),
+                dict(coord.attrs),
+            )
             for name, coord in x.coords.variables.items()
         }
         details = {"dims": dims, "coords": coords, "attrs": dict(x.attrs)}

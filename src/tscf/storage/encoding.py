@@ -15,6 +15,7 @@ import numpy as np
 from tscf.storage.tags import BUILDERS, SHARED, take_apart
 
 ITSELF = frozenset({type(None), bool, int, str})
+NESTED = frozenset({list, dict})
 # A tuple of up to this many items is cheaper to repeat than to share.
 MAX_UNSHARED = 8
 # A file may stand for this many bytes, and this many more for each of its own. Shared values and
@@ -51,11 +52,11 @@ class Encoder:
         if kind is np.ndarray:
             return self._array(value)
         if kind is list:
-            return [self(item) for item in value]
+            return [item if type(item) in ITSELF else self(item) for item in value]
         if (known := self._by_id.get(id(value))) is not None:
             return known[1]
         tag, parts = take_apart(value) or self._lose(value)
-        node = {tag: [self(part) for part in parts]}
+        node = {tag: self(list(parts))}
         if tag in SHARED or (tag == "tuple" and len(value) > MAX_UNSHARED):
             node = self._share(repr(node), lambda: node)
             self._by_id[id(value)] = value, node  # Held, so that no other value takes its id.
@@ -104,7 +105,7 @@ class Decoder:
     def __call__(self, node: Any, is_part: bool = False) -> Any:
         """Return the value that a node stands for; `is_part` if another value is made from it."""
         if type(node) is list:
-            return [self(item, is_part) for item in node]
+            return [self(item, is_part) if type(item) in NESTED else item for item in node]
         if type(node) is not dict:
             return node
         ((tag, parts),) = node.items()
@@ -120,7 +121,7 @@ class Decoder:
             self._take(8 * math.prod(filter(None, parts[0])))
             return np.fromiter(self(parts[1], True), object).reshape(parts[0])
         is_part = is_part or tag not in HOLDERS
-        value = self._builders[tag](*[self(part, is_part) for part in parts])
+        value = self._builders[tag](*self(parts, is_part))
         self._take(8 * len(value if is_part and tag in ("range", "range_index") else parts))
         return value
 

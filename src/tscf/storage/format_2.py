@@ -4,6 +4,7 @@ The names below are the format. A reader passes over a field that it does not kn
 default for one that a file lacks, so a release may add fields but never changes their meaning.
 """
 
+from operator import attrgetter
 from typing import Any
 
 from tscf.data.axes import Axes
@@ -11,7 +12,7 @@ from tscf.data.layout import Layout
 from tscf.data.sample import Container
 from tscf.explanation import Explanation
 from tscf.result import DataForm, Donor, Excerpt, Piece, Result
-from tscf.storage.encoding import Decoder, Encoder
+from tscf.storage.encoding import NESTED, Decoder, Encoder
 
 RESULT = (
     *("name", "method", "status", "reason", "original_label", "target", "label"),
@@ -35,6 +36,7 @@ TABLES: dict[str, tuple[Any, tuple[str, ...]]] = {
     "form": (DataForm, ("layout", "output", "batch_size", "pad_value", "channels_last", "columns")),
     "layout": (Layout, ("axes", "codec", "template", "any_length")),
 }
+RECORDS = frozenset(LISTS | TABLES)
 
 
 class Writer:
@@ -59,13 +61,16 @@ class Writer:
         return self._record(result, RESULT)
 
     def _record(self, record: Any, names: tuple[str, ...]) -> dict[str, Any]:
-        return {name: self._field(name, getattr(record, name)) for name in names}
+        return {
+            name: self._records(name, value) if name in RECORDS else self.encode(value)
+            for name, value in zip(names, attrgetter(*names)(record))
+        }
 
-    def _field(self, name: str, value: Any) -> Any:
+    def _records(self, name: str, value: Any) -> Any:
         if name in LISTS:
             return [self._record(item, LISTS[name][1]) for item in value]
-        if name not in TABLES or value is None:
-            return self.encode(value)
+        if value is None:
+            return None
         if (place := self._by_id.get(id(value))) is None:
             record, table = self._record(value, TABLES[name][1]), self.tables[name]
             place = self._by_id[id(value)] = self._by_content.setdefault(repr(record), len(table))
@@ -88,15 +93,18 @@ class Reader:
     def _record(self, record: dict[str, Any], build: Any, names: tuple[str, ...]) -> Any:
         fields = {name: record[name] for name in names if name in record}
         for name, node in fields.items():
-            if type(node) in (dict, list) or name in TABLES:  # Any other stands for itself.
-                fields[name] = self._field(name, node)
+            if name in RECORDS:
+                fields[name] = self._records(name, node)
+            elif type(node) in NESTED:
+                # Only in meta may a long range stand for itself.
+                fields[name] = self._decode(node, name != "meta")
         return build(**fields)
 
-    def _field(self, name: str, node: Any) -> Any:
+    def _records(self, name: str, node: Any) -> Any:
         if name in LISTS:
             return tuple(self._record(item, *LISTS[name]) for item in node)
-        if name not in TABLES or node is None:
-            return self._decode(node, name != "meta")
+        if node is None:
+            return None
         if (name, node) not in self._built:
             self._built[name, node] = self._record(self._tables[name][node], *TABLES[name])
         return self._built[name, node]
