@@ -246,3 +246,14 @@ def test_detectors_that_disagree_about_the_label_1_are_not_compared():
         Blend(first, X, also_valid_for=[other])
     with pytest.raises(ValueError, match="same labels"):
         evaluate(Blend(first, X).explain(X[0] + 4), models=[other])
+
+
+def test_columns_of_scores_take_whole_numbers_for_labels_too():
+    model = LogisticRegression().fit(X, y + 1)
+
+    def backward(batch):
+        return pd.DataFrame(model.predict_proba(batch)[:, ::-1], columns=[2, 1])
+
+    for call in (backward, model.predict_proba, model.decision_function):
+        result = Blend(call, X).explain(X[1], class_of_interest=1)
+        assert (result.original_label, model.predict([result.counterfactual])[0]) == (2, 1)

@@ -132,8 +132,8 @@ class Counterfactual(FixedOptions, ABC):
         output = check_choice("output", output, OUTPUTS)
         batch_size = check_limit("batch_size", batch_size)
         # A forest is a sequence too, of its trees.
-        is_several = isinstance(also_valid_for, list | tuple)
-        others = tuple(also_valid_for) if is_several else (also_valid_for,)
+        is_several = isinstance(also_valid_for, list | tuple | None)
+        others = tuple(also_valid_for or ()) if is_several else (also_valid_for,)
         self.model, self.channels_last, self.random_state = model, channels_last, random_state
         self.constraints = self._checked(constraints, Constraints())
         # A subclass may have an option of its own by one of these names.

@@ -230,7 +230,7 @@ class Result:
     @property
     def error(self) -> str:
         """The exception that the model or the search raised; empty if there was none."""
-        return self.reason if self.label is None else ""
+        return self.reason if self.label is None and self.original_label is None else ""
 
     @property
     def change(self) -> Floats:

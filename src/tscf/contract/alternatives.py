@@ -27,7 +27,7 @@ def find_alternatives(
     """Return the plain answer, and up to `k` valid and different answers, best first.
 
     `answer` runs one search and checks it against the user's constraints. All searches share
-    the `seconds`. Changes are compared in units of each channel's spread.
+    the `seconds`. Whether two changes differ is judged in units of each channel's spread.
     """
     scale = query.scale
     n_attempts = ATTEMPTS_PER_ANSWER * (k - 1)
@@ -117,7 +117,7 @@ def _prototypes_behind(result: Explanation, query: Query, unused: Bools) -> Bool
 
 
 def _core(change: Floats) -> Bools:
-    """Mark the channel that changed most or, if it is the only one, its largest stretch."""
+    """Mark the channel that changed most or, with only one or two channels, the largest change."""
     size = np.abs(change)
     core = np.zeros(size.shape, dtype=bool)
     if len(size) > 2:

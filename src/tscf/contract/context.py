@@ -160,11 +160,11 @@ class ExplainerContext:
         budget, x, missing = Budget(self.model.pace), self._filled(sample), self.missing(sample)
         budget.n_rows, is_range = 1, output_range is not None
         evaluators = [
-            Evaluator(model, sample, budget, trust_scores=trusted, as_values=is_range)
+            Evaluator(model, sample, budget, trusted=trusted, as_values=is_range)
             for model in self.models
         ]
         if not is_range and label is None:
-            label = self._runner_up(evaluators[0], x, self.model.labels(output)[0])
+            label = self._runner_up(evaluators[0], x, output)
         parts, rows, donors = self._target(evaluators, label, output_range)
         target, own = all_of(parts), parts[0].shown(output)[0]
         if y_pred is not None and not _same(y_pred, own):
@@ -232,13 +232,15 @@ class ExplainerContext:
             return donors
         return np.where(np.isnan(donors) | missing, x, donors)
 
-    def _runner_up(self, evaluator: Evaluator, x: Floats, label: Any) -> Any:
+    def _runner_up(self, evaluator: Evaluator, x: Floats, output: NDArray[Any]) -> Any:
+        """Return the class with the highest score for x, other than the one in its `output`."""
         model = evaluator.model
+        label, has_scores = model.labels(output)[0], model.score_call == model.call
         others = [number for number, other in enumerate(model.classes) if other != label]
         if not others:
             raise only_one_class(model.classes)
         if len(others) > 1:
-            scores = evaluator.scores(x[None])[0]
+            scores = (model.scores_of(output) if has_scores else evaluator.scores(x[None]))[0]
             others = [number for number in others if not scores[number] < scores[others].max()]
         if len(others) > 1:
             # The scores cannot tell, so the nearest reference series does.
@@ -247,7 +249,7 @@ class ExplainerContext:
             near = self._on_steps(x, np.zeros(x.shape, dtype=bool), model.rows[places])
             gaps = (((near - x) / self.reference.scale) ** 2).sum(axis=(1, 2))
             others = [predicted[places[gaps.argmin()]]] if len(places) else others
-        # An x whose output is negative shows that this one can be.
+        # If x itself has a negative output, the model is no quantity that is always positive.
         if model.doubt and others[0] == 0:
             raise _may_be_values(model)
         return model.classes[others[0]]

@@ -1,7 +1,8 @@
 """Turn what a search returned into an `Explanation`, going by the models' own word alone.
 
-All that a result says of the model is taken here, in one call of `predict` for a whole batch, so
-that it describes the model as it was and the answer as it is returned.
+All that a result says of the model is taken here, so that it describes the model as it was and
+the answer as it is returned. A whole batch takes one call of `predict`, and one more for the scores
+of an estimator that is not compiled.
 """
 
 from collections.abc import Sequence
@@ -22,7 +23,7 @@ from tscf.models.targets import ClassTarget
 from tscf.query import Query, SearchResult
 from tscf.result import Donor, Findings, Question, Status, excerpts_of, reaches
 from tscf.utils.deadline import now
-from tscf.utils.errors import apart
+from tscf.utils.errors import FATAL, apart
 
 # From labels alone, the robustness reached is the highest of these, or the one required, to hold.
 LEVELS = (0.25, 1.0)
@@ -121,9 +122,7 @@ def verify(
     verdicts = apart(check, attempts)
     for row, (attempt, verdict) in enumerate(zip(attempts, verdicts)):
         # A model may refuse noisy values, which must not cost the answer.
-        is_refusal = isinstance(verdict, Exception) and not isinstance(
-            verdict, MemoryError | OSError
-        )
+        is_refusal = isinstance(verdict, Exception) and not isinstance(verdict, FATAL)
         if is_refusal and attempt.noisy is not None:
             verdicts[row] = apart(check, [attempt._replace(noisy=None)])[0]
     return verdicts

@@ -1,4 +1,4 @@
-"""The one way in which a search reaches a model."""
+"""How a search reaches a model: within its budget, and through the compiled copy if it can."""
 
 from collections.abc import Callable
 from functools import partial
@@ -31,7 +31,7 @@ class Evaluator:
     budget : Budget, optional
     use_compiled : bool
         Whether the compiled copy may stand in for the model.
-    trust_scores : bool
+    trusted : bool
         Whether the scores may stand in for `predict`.
     as_values : bool
         Whether the output is taken for plain values, even if it could be class scores.
@@ -53,14 +53,14 @@ class Evaluator:
         budget: Budget | None = None,
         *,
         use_compiled: bool = True,
-        trust_scores: bool = True,
+        trusted: bool = True,
         as_values: bool = False,
     ) -> None:
         self.model, self._sample, self.budget = model, sample, budget or Budget()
         self._is_reread = as_values and model.kind != "values"
         self.source = None if self._is_reread else model.source
-        self.follows_predict = not trust_scores or bool(self.source and not self.source.decides)
-        is_copied = use_compiled and trust_scores and not self._is_reread
+        self.follows_predict = not trusted or bool(self.source and not self.source.decides)
+        is_copied = use_compiled and trusted and not self._is_reread
         self.compiled, self.refusal = model.compiled if is_copied else None, model.refusal
         gaps = np.isnan(sample.values if sample else [])
         self._gaps = gaps if gaps.any() else None

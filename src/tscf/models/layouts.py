@@ -99,7 +99,8 @@ def confirm_layout(
             "model may take them in either order. Make them numbers or times before you fit it, "
             "or pass a function of the table."
         )
-    y = y if y is not None and len(y) == len(reference.given) else None  # It may only name classes.
+    # The stand-in data of `evaluate` has a y that only names the classes.
+    y = y if y is not None and len(y) == len(reference.given) else None
     if len(rivals) == 1 and (y is None or not any(_alternatives(first, reference))):
         return first, ""
     rows = np.sort(sample_order(y, len(reference.given))[:N_COMPARED])
@@ -203,7 +204,7 @@ def _checked(returned: Any, sample: Any) -> Any:
 def _candidates(
     adapter: Adapter, reference: Reference, channels_last: bool | None, columns: Declared | None
 ) -> Iterator[list[Layout]]:
-    """Yield groups of layouts, the likeliest first. Nothing declared tells one group's apart."""
+    """Yield groups of layouts, the likeliest first. Those in one group are equally likely."""
     own, axes, spec = reference.layout, reference.axes, adapter.spec
     size, declared = int(np.prod(axes.shape)), adapter.array_is_last()
     as_array = Layout(replace(axes, columns=None), "list" if own.any_length else "array")

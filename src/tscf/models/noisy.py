@@ -7,6 +7,7 @@ import numpy as np
 
 from tscf.data.arrays import Bools, Floats
 from tscf.models.targets import Target
+from tscf.utils.errors import FATAL
 
 Result = TypeVar("Result")
 
@@ -19,7 +20,7 @@ def unless_refused(call: Callable[[Floats], Result], noisy: Floats, clean: Float
     """
     try:
         return call(noisy)
-    except (MemoryError, OSError):
+    except FATAL:
         raise
     except Exception:  # Each library refuses a value in its own way.
         return call(clean)

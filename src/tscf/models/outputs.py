@@ -132,8 +132,11 @@ def read_meaning(
             "For one probability a label, use output='values' and an output_range."
         )
     count = max(2, output.shape[1])
-    # Columns carry no names, so they take y's, in scikit-learn's sorted order.
-    classes = adapter.classes or (known if len(known) == count else list(range(count)))
+    # Columns take the model's own labels or, if y spells them otherwise, y's in sorted order.
+    own = adapter.classes or []
+    is_own = len(known) != count or all(matching_labels(label, own) for label in known)
+    classes = own if len(own) == count and is_own else known
+    classes = classes if len(classes) == count else list(range(count))
     return Meaning(kind, classes, basis)
 
 

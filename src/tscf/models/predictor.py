@@ -12,7 +12,7 @@ from tscf.data.arrays import Bools, Floats, Ints, to_array
 from tscf.data.columns import Declared
 from tscf.data.labels import plain
 from tscf.data.layout import Batch, Layout
-from tscf.data.names import is_text
+from tscf.data.names import is_default
 from tscf.data.reference import Reference
 from tscf.models.adapters import adapt
 from tscf.models.batching import call_in_chunks
@@ -88,7 +88,7 @@ class Predictor:
         )
         if not self._is_filled_up:
             check_as_given(self.layout, self._output, self.adapter, reference)
-        self._names = list(getattr(returned, "columns", ()))
+        self._names = list(map(plain, getattr(returned, "columns", ())))
         if isinstance(rows, np.ndarray):
             self._read_output(reference, output, rows, len(rows))
         else:
@@ -222,12 +222,13 @@ class Predictor:
         if output.dtype.kind == "f" and np.isnan(output).any():
             refuse_gaps(reference)
             raise ValueError("model returned NaN for a reference series.")
+        is_named = len(self._names) > 1 and not is_default(self._names)
         while True:
             on_mixes = output if is_declared else self.probe_output
             self.kind, self.classes, self.kind_basis = read_meaning(
                 self.adapter, asked, output, on_mixes, reference.y
             )
-            if self.kind in ("probabilities", "logits") and is_text(self._names[1:]):
+            if self.kind in ("probabilities", "logits") and is_named:
                 self.classes = self._names
             self._numbers = {label: number for number, label in enumerate(self.classes)}
             if len(output) == len(order) or self.kind == "values":

@@ -3,6 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+# A failure of memory, a file or a connection is no refusal of the values that a model was given.
+FATAL = (MemoryError, OSError)
+
 
 def raise_if_interrupted(error: BaseException | None) -> None:
     """Raise the Ctrl-C behind an error. Compiled code reports one as a `SystemError`."""
@@ -13,9 +16,9 @@ def raise_if_interrupted(error: BaseException | None) -> None:
 
 
 def raise_if_fatal(error: Exception) -> None:
-    """Raise an error that says nothing about the model's input: Ctrl-C, or a lack of memory."""
+    """Raise an error that says nothing about the model's input: Ctrl-C, or one of `FATAL`."""
     raise_if_interrupted(error)
-    if isinstance(error, MemoryError):
+    if isinstance(error, FATAL):
         raise error
 
 

@@ -48,7 +48,7 @@ class Adapter:
     @classmethod
     def takes(cls, model: Any) -> bool:
         """Tell whether a model is of this adapter's library."""
-        return callable(model)
+        raise NotImplementedError
 
     def predict(self, rows: Any) -> Any:
         """Return the model's own output for a batch, and leave the model as it was."""
@@ -86,6 +86,8 @@ class Adapter:
         name = getattr(method, "__name__", "")
         if name == "predict" and self.output == "values":
             adapter.output = "values"
+        if name in ("predict_proba", "predict_log_proba", "decision_function"):
+            adapter.classes = self.classes
         adapter.has_logits = self.has_logits or name == "predict_log_proba"
         adapter.has_scores = self.has_scores
         return adapter
