@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from made_up import Blend
 from scipy.special import expit, log_softmax
 
-from tscf import Constraints, Glacier, NoCounterfactualWarning, Splice
+from tscf import Adjust, Constraints, Glacier, NoCounterfactualWarning, Splice
 
 NAMES = obeys.CHANNELS
 LAGS = [f"{name}_{time}" for name in NAMES for time in range(10)]
@@ -85,7 +85,7 @@ OUTPUTS = {
 @HALF
 @given(
     st.integers(0, 2**32),
-    st.sampled_from([Splice, Glacier, Blend]),
+    st.sampled_from([Splice, Adjust, Glacier, Blend]),
     st.sampled_from(sorted(CONTAINERS)),
     st.sampled_from(sorted(OUTPUTS)),
     st.sampled_from(["whole", "gaps", "padding", "lengths"]),
@@ -135,7 +135,7 @@ def test_a_valid_answer_is_valid_as_returned(seed, Explainer, held, output, flaw
         # With nothing ruled out, only a target that no reference series has may be missed.
         with warnings.catch_warnings(action="ignore", category=NoCounterfactualWarning):
             missed = explainer.explain(x, **wanted).target
-        assert Explainer is Splice and missed not in [verdict(row[None]) for row in model(data)]
+        assert Explainer in (Splice, Adjust) and missed not in [verdict(row[None]) for row in model(data)]
     original = without_padding(read(as_batch(x))[0])
     for result in results:
         back = result.to_input()
