@@ -101,6 +101,13 @@ def test_two_causes_take_two_edits_and_the_weightier_comes_first():
     assert Adjust(logit, (X, y)).explain(X[1]).edits[0]["kind"] == "band"
 
 
+@pytest.mark.parametrize("cause", ["band", "rate", "cycle"])
+def test_labels_alone_are_enough_to_name_a_cause(cause):
+    logit, X, y = problem(cause)
+    result = Adjust(lambda batch: 1 * (logit(batch) > -1), (X, y)).explain(X[1])
+    assert result.valid and [edit["kind"] for edit in result.edits] == [cause]
+
+
 def test_before_and_after_are_measured_in_the_users_units():
     adjust, _, X = explainer("band", sampling_rate=200)
     result = adjust.explain(X[1])
@@ -193,6 +200,24 @@ def test_a_short_budget_is_kept(rows):
     adjust, _, X = explainer("level", max_model_rows=rows)
     result = adjust.explain(X[1])
     assert result.valid and result.model_rows <= rows
+
+
+def test_it_still_answers_when_time_is_up_before_any_trait_is_measured():
+    adjust, _, X = explainer("level", time_limit=1e-6)
+    result = adjust.explain(X[1])
+    assert result.valid and "time_limit" in str(result)
+
+
+def test_it_adds_no_edit_that_only_suits_the_model():
+    logit, X, y = problem("level")
+    x = X[1] + np.array([[0.0], [0.0], [0.01]])
+
+    def wary(batch):  # It is less sure of all series that share channel 2 with x.
+        return logit(batch) + 3.5 * (np.abs(batch[:, 2] - x[2]).max(axis=1) < 1e-9)
+
+    result = Adjust(wary, (X, y), robustness=0.9).explain(x)
+    assert [edit["kind"] for edit in result.edits] == ["level"] and 0.3 <= result.robustness < 0.9
+    assert "short" in str(result) and "More robustness would take" in str(result)
 
 
 def test_alternatives_are_edits_of_other_traits():

@@ -135,7 +135,9 @@ def test_a_valid_answer_is_valid_as_returned(seed, Explainer, held, output, flaw
         # With nothing ruled out, only a target that no reference series has may be missed.
         with warnings.catch_warnings(action="ignore", category=NoCounterfactualWarning):
             missed = explainer.explain(x, **wanted).target
-        assert Explainer in (Splice, Adjust) and missed not in [verdict(row[None]) for row in model(data)]
+        assert Explainer in (Splice, Adjust) and missed not in [
+            verdict(row[None]) for row in model(data)
+        ]
     original = without_padding(read(as_batch(x))[0])
     for result in results:
         back = result.to_input()

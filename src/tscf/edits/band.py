@@ -6,7 +6,7 @@ and taken out as a sine, which leaves the frequencies beside it as they are.
 """
 
 from collections.abc import Iterator
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 
 import numpy as np
 from scipy import fft
@@ -58,7 +58,10 @@ def say(edit: Record, words: Words) -> str:
     low, high = edit["band"]
     if "frequency" not in edit:
         return words.moves(f"the band of {words.frequencies(low, high)}")
-    return words.moves(f"the tone at {words.frequencies(edit['frequency'])}")
+    # More digits than the series can resolve would turn 50 Hz into 50.01.
+    digits = max(int(np.log10(2 * high / (high - low))) + 1, 2)
+    frequency = float(f"{edit['frequency']:.{digits}g}")
+    return words.moves(f"the tone at {words.frequencies(frequency)}")
 
 
 def _contrast(case: Comparison, measure: Measure, floor: float) -> Floats:
@@ -165,13 +168,14 @@ def _band(case: Comparison, start: int, stop: int) -> Trait:
     length = case.x.shape[1]
     low, high, inside = _filter(length, start, stop)
     joined = partial(_joined, start=start, stop=stop)
+    lend = cache(partial(_lent_band, case.wanted, start, stop))
 
     def measure(series: Floats) -> Floats:
         return joined(case.of(_parts, series))
 
     def with_band(series: Floats, amplitudes: Floats) -> Floats:
         ratios = np.minimum(amplitudes / (measure(series) + 1e-300), 1e3)
-        lent, lent_sizes, is_steady = case.wanted.get(_lent_band, start, stop)
+        lent, lent_sizes, is_steady = lend()
         # Scaled far, a band would keep the very pattern that is wrong with it. So it gives way to
         # that of a real series, unless this one has events, which would come at the wrong times.
         kept = np.minimum(MOST_GAIN * np.minimum(ratios, 1 / (ratios + 1e-300)), 1) ** is_steady

@@ -28,6 +28,8 @@ ALIGNED, SHORT = 0.3, 48
 N_SINGLES, N_RHYTHMS = 3, 3
 # The series that are searched for cycles first. If most have none, the others are not searched.
 N_SCOUTS = 5
+# The cycles of a longer real series are taken from its first steps, if these have any.
+EXCERPT = 2**14
 
 Value = TypeVar("Value")
 Measure = Callable[[Floats], Floats]
@@ -51,17 +53,20 @@ class Examples:
 
     def cycles(self, channel: int, count: int | None = None) -> list[tuple[Floats, Cycles]]:
         """Return those of the first `count` series that have cycles in a channel, with these."""
-        found = [self.get(_cycles, row, channel) for row in range(len(self.series))[:count]]
-        return [(series, cycles) for series, cycles in zip(self.series, found) if cycles]
+        found = (self.get(_cycles, row, channel) for row in range(len(self.series))[:count])
+        return [pair for pair in found if pair]
 
 
 def _measured(examples: Examples, measure: Measure) -> Floats:
     return measure(examples.series)
 
 
-def _cycles(examples: Examples, row: int, channel: int) -> Cycles | None:
-    cycles = find_cycles(examples.series[row, channel])
-    return cycles and replace(cycles, channels=(channel,))
+def _cycles(examples: Examples, row: int, channel: int) -> tuple[Floats, Cycles] | None:
+    whole = examples.series.shape[2]
+    for length in sorted({min(EXCERPT, whole), whole}):
+        if cycles := find_cycles((series := examples.series[row, :, :length])[channel]):
+            return series, replace(cycles, channels=(channel,))
+    return None
 
 
 def _clarity(examples: Examples, channel: int) -> float:

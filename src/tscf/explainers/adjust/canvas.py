@@ -99,7 +99,13 @@ class Canvas:
 
     def candidates(self, edits: Sequence[str | Edit]) -> Iterator[Candidate]:
         """Yield each edit of the given kinds that would bring x nearer to the target's series."""
-        for edit in edits:
+        half_time = self.query.budget.remaining / 2
+        # The last kinds cost least to measure, so they go first in case time is short.
+        for edit in sorted(
+            edits, key=lambda edit: -KINDS.index(edit) if edit in KINDS else -np.inf
+        ):
+            if self.query.budget.remaining < half_time:
+                return
             if isinstance(edit, str):
                 for trait in module_of(edit).traits(self.case) if self.case.free.any() else ():
                     yield from trait.edits(self.case)

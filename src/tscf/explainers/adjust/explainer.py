@@ -120,7 +120,7 @@ class Adjust(AnytimeExplainer):
         ]
         found = _fewest_edits(canvas, candidates, may_splice)
         meta = pieces_meta(found.pieces) | {"edits": [dict(edit) for edit in found.edits]}
-        return replace(found, meta=meta, sampling_rate=rate, objective=None)
+        return replace(found, meta=meta, sampling_rate=rate, objective=len(found.edits))
 
     def _meta_without_search(self, query: Query) -> dict[str, Any]:
         return pieces_meta(()) | {"edits": []}
@@ -187,7 +187,7 @@ def _fewest_edits(canvas: Canvas, candidates: list[Candidate], may_splice: bool)
         named = search.run(doubtful) if named.robustness <= 0 and is_aligned else named
         if named.robustness <= 0:
             return spliced
-    is_short = search.settling <= named.robustness < search.required
+    is_short = may_splice and search.settling <= named.robustness < search.required
     return replace(_answer(search, named), notes=(SETTLED,) * is_short)
 
 

@@ -60,8 +60,8 @@ class Search:
         self.max_edits = max_edits
         self.trials_left = int(share * query.budget.affordable / query.measure_rows)
         self.required = self.settling = max(query.required, BARELY)
-        if canvas.case.is_recording and query.output_target.is_graded:
-            self.settling = max(SETTLING * query.required, BARELY)
+        if canvas.case.is_recording:  # Labels alone show no share of a robustness.
+            self.settling = max(SETTLING * query.required * query.output_target.is_graded, BARELY)
         self.start = self.best = Attempt({}, -np.inf)
         self.singles: list[Attempt] = []
 
