@@ -31,6 +31,8 @@ from tscf.query import Query
 ALIGNED = 0.2
 # Finding cycles is slow, so it is done for a few prototypes: the most like x among so many.
 N_WARPED, N_COMPARED = 6, 256
+# The most robust prototypes show whether the data has cycles at all. Each costs every search time.
+N_PROBED = 3
 # With fewer model rows than this to spend, choosing among warped donors would leave no search.
 MIN_ROWS = 40
 # Two series clash where they differ by CLASH of a cycle's height. That event lasts for as long as
@@ -56,9 +58,12 @@ def aligned_donors(query: Query, x: Floats) -> Donors | None:
     """Return donors on the cycles of `x`, or None unless it and the prototypes are recordings."""
     if query.budget.affordable < MIN_ROWS * query.measure_rows or _are_aligned(query):
         return None
+    clearest = query.prototypes[np.argsort(-query.prototype_robustness)[:N_PROBED]]
+    if not _are_recordings(clearest):
+        return None
     own = _recording(np.where(query.missing, np.nan, x), -1, _most_periodic(x))
     if own is None:
-        return _all_or_nothing(query, x)
+        return _all_or_nothing(query, x, clearest)
     lead, rows = [own.cycles.channels[0]], query.prototype_rows.tolist()
     found = (_recording(query.donors[n], rows[n], lead) for n in _most_alike(query, x))
     real = [recording for recording in found if recording is not None]
@@ -118,10 +123,8 @@ def _recording(series: Floats, row: int, channels: list[int]) -> _Recording | No
     series = series[:, steps[0] : steps[-1] + 1]
     filled = fill_gaps(series, np.zeros((len(series), 1)))
     found = filter(None, (find_cycles(filled, lead) for lead in channels))
-    if (cycles := max(found, key=lambda cycles: cycles.clarity, default=None)) is None:
-        return None
-    is_slight = cycles.period < MIN_PERIOD or len(cycles.anchors) < MIN_CYCLES
-    if is_slight and not _is_sharp(cycles, filled):
+    cycles = max(found, key=lambda cycles: cycles.clarity, default=None)
+    if cycles is None or not _are_worth_warping(cycles, filled):
         return None
     gaps = binary_opening(np.isnan(series), np.ones((1, 2 + round(SHORT_GAP * cycles.period))))
     return _Recording(filled, gaps, cycles, row, int(steps[0]))
@@ -134,10 +137,22 @@ def _is_sharp(cycles: Cycles, series: Floats) -> bool:
     return bool(sizes.max() > SHARP * np.median(sizes))
 
 
-def _all_or_nothing(query: Query, x: Floats) -> Donors | None:
-    """Return donors that replace whole channels, if they have beats; x has no cycles for them."""
-    robust, channels = np.argsort(-query.prototype_robustness)[: N_WARPED // 2], set[int]()
-    for series in query.prototypes[robust]:
+def _are_worth_warping(cycles: Cycles, series: Floats) -> bool:
+    """Tell whether cycles are sharp events, or else long and many."""
+    is_ample = cycles.period >= MIN_PERIOD and len(cycles.anchors) >= MIN_CYCLES
+    return is_ample or _is_sharp(cycles, series)
+
+
+def _are_recordings(prototypes: Floats) -> bool:
+    """Tell, by a quick look at one channel of each, whether any of some prototypes has cycles."""
+    channels = (series[_most_periodic(series)[:1]] for series in prototypes)
+    return any((c := find_cycles(one)) and _are_worth_warping(c, one) for one in channels)
+
+
+def _all_or_nothing(query: Query, x: Floats, clearest: Floats) -> Donors | None:
+    """Return donors that replace whole channels, if the `clearest` prototypes all have beats."""
+    channels = set[int]()
+    for series in clearest:
         cycles = find_cycles(series, _most_periodic(series)[0])
         if cycles is None or not _is_sharp(cycles, series):
             return None
