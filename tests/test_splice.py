@@ -84,7 +84,7 @@ both_models = pytest.mark.parametrize("kind", ["forest", "linear"])
 
 @both_models
 @pytest.mark.parametrize("robustness", [0.0, 0.5, 0.9])
-def test_answers_are_firm_true_to_their_pieces_and_have_none_to_spare(kind, robustness):
+def test_answers_are_robust_true_to_their_pieces_and_have_none_to_spare(kind, robustness):
     for result in answers(kind, robustness):
         assert_flips(fitted(kind), result)
         assert_pieces_are_true(result, waves()[0])
@@ -104,7 +104,7 @@ def test_answers_are_small_and_on_the_cause(kind):
     assert n_points(answers(kind, 0.0)) < n_points(results) < 30
 
 
-def test_spare_pieces_are_taken_out_even_if_no_round_of_edits_did(monkeypatch):
+def test_spare_pieces_are_taken_out_even_if_no_round_of_moves_did(monkeypatch):
     monkeypatch.setattr("tscf.explainers.pieces.search._Search._round", lambda *_: False)
     X = np.random.default_rng(0).normal(0, 0.1, (20, 12, 10))
     X[1::2] += 1
@@ -116,7 +116,7 @@ def test_the_weights_are_scaled_down_to_what_is_asked():
     assert all(0.5 <= result.robustness < 0.52 for result in answers("linear"))
 
 
-def test_firm_answers_outlast_other_seeds_and_those_at_the_boundary_do_not():
+def test_robust_answers_outlast_other_seeds_and_those_at_the_boundary_do_not():
     def survival(results):
         found, targets = flat([r.counterfactual for r in results]), [r.target for r in results]
         return np.mean([fitted("forest", seed).predict(found) == targets for seed in (1, 2, 3)])
@@ -132,7 +132,7 @@ def test_no_seam_shows(kind):
 
 
 @both_models
-def test_more_robustness_gives_more_and_out_of_reach_gives_the_firmest(kind):
+def test_more_robustness_gives_more_and_out_of_reach_gives_the_most_robust(kind):
     X, y = waves()
     rules = Constraints(window=(30, 50))
     reached = [

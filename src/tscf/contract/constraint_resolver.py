@@ -76,7 +76,7 @@ class Resolver:
             rounding=kinds.Step(x, 1.0 * self.is_whole[:, None]) if self.is_whole.any() else None,
             constant=self.is_constant | self.has_one_point & self.is_searched,
             given=tuple(self.stated.given),
-            readings=tuple(self._readings((lower < upper).any(axis=1), related)),
+            readings=tuple(self._readings((lower < upper).max(axis=1), related)),
         )
 
     def _refuse_unclear_order(self, reordered: tuple[bool, bool]) -> None:

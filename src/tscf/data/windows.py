@@ -18,7 +18,9 @@ def is_window(window: Any) -> bool:
     """Tell whether something has the form of a window, whatever the series."""
     if isinstance(window, slice):
         ends = window.start, window.stop
-        are_positions = all(end is None or (isinstance(end, Integral) and end >= 0) for end in ends)
+        are_positions = all(
+            end is None or (isinstance(end, Integral) and int(end) >= 0) for end in ends
+        )
         return window.step is None and are_positions and is_window(ends)
     if not isinstance(window, tuple | list | np.ndarray) or len(window) != 2:
         return False
@@ -45,7 +47,7 @@ def in_window(window: Any, times: Any, any_length: bool) -> Bools:
     is_slice = isinstance(window, slice)
     start, stop = (window.start, window.stop) if is_slice else window
     ends = [end for end in (start, stop) if end is not None]
-    if all(isinstance(end, Integral) and end >= 0 for end in ends):
+    if all(isinstance(end, Integral) and int(end) >= 0 for end in ends):
         steps, is_labelled = np.arange(len(times)), not (is_slice or is_default(times))
         inside = (steps >= (start or 0)) & (steps < (stop or len(times)))
         fits = (start or 0) < len(times) and (stop or 0) <= len(times)

@@ -258,11 +258,10 @@ def _warped(
     One has the baseline and the size of x, so that it can fill in a few cycles unseen. The other
     keeps its own, in case the model heeds those.
     """
-    cyclic, (n_channels, length) = list(own.cycles.channels), own.swings.shape
-    size, found, is_retimed = own.shape.shape[1], [], False
-    margin = 2 * round(MARGIN * own.cycles.period) + 1
-    for donor, anchors in zip(real, timings):
-        shape = resized(donor.shape, donor.cycles, size)
+    cyclic, length, found = list(own.cycles.channels), own.swings.shape[1], []
+    retimed = [_retimed(own.cycles.times, anchors, length) for anchors in timings]
+    for donor, anchors, is_retimed in zip(real, timings, retimed):
+        shape = resized(donor.shape, donor.cycles, own.shape.shape[1])
         lag = best_turn(own.shape[cyclic], shape[cyclic])
         shape, period = np.roll(shape, round(lag), axis=1), float(np.median(np.diff(anchors)))
         steps = donor.steps_at(continued(anchors + lag, period, length), length)
@@ -270,20 +269,9 @@ def _warped(
         swings[donor.gaps[:, nearest]] = np.nan
         its_baseline = read_at(donor.baseline, np.linspace(0, donor.gaps.shape[1] - 1, length))
         gain = np.linalg.norm(own.shape[cyclic]) / np.linalg.norm(shape[cyclic])
-        retimed = _retimed(own.cycles.times, anchors, length)
-        is_retimed |= bool(retimed.any())
         for factor, floor in ((gain, own.baseline), (1.0, its_baseline)):
-            clashes, is_unlike = np.zeros(swings.shape, dtype=bool), np.zeros(n_channels, bool)
-            heights = np.maximum(np.abs(own.shape), factor * np.abs(shape)).max(1, keepdims=True)
-            shares = np.abs(factor * swings - own.swings)[cyclic] / (heights[cyclic] + 1e-300)
-            noise = NOISE * np.median(np.nan_to_num(shares), axis=1, keepdims=True)
-            traces = maximum_filter1d(shares > np.maximum(TRACE, noise), margin)
-            runs = number_stretches(traces | retimed)
-            clashes[cyclic] = np.isin(runs, runs[(shares > np.maximum(CLASH, noise)) | retimed])
-            is_unlike[cyclic] = _differences(own.shape[cyclic], factor * shape[cyclic]) > UNLIKE
-            found.append(
-                (factor * swings + floor, donor.row, donor.first + nearest, clashes, is_unlike)
-            )
+            marks = _compared(own, factor * swings, factor * shape, is_retimed)
+            found.append((factor * swings + floor, donor.row, donor.first + nearest, *marks))
     values, rows, sources, clashes, is_unlike = map(np.array, zip(*found))
     ends = (0, 0), (0, 0), (own.first, x.shape[1] - own.first - length)
     values = np.pad(values, ends, constant_values=np.nan)
@@ -292,7 +280,7 @@ def _warped(
         if isinstance(rule, Related):  # A median of each channel does not keep a relation.
             on_steps = rule.project(on_steps, query.constraints)
     values = np.where(np.isnan(values), np.nan, on_steps)
-    together = np.array(cyclic if is_retimed else [], dtype=int)
+    together = np.array(cyclic if np.any(retimed) else [], dtype=int)
     sources, clashes = np.pad(sources, ends[1:]), np.pad(clashes, ends)
     return Donors(values, on_steps, rows, sources, clashes, is_unlike, together, is_warped=True)
 
@@ -305,9 +293,23 @@ def _retimed(old: Floats, new: Floats, length: int) -> Bools:
     return ~is_kept[np.searchsorted(edges, np.arange(length))]
 
 
-def _differences(shape: Floats, other: Floats) -> Floats:
-    """Return by what share each channel's shape or its slope differs, whichever is more."""
-    pairs = (shape, other), (np.diff(shape), np.diff(other))
-    return np.maximum(
-        *(np.linalg.norm(a - b, axis=1) / (np.linalg.norm(a, axis=1) + 1e-300) for a, b in pairs)
+def _compared(
+    own: _Recording, swings: Floats, shape: Floats, retimed: Bools
+) -> tuple[Bools, Bools]:
+    """Mark where a warped donor clashes with x, and the channels in which its cycles are unlike.
+
+    Cycles that are `retimed` always clash. Channels that do not follow the cycles never do.
+    """
+    follows = np.isin(np.arange(len(swings)), own.cycles.channels)
+    heights = np.maximum(np.abs(own.shape), np.abs(shape)).max(axis=1, keepdims=True)
+    differences = np.nan_to_num(np.abs(swings - own.swings))
+    noise = NOISE * np.median(differences, axis=1, keepdims=True)
+    is_far, is_trace = (
+        differences > np.maximum(share * heights, noise) for share in (CLASH, TRACE)
     )
+    margin = 2 * round(MARGIN * own.cycles.period) + 1
+    runs = number_stretches(maximum_filter1d(is_trace, margin) | retimed)
+    is_unlike = np.zeros(len(swings), dtype=bool)
+    for ours, theirs in ((own.shape, shape), (np.diff(own.shape), np.diff(shape))):
+        is_unlike |= np.linalg.norm(ours - theirs, axis=1) > UNLIKE * np.linalg.norm(ours, axis=1)
+    return np.isin(runs, runs[is_far | retimed]) & follows[:, None], is_unlike & follows

@@ -63,15 +63,29 @@ SIZES, TERMS = slice(SQUARES, STUMPS), slice(STUMPS, PEAK)
 
 
 class Material(NamedTuple):
-    """All that the kernels know of one query."""
+    """All that the kernels know of one search.
 
-    points: Records  # (C, T) of POINT
-    channels: Records  # (C,) of CHANNEL
-    donors: Floats  # (B, C, longest), NaN where there is nothing to copy
-    tapers: Floats  # (B, C, 2): the most slope and curvature that a taper may add
-    stumps: Floats  # (C, T, bins + 1)
-    clashes: Bools  # (B, C, T), as in `Donors`, and for a leader those of its group
-    is_unlike: Bools  # (B, C), likewise
+    Attributes
+    ----------
+    points, channels : ndarray of shape (C, T) and (C,)
+        A `POINT` for each value of the series, and a `CHANNEL` for each channel.
+    donors : ndarray of shape (B, C, longest)
+        The values that pieces follow, with NaN where there is nothing to copy.
+    tapers : ndarray of shape (B, C, 2)
+        The most slope and the most curvature that a taper may add.
+    stumps : ndarray of shape (C, T, bins + 1)
+        The surrogate's evidence at the edges of each point's bins.
+    clashes, is_unlike, is_warped
+        As in `Donors`. The first channel of a group holds the marks of all its channels.
+    """
+
+    points: Records
+    channels: Records
+    donors: Floats
+    tapers: Floats
+    stumps: Floats
+    clashes: Bools
+    is_unlike: Bools
     is_warped: bool
 
 

@@ -12,6 +12,8 @@ class Splice(AnytimeExplainer):
     """Blend a few stretches of a series toward stretches of real series, with no seam.
 
     It works with any model, from labels alone too, and holds every constraint. It proves nothing.
+    On recordings, whose cycles come at other times in every series, each real series is first
+    warped onto the cycles of the one that is explained.
 
     Parameters
     ----------
@@ -30,6 +32,15 @@ class Splice(AnytimeExplainer):
     ``meta["pieces"]`` has a dict for each stretch: steps `start` to `stop` of `channel` move up to
     `weight` of the way toward that channel of `row` of the data, read from `source_start` on.
     ``meta["prototypes"]`` lists those rows.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> X = np.random.default_rng(0).normal(0, 0.1, (20, 2, 30))
+    >>> X[1::2, 1, 10:20] += np.hanning(10)
+    >>> result = Splice(lambda B: B[:, 1, 15] - 0.5, X, output="logits").explain(X[0])
+    >>> result.valid, [piece["channel"] for piece in result.meta["pieces"]]
+    (True, [1])
     """
 
     refuses: ClassVar[tuple[str, ...]] = ()
