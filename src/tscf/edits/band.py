@@ -38,7 +38,7 @@ def traits(case: Comparison) -> Iterator[Trait]:
         beside = scores[:, max(place - 1, 0) : place + 2]
         # A tone between two bins sets both apart. A neighbour that does not is another tone.
         is_between = (beside[channel] / score > 0.3).sum() > 1
-        yield _tone(
+        yield tone_trait(
             case, int(channel), FIRST_BIN + int(place), score > 0, 0.95 if is_between else 0.1
         )
         beside[beside * score > 0] = 0.0
@@ -50,7 +50,7 @@ def traits(case: Comparison) -> Iterator[Trait]:
         is_out = np.append(scores[channel] / score < min(0.5, ODD / abs(score)), True)
         stop = place + is_out[place:].argmax()
         start = place + 1 - np.append(is_out[place::-1], True).argmax()
-        yield _band(case, int(start), int(stop))
+        yield band_trait(case, int(start), int(stop))
         scores[:, start:stop] = 0.0
 
 
@@ -95,7 +95,7 @@ def _amplitudes(series: Floats) -> Floats:
     return np.abs(fft.rfft(_swings(series))[..., FIRST_BIN:]) * 2 / length
 
 
-def _tone(case: Comparison, channel: int, place: int, is_own: bool, reach: float) -> Trait:
+def tone_trait(case: Comparison, channel: int, place: int, is_own: bool, reach: float) -> Trait:
     length, wanted = case.x.shape[1], case.wanted.measured(_swings)
     # A tone that is put in is like that of the target's median series, in frequency and in phase.
     sizes = case.wanted.measured(_amplitudes)[:, channel, place - FIRST_BIN]
@@ -144,7 +144,7 @@ def _exact_bin(swings: Floats, place: int, reach: float) -> float:
 
 
 @lru_cache(maxsize=8)
-def _edges(length: int) -> Ints:
+def part_edges(length: int) -> Ints:
     """Return the first bin of each part of the spectrum, and the end of the last."""
     last = length // 2 + 1
     ratio, step = (last / FIRST_BIN) ** (2 / N_PARTS), last / (N_PARTS / 2)
@@ -161,10 +161,10 @@ def _parts(series: Floats) -> Floats:
     from_end = np.minimum(np.arange(length), np.arange(length)[::-1]) + 0.5
     window = np.sin(np.pi / 2 * np.minimum(from_end / (0.1 * length), 1)) ** 2
     power = np.abs(fft.rfft(_swings(series) * window)) ** 2 * 4 / (length * (window @ window))
-    return np.sqrt(np.add.reduceat(power, _edges(length)[:-1], axis=-1))
+    return np.sqrt(np.add.reduceat(power, part_edges(length)[:-1], axis=-1))
 
 
-def _band(case: Comparison, start: int, stop: int) -> Trait:
+def band_trait(case: Comparison, start: int, stop: int) -> Trait:
     length = case.x.shape[1]
     low, high, inside = _filter(length, start, stop)
     joined = partial(_joined, start=start, stop=stop)
@@ -196,7 +196,7 @@ def _band(case: Comparison, start: int, stop: int) -> Trait:
 
 def _filter(length: int, start: int, stop: int) -> tuple[float, float, Floats]:
     """Return the ends of some parts of the spectrum, and how far each cosine is inside them."""
-    edges = _edges(length)
+    edges = part_edges(length)
     low, high = float(edges[start] - 0.5), float(min(edges[stop] - 0.5, length / 2))
     # The cosine transform has two terms a bin, and does not wrap one end round to the other.
     bins, soft = np.arange(length) / 2, 1 + 0.03 * (high - low)

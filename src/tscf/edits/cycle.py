@@ -29,8 +29,8 @@ def traits(case: Comparison) -> Iterator[Trait]:
     for cycles in case.rhythms:
         own = cycles.shape(case.x)
         size, channels = own.shape[1], list(cycles.channels)
-        wanted, unwanted = (_like(own, e, cycles) for e in (case.wanted, case.unwanted))
-        sized = _at_size_of(own, wanted, channels), _at_size_of(own, unwanted, channels)
+        wanted, unwanted = (shapes_like(own, e, cycles) for e in (case.wanted, case.unwanted))
+        sized = at_size_of(own, wanted, channels), at_size_of(own, unwanted, channels)
         centre, spread = centre_and_spread(sized[0])
         gaps, scale = np.abs(centre - own)[channels], case.scale[channels, None]
         # A difference counts by its size, and by how well the real series agree there.
@@ -44,11 +44,13 @@ def traits(case: Comparison) -> Iterator[Trait]:
                 break
             lags = _part(strength, int(strength.argmax()))
             strength[lags % size] = 0.0
-            yield _trait(case, cycles, own, *sized, lags)
+            yield part_trait(case, cycles, own, *sized, lags)
         whole = np.arange(size) - size // 3
-        yield _trait(case, cycles, own, *sized, whole)
+        yield part_trait(case, cycles, own, *sized, whole)
         distances = (((wanted - own) / case.scale[:, None])[:, channels] ** 2).sum(axis=(1, 2))
-        yield _trait(case, cycles, own, wanted[np.argsort(distances)[:N_NEAREST]], unwanted, whole)
+        yield part_trait(
+            case, cycles, own, wanted[np.argsort(distances)[:N_NEAREST]], unwanted, whole
+        )
 
 
 def say(edit: Record, words: Words) -> str:
@@ -84,7 +86,7 @@ def _resized(examples: Examples, lead: int, size: int) -> list[Floats]:
     return [resized(shape, cycles, size) for shape, cycles in examples.get(_shapes, lead)]
 
 
-def _like(own: Floats, examples: Examples, cycles: Cycles) -> Floats:
+def shapes_like(own: Floats, examples: Examples, cycles: Cycles) -> Floats:
     """Return the median cycles of real series at the length and the phase of `own`."""
     return _turned(
         np.array(examples.get(_resized, cycles.channels[0], own.shape[1]) or [own]), own, cycles
@@ -112,7 +114,7 @@ def _turned(shapes: Floats, own: Floats, cycles: Cycles) -> Floats:
     return np.where((errors[0] < 0.3 * errors[1])[:, None], alone, together)
 
 
-def _at_size_of(own: Floats, shapes: Floats, channels: list[int]) -> Floats:
+def at_size_of(own: Floats, shapes: Floats, channels: list[int]) -> Floats:
     """Scale each channel's cycles to the peaks of `own`, since their size is another trait."""
     level = np.median(own, axis=1, keepdims=True)
     peaks = np.abs(own - level).max(axis=1, keepdims=True)
@@ -143,7 +145,7 @@ def _lobes(change: Floats, lags: Ints) -> list[tuple[int, int, float]]:
     return sorted(sorted(lobes, key=lambda lobe: -abs(lobe[2]))[:N_PARTS]) or [(0, 0, 1.0)]
 
 
-def _trait(
+def part_trait(
     case: Comparison, cycles: Cycles, own: Floats, wanted: Floats, unwanted: Floats, lags: Ints
 ) -> Trait:
     size, rows, lead = own.shape[1], np.arange(len(own)), cycles.channels[0]

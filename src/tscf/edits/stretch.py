@@ -27,9 +27,9 @@ LONGEST, PROMINENCE = 0.3, 2.0
 def traits(case: Comparison) -> Iterator[Trait]:
     if case.x.shape[1] < MIN_LENGTH:
         return
-    for activity in (_roughness, _excursion):
+    for activity in (roughness, excursion):
         wanted, unwanted = (e.get(_highest, activity) for e in (case.wanted, case.unwanted))
-        yield from _events(case, activity, wanted, unwanted, 0)
+        yield from event_traits(case, activity, wanted, unwanted, 0)
         yield from _lent_event(case, activity, wanted, unwanted)
     for cycles in case.rhythms:
         wanted, unwanted = (
@@ -37,17 +37,18 @@ def traits(case: Comparison) -> Iterator[Trait]:
         )
 
         def misfit(series: Floats, cycles: Cycles = cycles) -> Floats:
-            return _misfit(series, cycles) * np.isin(range(len(series)), cycles.channels)[:, None]
+            return (
+                cycle_misfit(series, cycles) * np.isin(range(len(series)), cycles.channels)[:, None]
+            )
 
-        yield from _events(case, misfit, wanted, unwanted, round(cycles.period))
+        yield from event_traits(case, misfit, wanted, unwanted, round(cycles.period))
 
 
 def say(edit: Record, words: Words) -> str:
     start, length = edit["source_start"], edit["stop"] - edit["start"]
-    if edit["row"] is None:
+    source = edit.get("source") or f"reference series {edit['row']}"
+    if edit["row"] is None and "source" not in edit:
         source = f"its own {words.span(start, start + length)}"
-    else:
-        source = edit.get("source") or f"reference series {edit['row']}"
     return (
         f"follow {source}{words.when or ' throughout'}: {words.by_channel(up_or_down)} at the most"
     )
@@ -96,16 +97,16 @@ def _local_size(values: Floats, width: int) -> Floats:
     return np.sqrt(np.abs(uniform_filter1d(values**2, max(width, 3))))
 
 
-def _roughness(series: Floats) -> Floats:
+def roughness(series: Floats) -> Floats:
     bends = np.pad(np.diff(series, 2), [(0, 0)] * (series.ndim - 1) + [(1, 1)])
     return _local_size(bends, series.shape[-1] // 40)
 
 
-def _excursion(series: Floats) -> Floats:
+def excursion(series: Floats) -> Floats:
     return _local_size(series - np.median(series, axis=-1, keepdims=True), series.shape[-1] // 40)
 
 
-def _misfit(series: Floats, cycles: Cycles) -> Floats:
+def cycle_misfit(series: Floats, cycles: Cycles) -> Floats:
     return _local_size(cycles.rest(series), round(cycles.period / 3))
 
 
@@ -114,7 +115,7 @@ def _highest(examples: Examples, activity: Measure) -> Floats:
 
 
 def _highest_misfit(examples: Examples, lead: int) -> Floats:
-    found = [_misfit(*pair).max(axis=1) for pair in examples.cycles(lead)]
+    found = [cycle_misfit(*pair).max(axis=1) for pair in examples.cycles(lead)]
     return np.array(found or [np.zeros(examples.series.shape[1])])
 
 
@@ -154,7 +155,7 @@ def _reach(start: int, stop: int, length: int, period: int = 0) -> int:
     return max(min(period or (stop - start), length // 10), 2)
 
 
-def _events(
+def event_traits(
     case: Comparison, activity: Measure, wanted: Floats, unwanted: Floats, period: int
 ) -> Iterator[Trait]:
     sizes, length = case.of(activity, case.x), case.x.shape[1]

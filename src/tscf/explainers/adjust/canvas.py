@@ -6,19 +6,16 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from scipy.ndimage import minimum_filter1d, uniform_filter1d
 
 from tscf.contract.constraint_relations import Linked
 from tscf.data.arrays import Floats, Ints, to_floats
 from tscf.edits.edit import Edit
 from tscf.edits.kinds import KINDS, module_of
-from tscf.edits.traits import Comparison, Examples, TraitEdit
+from tscf.edits.traits import Comparison, Examples, TraitEdit, free_part
 from tscf.query import Query
 
 # Traits are compared with this many series of each side, or fewer where they hold this many values.
 N_EXAMPLES, FEWEST_EXAMPLES, MAX_VALUES = 32, 8, 1_000_000
-# Where an edit meets frozen steps, it fades in over this share of the free ones.
-FADE = 0.08
 # An edit that the constraints bend to a smaller cosine than this is no longer what its words say.
 MIN_LIKENESS = 0.85
 
@@ -70,18 +67,12 @@ class Canvas:
     ) -> None:
         self.query, limits = query, query.constraints
         is_free = limits.editable & (limits.lower < limits.upper)
-        steps = np.flatnonzero(is_free.any(axis=0)) if is_free.any() else np.zeros(1, int)
-        start, stop = int(steps[0]), int(steps[-1]) + 1
-        self.is_free, self.span, channels = is_free, slice(start, stop), is_free.sum(axis=1) > 0
+        self.span, self._fade = free_part(is_free, query.missing)
+        start, stop = self.span.start, self.span.stop
+        self.is_free, self.rate, channels = is_free, rate, is_free.sum(axis=1) > 0
         # Linked channels follow one real series together, as only a stretch does.
         for group in getattr(limits.find(Linked), "groups", ()):
             channels[group] = False
-        # No seam can show at a gap.
-        is_open, width = 1.0 * (is_free | query.missing), int(FADE * (stop - start)) | 1
-        inside = minimum_filter1d(is_open, width, mode="nearest")
-        self._fade = (uniform_filter1d(inside, width, mode="nearest").round(9) * is_free)[
-            :, self.span
-        ]
         # Many trials start with the same edits.
         self._drawn = lru_cache(max(MAX_VALUES // query.x.size, 4))(self._draw)
         wanted, unwanted = _rows(query.whole or query)
