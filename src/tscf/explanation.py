@@ -73,7 +73,7 @@ class Explanation(Result):
         return plain.to_dict(self)
 
     def to_frame(self) -> "pd.DataFrame":
-        """Return a table of channel, time, original, counterfactual and change, a row a point."""
+        """Return a table with each point's channel, time, original, counterfactual and change."""
         import pandas as pd
 
         channels = pd.Index(self.axes.channels, tupleize_cols=False)
@@ -90,7 +90,10 @@ class Explanation(Result):
         return table[np.ravel(self.axes.positions >= 0)].reset_index(drop=True)
 
     def plot(self, ax: Any = None, *, max_channels: int = 6, view: str = "auto") -> Any:
-        """Draw the series and the counterfactual; see `tscf.plotting.plot_explanation`."""
+        """Draw the series and the counterfactual: over time, as a spectrum, or as a median cycle.
+
+        `tscf.plotting.plot_explanation` describes the parameters.
+        """
         from tscf.plotting import plot_explanation  # matplotlib takes a second to import.
 
         return plot_explanation(self, ax, max_channels=max_channels, view=view)

@@ -24,6 +24,8 @@ MAX_TIME_LABELS = 8
 # A change map stays legible up to this many directions, and this many rows in all.
 MAX_DIRECTIONS = 6
 MAX_MAP_ROWS = 42
+# A change that goes both ways is not marked below this share of the full colour.
+FAINT = 0.15
 LEGEND_ORDER = {"original": 0, "counterfactual": 1, "best": 1, "follows": 2, "toward": 2}
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
 
@@ -111,7 +113,7 @@ def plot_change_map(explanations: Iterable[Result], ax: Axes | Figure | None = N
     net, cancelled = _net_and_cancelled(*np.swapaxes(rows, 0, 1))
     mesh = ax.pcolormesh(times.edges, edges, net, cmap="RdBu_r", vmin=-1, vmax=1, rasterized=True)
     # In a mean alone, a change that swings would look like none.
-    if (is_mixed := cancelled > np.abs(net)).any():
+    if (is_mixed := cancelled > np.maximum(np.abs(net), FAINT)).any():
         mixed = np.where(is_mixed, cancelled, np.nan)
         ax.pcolormesh(times.edges, edges, mixed, cmap="Greys", vmin=0, vmax=1.4, rasterized=True)
     for place, heading in headings.items():

@@ -112,7 +112,10 @@ def _overview(batch: list[Result]) -> str:
     if n_valid < len(batch):
         text += f', and <a href="#failures">none for {len(batch) - n_valid:,}</a>'
     text += "." + f" No change is needed in {n_valid - len(moved):,}." * (n_valid > len(moved))
-    if moved:
+    if moved and all(result.edits for result in moved):
+        count = np.median([len(result.edits) for result in moved])
+        text += f" The median answer makes {count:g} edit{'s' * int(count > 1)}."
+    elif moved:
         share = np.median([np.count_nonzero(r.change) / (~r.missing).sum() for r in moved])
         text += f" The median answer changes {float(f'{100 * share:.2g}'):g}% of the points."
     if n_short := sum(not result.is_robust for result in moved):
@@ -150,8 +153,8 @@ def _ranking(direction: change_summary.Direction) -> str:
     columns = {
         "Channel": [phrases.channel_name(direction.channels[c.channel]) for c in changes],
         "Edit": [change.edit for change in changes],
-        "Stretch": [phrases.span_name(direction.times, c.start, c.stop, rate) for c in changes],
-        "Changed in": [f"{change.share:.0%} of the answers" for change in changes],
+        "When": [phrases.span_name(direction.times, c.start, c.stop, rate) for c in changes],
+        "Share of answers": [f"{change.share:.0%}" for change in changes],
         "Which way": [
             "up" if c.up > 0.75 else "down" if c.up < 0.25 else "both ways" for c in changes
         ],

@@ -34,8 +34,15 @@ def _without_collection() -> Iterator[None]:
 def save(results: Result | Iterable[Result], path: FilePath) -> None:
     """Write one result, or many, to a JSON file that `load` reads back exactly.
 
-    A value that is no plain data, such as an object in `meta`, is saved as text, with a warning.
-    If the write fails, a file that is already there stays as it was.
+    The file holds the channels of x, the answer, and the stretches of real series that the answer
+    follows. It holds no other row, id or column of the data, and no model. A value that is no plain
+    data, such as an object in `meta`, is saved as text, with a warning.
+
+    Parameters
+    ----------
+    results : Explanation or iterable of them
+    path : str or Path
+        If the write fails, a file that is already there stays as it was.
     """
     batch, write = as_results(results, "results"), format_2.Writer()
     with _without_collection():
@@ -56,6 +63,11 @@ def save(results: Result | Iterable[Result], path: FilePath) -> None:
 @_without_collection()
 def load(path: FilePath) -> Any:
     """Return the `Explanation`, or the list of them, that `save` wrote. No code in it is run.
+
+    Parameters
+    ----------
+    path : str or Path
+        A file from this release or from any earlier one.
 
     Raises
     ------
