@@ -85,9 +85,9 @@ def run(explainer, model, series, warm_up=True, repeats=1):
     return changes, valid, np.array([seconds for _, seconds in outcomes])
 
 
-def ratio(measure, ours, theirs):
+def ratio(size, ours, theirs):
     both = ours[1] & theirs[1]
-    ratios = [measure(a) / measure(b) for a, b in zip(ours[0][both], theirs[0][both])]
+    ratios = [size(a) / size(b) for a, b in zip(ours[0][both], theirs[0][both])]
     return np.median(ratios) if ratios else np.nan
 
 

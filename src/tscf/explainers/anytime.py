@@ -71,20 +71,18 @@ def _settle_for_less(search: Search, query: Query) -> SearchResult:
     """
     if not query.required:
         return search(query)
+    attempts = []
     for level in (query.required, *(level for level in LABEL_LEVELS if level < query.required)):
         lower = replace(query, required=level)
         with query.budget.keeping_back(query.measure_rows):
-            found = search(lower)
-        robustness = (
-            -1.0 if found.counterfactual is None else lower.measure(found.counterfactual)[0]
-        )
-        if robustness >= level:
+            attempts.append(found := search(lower))
+        if found.counterfactual is None:
+            break
+        if (robustness := lower.measure(found.counterfactual)[0]) >= level:
             return replace(found, robustness=level)
-        if level == query.required:
-            first = found
         if robustness <= 0 or query.budget.affordable < MIN_TRIALS:
             break
-    return first
+    return attempts[0]
 
 
 def stretch_for_float32(query: Query, series: Floats) -> tuple[Floats, float]:
