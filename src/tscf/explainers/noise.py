@@ -2,7 +2,7 @@
 
 A margin does not cover all noise. A model that reads roughness takes any noisy series for one
 class, and one that moves in steps flips as soon as a point falls back over a threshold. So an
-answer is tried in a few noisy copies, in one model call. If a copy fails, the search runs once more
+answer is tried in a few noisy copies, in one model call. If a copy fails, the search runs again
 for the target `UnderNoise`, with three copies of each trial: one with a typical draw that undid the
 answer, one with the opposite draw, so that no change can gain by leaning on it, and one in which
 each changed point falls back a little toward x.
@@ -23,7 +23,7 @@ LEAST_REQUEST = 0.5
 # The noisy copies that an answer must survive, and how many failures make it fragile. Fewer
 # failures would put up with a larger change for less gain.
 N_COPIES, N_FRAGILE = 16, 4
-# The second search sees a draw this much stronger, lets points fall back by this many standard
+# Such a search sees a draw this much stronger, lets points fall back by this many standard
 # deviations of the noise, and asks at least this robustness of each copy. More is safer and larger.
 NOISE_FACTOR, FALL_BACK, NOISY_ROBUSTNESS = 1.25, 3.0, 0.2
 # The most robust prototypes are scored under noise, to choose donors. More choose nearer ones.
@@ -47,11 +47,15 @@ def outlast_noise(search: Search, query: Query) -> SearchResult:
     is_robust, noisy = _try_noise(query, series, draws)
     if not (is_robust and (n_failed := int(np.sum(noisy <= 0)))):
         return found
-    # The copies' spread allows for the draws that were not chosen.
-    slack = max(query.required - max(noisy.std(), NOISY_ROBUSTNESS), 0.0)
-    target = _under_noise(query, NOISE_FACTOR * draws[np.argsort(noisy)[n_failed // 2]], slack)
-    stricter = replace(query, output_target=target, whole=query.whole or query)
-    if budget.affordable >= stricter.measure_rows * (MIN_TRIALS + N_RESCORED):
+    # The copies' spread allows for the draws that are not chosen. Where that asks too much of a
+    # fragile answer, a last search asks only that a copy with a milder draw be just valid.
+    order, wanted = np.argsort(noisy), max(noisy.std(), NOISY_ROBUSTNESS)
+    aims = [(order[n_failed // 2], wanted), (order[n_failed - 1], NOISY_ROBUSTNESS / 4)]
+    for row, wanted in aims[: 1 + (n_failed >= N_FRAGILE)]:
+        target = _under_noise(query, NOISE_FACTOR * draws[row], max(query.required - wanted, 0.0))
+        stricter = replace(query, output_target=target, whole=query.whole or query)
+        if budget.affordable < stricter.measure_rows * (MIN_TRIALS + N_RESCORED):
+            break
         rescored = np.full(len(query.prototypes), -np.inf)
         rows = np.argsort(-query.prototype_robustness)[:N_RESCORED]
         rescored[rows] = stricter.measure(query.prototypes[rows])
