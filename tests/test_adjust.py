@@ -210,10 +210,10 @@ def test_it_still_answers_when_time_is_up_before_any_trait_is_measured():
 
 def test_it_adds_no_edit_that_only_suits_the_model():
     logit, X, y = problem("level")
-    x = X[1] + np.array([[0.0], [0.0], [0.01]])
+    x = X[1]
 
-    def wary(batch):  # It is less sure of all series that share channel 2 with x.
-        return logit(batch) + 3.5 * (np.abs(batch[:, 2] - x[2]).max(axis=1) < 1e-9)
+    def wary(batch):  # It is less sure of all series that have the swings of x in channel 2.
+        return logit(batch) + 2.5 * ((batch[:, 2] - x[2]).std(axis=1) < 1e-6)
 
     result = Adjust(wary, (X, y), robustness=0.9).explain(x)
     assert [edit["kind"] for edit in result.edits] == ["level"] and 0.3 <= result.robustness < 0.9
