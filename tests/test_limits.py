@@ -12,6 +12,7 @@ from made_up import Blend, bumps, flat, forest
 from sklearn.linear_model import LogisticRegression
 
 from tscf import Constraints, Counterfactual, NoCounterfactualWarning
+from tscf.contract.context import Request
 
 X = obeys.sensors(np.random.default_rng(0))
 MODEL = LogisticRegression(max_iter=500).fit(flat(X), X[:, 1].mean(axis=1) > 3)
@@ -20,9 +21,7 @@ EXPLAINER = Blend(MODEL, X, channel_names=obeys.CHANNELS)
 
 def limits_for(x, rules, explainer=EXPLAINER):
     series = explainer._context.read(x)[0]
-    return explainer._context.query(
-        explainer._context.request(series, None, None, rules)
-    ).constraints
+    return explainer._context.query(Request(series, None, None, rules)).constraints
 
 
 @given(st.integers(0, 2**32), st.sets(st.sampled_from(obeys.KINDS), max_size=5))

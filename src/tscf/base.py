@@ -2,7 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, TypedDict
 
@@ -36,6 +36,9 @@ from tscf.utils.parallel import map_chunks
 from tscf.utils.progress import progress as show_progress
 from tscf.utils.records import amended
 
+OutputRange = tuple[Any, Any] | Callable[[Any], tuple[Any, Any]]
+Aggregate = str | Callable[[Any], Any]
+
 
 class CommonOptions(TypedDict, total=False):
     """The options that an explainer passes on to `Counterfactual`, `robustness` aside."""
@@ -67,7 +70,7 @@ class Counterfactual(FixedOptions, ABC):
         (id, time), or a list of series. The model receives batches laid out the same way.
     robustness : float
         How far past the boundary an answer must lie. 0 is the boundary, and 1 is as clear as the
-        median reference series of the target class.
+        median reference series of the target class or, for a range, safely inside it.
     also_valid_for : sequence of models
         Further models, such as other seeds or folds, that must all agree.
     output : {"auto", "labels", "probabilities", "logits", "values"}
@@ -188,7 +191,8 @@ class Counterfactual(FixedOptions, ABC):
         y_pred: Any = None,
         *,
         class_of_interest: Any = None,
-        output_range: tuple[Any, Any] | None = None,
+        output_range: OutputRange | None = None,
+        aggregate: Aggregate | None = None,
         constraints: Constraints | None = None,
     ) -> Explanation:
         """Find what would have to change in `x` for the model to decide otherwise.
@@ -203,7 +207,10 @@ class Counterfactual(FixedOptions, ABC):
             The class to reach. The default is the runner-up.
         output_range : (low, high), optional
             For a model of values, where they must lie, ends included. Each end is None, a number,
-            or one of those for each output.
+            or one of those for each output. It may also be a function that takes the model's
+            present output for `x` and returns such a range.
+        aggregate : {"sum", "mean"} or function of the outputs, optional
+            The one number, made from several outputs, to which the range applies.
         constraints : Constraints, optional
             Replaces the constructor's.
 
@@ -213,7 +220,9 @@ class Counterfactual(FixedOptions, ABC):
             If it is not `valid`, a `NoCounterfactualWarning` says why.
         """
         sample = self._context.read(x)[0]
-        request = self._request(sample, class_of_interest, output_range, constraints, y_pred)
+        request = self._request(
+            sample, class_of_interest, output_range, constraints, y_pred, aggregate
+        )
         with show_progress("Searching"):
             result = self._finished(request, self._runner.answer(request))
         warn_if_failed(result)
@@ -226,7 +235,8 @@ class Counterfactual(FixedOptions, ABC):
         y_pred: Any = None,
         *,
         class_of_interest: Any = None,
-        output_range: tuple[Any, Any] | None = None,
+        output_range: OutputRange | None = None,
+        aggregate: Aggregate | None = None,
         constraints: Constraints | None = None,
     ) -> list[Explanation]:
         """Return up to `k` valid and really different counterfactuals, best first.
@@ -237,7 +247,9 @@ class Counterfactual(FixedOptions, ABC):
         """
         check_count("k", k)
         sample = self._context.read(x)[0]
-        request = self._request(sample, class_of_interest, output_range, constraints, y_pred)
+        request = self._request(
+            sample, class_of_interest, output_range, constraints, y_pred, aggregate
+        )
         with show_progress("Searching"):
             first, found = self._runner.answer_k(request, k)
         warn_if_failed(first)
@@ -248,7 +260,8 @@ class Counterfactual(FixedOptions, ABC):
         X: Any,
         *,
         class_of_interest: Any = None,
-        output_range: tuple[Any, Any] | None = None,
+        output_range: OutputRange | None = None,
+        aggregate: Aggregate | None = None,
         constraints: Constraints | Sequence[Constraints | None] | None = None,
         n_jobs: int | None = None,
         progress: bool | str = "auto",
@@ -262,7 +275,8 @@ class Counterfactual(FixedOptions, ABC):
         ----------
         X : many series, in any container that `data` may be
         class_of_interest : label, or one label a row, optional
-        output_range : (low, high), optional
+        output_range, aggregate : optional
+            As in `explain`. A range that is a function gives each row its own.
         constraints : Constraints, or one a row, optional
             Replaces the constructor's.
         n_jobs : int, optional
@@ -282,7 +296,8 @@ class Counterfactual(FixedOptions, ABC):
         labels = _for_each_row(class_of_interest, batch, "class_of_interest")
         rules = _for_each_row(constraints, batch, "constraints")
         requests = [
-            self._request(*row[:2], output_range, row[2]) for row in zip(batch, labels, rules)
+            self._request(*row[:2], output_range, row[2], None, aggregate)
+            for row in zip(batch, labels, rules)
         ]
         if not requests:
             return []
@@ -312,7 +327,8 @@ class Counterfactual(FixedOptions, ABC):
         counterfactual: Any,
         *,
         class_of_interest: Any = None,
-        output_range: tuple[Any, Any] | None = None,
+        output_range: OutputRange | None = None,
+        aggregate: Aggregate | None = None,
         constraints: Constraints | None = None,
     ) -> Explanation:
         """Have the model judge an answer from anywhere, so that it can be shown and measured.
@@ -327,7 +343,8 @@ class Counterfactual(FixedOptions, ABC):
             before, after = context.model.labels(context.model.output([sample, answer]))
             class_of_interest = after if after != before and after in self.classes else None
         rules = self.constraints if constraints is None else _as_constraints(constraints)
-        request = context.request(sample, class_of_interest, output_range, rules)
+        request = Request(sample, class_of_interest, output_range, rules, aggregate=aggregate)
+        request = context.checked(request)
         # Not every method keeps the relations between channels, so none is judged by them.
         query = replace(context, keeps_relations=False).query(request)
         found = SearchResult(np.where(np.isnan(answer.values), query.x, answer.values))
@@ -348,10 +365,16 @@ class Counterfactual(FixedOptions, ABC):
         return rules
 
     def _request(
-        self, sample: Sample, label: Any, output_range: Any, constraints: Any, y_pred: Any = None
+        self,
+        sample: Sample,
+        label: Any,
+        output_range: Any,
+        constraints: Any,
+        y_pred: Any = None,
+        aggregate: Any = None,
     ) -> Request:
         rules = self._checked(constraints, self.constraints)
-        return self._context.request(sample, label, output_range, rules, y_pred)
+        return self._context.checked(Request(sample, label, output_range, rules, y_pred, aggregate))
 
     @property
     def _runner(self) -> Runner:

@@ -51,6 +51,8 @@ class Explanation(Result):
     scores : (label, float, float) or None
         Where the model gives no probability, a class and its raw score before and after. That is
         the target or, for a model with one score, the second class.
+    aggregate : (str, float, float) or None
+        If a range applies to an aggregate of the outputs: its name, and its value before and after.
     seconds : float
         The time taken, with an equal share of the model calls made for a whole batch.
     model_rows : int

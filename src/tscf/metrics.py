@@ -194,7 +194,9 @@ def _nearness(results: list[Result], reference: Reference) -> Floats:
     centre, unit, length = series.mean(axis=0), series.std(axis=0).max() or 1.0, series.shape[2]
     groups: dict[Any, list[int]] = {}
     for row, result in enumerate(results):
-        key = np.array(result.range_ends).tobytes() if result.is_range else result.target
+        key = result.target
+        if result.is_range:
+            key = np.array(result.range_ends).tobytes(), result.aggregate and result.aggregate[0]
         groups.setdefault(None if y is None else key, []).append(row)
     for rows in groups.values():
         peers = series if y is None else series[_meets_target(y, results[rows[0]])]
@@ -220,6 +222,8 @@ def _nearness(results: list[Result], reference: Reference) -> Floats:
 def _meets_target(y: Any, result: Result) -> Any:
     if not result.is_range:
         return np.isin(y, matching_labels(result.target, np.unique(y).tolist()))
+    if result.aggregate and result.aggregate[0] == "aggregate":
+        return np.zeros(len(y), dtype=bool)  # A result does not keep a function.
     if y.dtype.kind not in "biuf" or y[0].size != np.size(result.label):
         raise ValueError(
             f"For a range, y must hold the {np.size(result.label)} true value(s) of each series. "

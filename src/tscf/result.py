@@ -13,6 +13,7 @@ from tscf.data.gaps import to_length
 from tscf.data.layout import Layout
 from tscf.data.sample import Container
 from tscf.utils.indexes import own_labels
+from tscf.utils.records import amended
 
 Status = Literal["optimal", "found", "infeasible", "not_found"]
 
@@ -197,6 +198,7 @@ class Result:
     original_confidence: float = np.nan
     confidence: float = np.nan
     scores: tuple[Any, float, float] | None = None
+    aggregate: tuple[str, float, float] | None = None
     seconds: float = np.nan
     model_rows: int = 0
     container: Container | None = None
@@ -241,6 +243,15 @@ class Result:
     def is_range(self) -> bool:
         """Whether `target` is a range, so that the labels are the model's values."""
         return not self.classes
+
+    @property
+    def aggregated(self) -> Self:
+        """This result as if the model's one output were the `aggregate`, if there is one."""
+        if self.aggregate is None:
+            return self
+        name, before, after = self.aggregate
+        question = self.question._replace(output_names=(f"the {name} of the outputs",))
+        return amended(self, original_label=before, label=after, aggregate=None, question=question)
 
     @property
     def range_ends(self) -> tuple[Floats, Floats]:

@@ -24,11 +24,12 @@ from tscf.data.windows import WindowOutsideSeriesError
 from tscf.models.evaluator import Evaluator
 from tscf.models.model import Model
 from tscf.models.predictor import only_one_class
-from tscf.models.targets import ClassTarget, RangeTarget, all_of
+from tscf.models.targets import AGGREGATES, ClassTarget, RangeTarget, all_of
 from tscf.query import Query
 from tscf.result import DataForm
 from tscf.utils.deadline import Budget
 from tscf.utils.errors import raise_if_fatal
+from tscf.utils.options import check_choice
 
 # A channel that mostly lies this many spreads outside the data's range is in other units.
 FAR_SPREADS = 50
@@ -42,6 +43,7 @@ class Request(NamedTuple):
     output_range: Any
     constraints: Constraints
     y_pred: Any = None
+    aggregate: Any = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,10 +109,15 @@ class ExplainerContext:
             )
         return answer._replace(axes=sample.axes)
 
-    def request(
-        self, sample: Sample, label: Any, output_range: Any, rules: Constraints, y_pred: Any = None
-    ) -> Request:
-        """Check the target of a question."""
+    def checked(self, request: Request) -> Request:
+        """Check the target of a request, and return it in the model's own labels."""
+        label, output_range, _, y_pred, aggregate = request[1:]
+        if aggregate is not None and (output_range is None or self.model.is_multi_label):
+            raise ValueError(
+                "aggregate needs a model of values, and an output_range to apply to it."
+            )
+        if aggregate is not None and not callable(aggregate):
+            check_choice("aggregate, unless it is a function,", aggregate, AGGREGATES)
         model = self.model
         if output_range is None:
             if model.kind == "values":
@@ -130,14 +137,15 @@ class ExplainerContext:
                 "output_range is for a model of values, but this one gives classes. Use "
                 "class_of_interest, or pass a function that returns a score, with output='values'."
             )
-        return Request(sample, label, output_range, rules, y_pred)
+        return request._replace(label=label, y_pred=y_pred)
 
     def check_early(self, requests: Sequence[Request]) -> None:
         """Raise for a range or constraints that fit no row of a batch, which is no row's fault."""
-        if requests[0].output_range is not None:
-            RangeTarget(Evaluator(self.model, as_values=True), requests[0].output_range)
+        first = requests[0]
+        if first.output_range is not None and not callable(first.output_range):
+            RangeTarget(Evaluator(self.model, as_values=True), first.output_range, first.aggregate)
         fitted, misses = set(), []
-        for sample, *_, rules, _ in requests:
+        for sample, _, _, rules, *_ in requests:
             try:
                 if rules not in fitted:
                     self._limits(rules, sample, self._filled(sample), self.missing(sample))
@@ -155,7 +163,7 @@ class ExplainerContext:
         `output` is the model's for the sample, as a batch of one, if that is known. Unless
         `trusted`, the search gets neither the compiled copy nor scores in place of `predict`.
         """
-        sample, label, output_range, constraints, y_pred = request
+        sample, label, output_range, constraints, y_pred, _ = request
         output = self.model.output([sample]) if output is None else output
         budget, x, missing = Budget(self.model.pace), self._filled(sample), self.missing(sample)
         budget.n_rows, is_range = 1, output_range is not None
@@ -165,7 +173,9 @@ class ExplainerContext:
         ]
         if not is_range and label is None:
             label = self._runner_up(evaluators[0], x, output)
-        parts, rows, donors = self._target(evaluators, label, output_range)
+        output_range = _present_range(output_range, output[0])
+        request = request._replace(label=label, output_range=output_range)
+        parts, rows, donors = self._target(evaluators, request)
         target, own = all_of(parts), parts[0].shown(output)[0]
         if y_pred is not None and not _same(y_pred, own):
             raise ValueError(f"y_pred is {y_pred!r}, but the model predicts {own!r} for x.")
@@ -178,7 +188,7 @@ class ExplainerContext:
             prototype_robustness=read_only(target.reference[parts[0].is_prototype]),
             donors=donors,
             constraints=self._limits(constraints, sample, x, missing),
-            required=0.0 if is_range else self.robustness,
+            required=self.robustness,
             rng=np.random.default_rng(self.seed),
             budget=budget,
             output_target=target,
@@ -201,16 +211,20 @@ class ExplainerContext:
     def _limits(self, rules: Constraints, sample: Sample, x: Floats, missing: Bools) -> Limits:
         return Resolver(rules, sample, x, missing, self.reference).limits(self.keeps_relations)
 
-    def _target(self, evaluators: list[Evaluator], label: Any, output_range: Any) -> Any:
+    def _target(self, evaluators: list[Evaluator], request: Request) -> Any:
         """Return the target for each model, and the rows and series that the first puts in it."""
-        kind, aim = (ClassTarget, label) if output_range is None else (RangeTarget, output_range)
+        make: Any = partial(ClassTarget, label=request.label)
         ends = None
-        if output_range is not None:
-            ends = RangeTarget.ends(output_range, self.model.reference_output.shape[1]).tobytes()
+        if request.output_range is not None:
+            make = partial(
+                RangeTarget, output_range=request.output_range, aggregate=request.aggregate
+            )
+            width = self.model.reference_output.shape[1] if request.aggregate is None else 1
+            ends = RangeTarget.ends(request.output_range, width).tobytes(), request.aggregate
         # A model's scores are in other units without its compiled copy.
-        key = label, *(evaluator.compiled is None for evaluator in evaluators)
+        key = request.label, *(evaluator.compiled is None for evaluator in evaluators)
         if (known := self._by_target.get(key)) is None or known[0] != ends:
-            parts = [kind(evaluator, aim) for evaluator in evaluators]
+            parts = [make(evaluator) for evaluator in evaluators]
             rows = read_only(self.model.rows[parts[0].is_prototype])
             known = self._by_target[key] = (
                 ends,
@@ -297,6 +311,14 @@ def no_prototypes(query: Query) -> str:
     if part.model.is_sampled:
         return f"None of the reference series that the model has seen is predicted {where}."
     return f"No reference series is predicted {where}; add some to data."
+
+
+def _present_range(output_range: Any, output: NDArray[Any]) -> Any:
+    """Return a range, which may be given as a function of the model's present output."""
+    if not callable(output_range):
+        return output_range
+    values = output.astype(float)
+    return output_range(values[0] if len(values) == 1 else values)
 
 
 def _may_be_values(model: Model) -> ValueError:

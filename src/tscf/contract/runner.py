@@ -79,7 +79,9 @@ class Runner:
     def _outcomes(self, requests: Sequence[Request], trusted: bool = True) -> list[Any]:
         """Return each request's explanation or exception. Each step is taken for all of them."""
         started, context, samples = now(), self.context, [request.sample for request in requests]
-        expected = context.model.expected_output(samples) if trusted else None
+        # A range that follows from the present output needs the model's own, to the last digit.
+        is_foretold = trusted and not callable(requests[0].output_range)
+        expected = context.model.expected_output(samples) if is_foretold else None
         outputs = apart(context.model.output, samples) if expected is None else expected
         tasks = [partial(self._attempt, *pair, trusted) for pair in zip(requests, outputs)]
         if self.shares_calls and len(tasks) > 1:

@@ -16,11 +16,13 @@ from numpy.typing import NDArray
 from tscf.contract.context import ExplainerContext, Request
 from tscf.contract.reading import narrowings
 from tscf.data.arrays import Bools, Floats
+from tscf.data.names import is_default
 from tscf.data.sample import Sample
 from tscf.explanation import Explanation
 from tscf.models.batching import join_batches
-from tscf.models.targets import ClassTarget
+from tscf.models.targets import ClassTarget, ModelTarget, RangeTarget, aggregated
 from tscf.query import Query, SearchResult
+from tscf.reporting.phrases import time_labels
 from tscf.result import Donor, Findings, Question, Status, excerpts_of, reaches
 from tscf.utils.deadline import now
 from tscf.utils.errors import FATAL, apart
@@ -246,6 +248,7 @@ def _verdict(
         original_confidence=float(confidence[0]),
         confidence=float(confidence[1]),
         scores=raw,
+        aggregate=_aggregate(parts[0], np.concatenate([before, outputs[0][:1]])),
         seconds=attempt.seconds,
         model_rows=query.budget.n_rows,
         container=container,
@@ -284,11 +287,24 @@ def _reason(query: Query, found: SearchResult, broken: list[str], met: Bools) ->
     return "The model does not predict the target for the answer."
 
 
+def _aggregate(part: ModelTarget, outputs: NDArray[Any]) -> tuple[str, float, float] | None:
+    """Return the name of what a range applies to, and its value for two outputs, if it has one."""
+    if not isinstance(part, RangeTarget) or (how := part.aggregate) is None:
+        return None
+    before, after = aggregated(outputs, how).ravel().tolist()
+    return how if isinstance(how, str) else "aggregate", before, after
+
+
 def _names(context: ExplainerContext, sample: Sample) -> dict[str, Any]:
     reference, container = context.reference, sample.container
     levels = container.labels[0].names[:-1] if container and container.codec == "long" else ()
     own = " ".join(str(name) for name in levels if name is not None)
-    return {"id_name": reference.id_name or own, "output_names": reference.output_names}
+    outputs, times = reference.output_names, sample.axes.times
+    # An output at every step is named by its time.
+    is_by_step = context.model.reference_output.shape[1] == len(times) > 1 and not is_default(times)
+    if is_by_step and not outputs and context.model.may_be_values:
+        outputs = tuple(time_labels(times, range(len(times))))
+    return {"id_name": reference.id_name or own, "output_names": outputs}
 
 
 def _findings(context: ExplainerContext, found: SearchResult, changed: Bools) -> Findings:
@@ -323,12 +339,13 @@ def failed(
     """Return the record of a series on which the model or the search raised."""
     sample, happened = request.sample, f"{type(error).__name__}: {error}"
     is_range = request.output_range is not None
+    output_range = (None, None) if callable(request.output_range) else request.output_range
     return Explanation(
         counterfactual=sample.axes.from_grid(sample.values),
         label=None,
         original=sample.axes.from_grid(sample.values),
         original_label=None,
-        target=request.output_range if is_range else request.label,
+        target=output_range if is_range else request.label,
         status="not_found",
         method=method,
         meta={"method": method, "error": happened, "reason": happened},

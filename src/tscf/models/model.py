@@ -91,6 +91,14 @@ class Model(Predictor):
         return self.scores(self._reference.rows(self.rows))
 
     @cached_property
+    def true_values(self) -> Floats | None:
+        """What y says that the outputs for `rows` should be, if it holds such values."""
+        y, shape = self._reference.y, self.reference_output.shape
+        if y is None or y.dtype.kind not in "iuf" or y[0].size != shape[1] or len(np.unique(y)) < 3:
+            return None
+        return y[self.rows].reshape(shape).astype(float)
+
+    @cached_property
     def copy_error(self) -> float:
         """How far `copied` was from the model's own scores on the probes."""
         if self.compiled is None or self.source is None:

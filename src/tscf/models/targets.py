@@ -1,7 +1,8 @@
 """What the model should say: a class, a range of values, or either of those for several models.
 
 A target's *margin* is positive where the target is met. Its *robustness* is the margin divided by
-the median margin of the reference series that meet it, so that 1 is as clear as a typical one.
+the median margin of the reference series that meet it, so that 1 is as clear as a typical one. For
+a range it is no more than is needed to be safely inside.
 """
 
 from abc import ABC, abstractmethod
@@ -22,6 +23,14 @@ ROUNDING = 1e-4
 BARELY = 1e-9
 # Log-odds beyond this cannot be told from certainty in float64.
 MAX_LOG_ODDS = 36.0
+# A value is safely inside a range by this many of the model's errors on y, and by at least the next
+# share of its spread. Without y it is by the last. More of each lasts longer, and changes more.
+SAFE_ERRORS, LEAST_SAFE, SAFE_SPREADS = 2.5, 0.1, 0.5
+# Without y, a range that holds this share of the reference series says what is normal.
+NORMAL_SHARE = 0.85
+# Fewer reference series in a range do not show how far inside it the model can go.
+MIN_TYPICAL = 5
+AGGREGATES: dict[str, Any] = {"sum": np.sum, "mean": np.mean}
 
 
 class Target(ABC):
@@ -79,10 +88,7 @@ class ModelTarget(Target):
         self.model, self.is_graded = (model := evaluator.model), evaluator.is_graded
         self.is_prototype = self.accepts(model.reference_output)
         margins = self.margin_of(evaluator.reference_scores)
-        sizes = np.abs(margins[self.is_prototype] if self.is_prototype.any() else margins)
-        sizes = np.minimum(sizes, MAX_LOG_ODDS) if evaluator.saturates else sizes
-        self.unit = float(np.median(sizes) or sizes.max())
-        self.unit = self.unit if 0 < self.unit < np.inf else 1.0
+        self.unit = self._unit(margins)
         self.reference = self._signed(margins / self.unit, self.is_prototype)
 
     @abstractmethod
@@ -147,6 +153,13 @@ class ModelTarget(Target):
 
         found = self.evaluator.gradient(series, robustness) if self.is_graded else None
         return found and (0.0 if 0 < found[0] < ROUNDING else found[0], found[1])
+
+    def _unit(self, margins: Floats) -> float:
+        """Return the margin that makes a robustness of 1, given those of the reference series."""
+        sizes = np.abs(margins[self.is_prototype] if self.is_prototype.any() else margins)
+        sizes = np.minimum(sizes, MAX_LOG_ODDS) if self.evaluator.saturates else sizes
+        unit = float(np.median(sizes) or sizes.max())
+        return unit if 0 < unit < np.inf else 1.0
 
     def _error(self, batch: Floats) -> Floats:
         """Return how far the compiled copy's margins may be from the model's own."""
@@ -235,27 +248,41 @@ class ClassTarget(ModelTarget):
 
 
 class RangeTarget(ModelTarget):
-    """Each of the model's outputs lies in a range, ends included.
+    """Each of the model's outputs, or an `aggregate` of them, lies in a range, ends included.
 
     Inside, the margin is the distance to the nearest end. Outside, it is minus the Euclidean
-    distance to the range. Each output is measured in its own spread over the reference data.
+    distance to the range. Each value is measured in its own `room`: a few of the model's typical
+    errors, and at most half of a band, so that a plan is safely inside its limit and not far past
+    it. A range that says what is normal has no such cap, so that an anomaly becomes typical.
     """
 
-    def __init__(self, evaluator: Evaluator, output_range: tuple[Any, Any]) -> None:
-        values = evaluator.model.reference_output.astype(float)
+    def __init__(self, evaluator: Evaluator, output_range: Any, aggregate: Any = None) -> None:
+        model, self.aggregate = evaluator.model, aggregate
+        values = aggregated(model.reference_output, aggregate)
         self.low, self.high = self.ends(output_range, values.shape[1])
-        self.spread = np.where(np.ptp(values, axis=0) > 0, values.std(axis=0), 1.0)
+        spread = np.where(np.ptp(values, axis=0) > 0, values.std(axis=0), 1.0)
+        room, truth = SAFE_SPREADS * spread, model.true_values
+        if truth is not None:
+            errors = np.sqrt(((aggregated(truth, aggregate) - values) ** 2).mean(axis=0))
+            room = np.maximum(SAFE_ERRORS * errors, LEAST_SAFE * spread)
+        self.room = np.minimum(
+            room, np.where(self.low < self.high, (self.high - self.low) / 2, room)
+        )
+        self._is_capped = (
+            truth is not None or self.accepts(model.reference_output).mean() < NORMAL_SHARE
+        )
         super().__init__(evaluator, output_range)
 
     def accepts(self, output: NDArray[Any]) -> Bools:
-        return np.asarray(((output >= self.low) & (output <= self.high)).all(axis=1))
+        values = aggregated(output, self.aggregate)
+        return np.asarray(((values >= self.low) & (values <= self.high)).all(axis=1))
 
     def margin_of(self, scores: Floats) -> Floats:
-        low, high = self.low, self.high
+        low, high, values = self.low, self.high, aggregated(scores, self.aggregate)
         if self.model.is_multi_label:  # The range is on 0 or 1, and the scores are probabilities.
             low, high = np.where(low > 0, 0.5, -np.inf), np.where(high < 1, 0.5, np.inf)
         with np.errstate(invalid="ignore"):
-            inside = np.minimum(scores - low, high - scores) / self.spread
+            inside = np.minimum(values - low, high - values) / self.room
         outside = np.sqrt((np.minimum(inside, 0) ** 2).sum(axis=1))
         return np.where(outside > 0, -outside, inside.min(axis=1))
 
@@ -277,7 +304,14 @@ class RangeTarget(ModelTarget):
         return values
 
     def _error(self, batch: Floats) -> Floats:
-        return super()._error(batch) / self.spread.min()
+        n_added = 1 if self.aggregate is None else self.model.reference_output.shape[1]
+        return n_added * super()._error(batch) / self.room.min()
+
+    def _unit(self, margins: Floats) -> float:
+        if np.count_nonzero(margins > 0) < MIN_TYPICAL:
+            return 1.0
+        typical = super()._unit(margins)
+        return min(typical, 1.0) if self._is_capped else typical
 
     @staticmethod
     def ends(output_range: Any, width: int) -> Floats:
@@ -322,6 +356,19 @@ class JointTarget(Target):
     def gradient(self, series: Floats) -> tuple[float, Floats] | None:
         found = [part.gradient(series) for part in self.parts]
         return min(filter(None, found), key=lambda pair: pair[0]) if all(found) else None
+
+
+def aggregated(outputs: NDArray[Any], aggregate: Any) -> Floats:
+    """Return the values that a range applies to: ``(n, K)`` outputs, or one number for each row."""
+    outputs = np.asarray(outputs, dtype=float)
+    if aggregate is None:
+        return outputs
+    if isinstance(aggregate, str):
+        return AGGREGATES[aggregate](outputs, axis=1, keepdims=True)
+    values = np.array([aggregate(row) for row in outputs.copy()], dtype=float)
+    if values.size != len(outputs):
+        raise ValueError(f"aggregate must return one number; got shape {values.shape[1:]}.")
+    return values.reshape(-1, 1)
 
 
 def all_of(parts: Sequence[ModelTarget]) -> Target:

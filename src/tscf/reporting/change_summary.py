@@ -107,6 +107,7 @@ def common_changes(direction: Direction) -> list[CommonChange]:
 
 def _direction_name(result: Result) -> str:
     """Return "from 'a' to 'b'" or, for a range, such words as "up to at least 90"."""
+    result = result.aggregated
     target = phrases.target_text(result)
     if not result.is_range:
         return f"from {result.original_label!r} to {target}"

@@ -9,6 +9,7 @@ import numpy as np
 
 from tscf.data.arrays import Floats
 from tscf.edits.words import Words, rate_of
+from tscf.models.targets import AGGREGATES
 from tscf.result import Donor, Result
 from tscf.utils.text import printable
 
@@ -136,7 +137,13 @@ def value_text(result: Result, value: float, output: int = 0) -> str:
 
 
 def is_inside(result: Result, values: Floats) -> Any:
-    """Tell for each of the model's values whether it lies in the range."""
+    """Tell for each of the model's values, or for their aggregate, whether it is in the range."""
+    if result.aggregate is not None:
+        if (how := AGGREGATES.get(result.aggregate[0])) is None:
+            raise ValueError(
+                "A result does not keep its aggregate function, so models cannot be asked."
+            )
+        result, values = result.aggregated, how(values, axis=-1, keepdims=True)
     low, high = result.range_ends
     return (low <= values) & (values <= high)
 
@@ -145,7 +152,7 @@ def target_text(result: Result) -> str:
     """Return the class to reach, or the range, as in "at least 90"."""
     if not result.is_range:
         return repr(result.target)
-    ranges = {range_text(*ends) for ends in zip(*result.range_ends)}
+    ranges = {range_text(*ends) for ends in zip(*result.aggregated.range_ends)}
     return ranges.pop() if len(ranges) == 1 else "the range given for each output"
 
 

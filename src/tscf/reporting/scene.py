@@ -132,11 +132,15 @@ def outputs_panel(result: Result) -> Panel | None:
         return None
     axis = Axis(np.array(result.output_names or range(len(result.label))), "output")
     curves = pair(result, result.original_label, result.label)
-    return Panel("prediction", axis, curves, [], allowed=result.range_ends)
+    return Panel(
+        "prediction", axis, curves, [], allowed=None if result.aggregate else result.range_ends
+    )
 
 
 def pair(result: Result, before: Floats, after: Floats) -> list[Curve]:
     """Return the curves of the counterfactual, unless nothing changed, and of the original."""
+
+    result = result.aggregated
 
     def named(role: str, label: object) -> str:
         text = phrases.label_text(result, label) if result.is_range else label

@@ -11,6 +11,7 @@ from tscf.edits.words import say
 from tscf.reporting import phrases
 from tscf.reporting.tones import tone_of
 from tscf.result import Piece, Result
+from tscf.utils.records import amended
 from tscf.utils.text import printable
 
 MAX_CHANNELS = 6
@@ -33,6 +34,7 @@ def describe(result: Result) -> str:
 
 def headline(result: Result) -> str:
     """Return the outcome in one line."""
+    result = result.aggregated
     name = None if result.name is None else phrases.series_name(result, result.name)
     before, target = phrases.label_text(result, result.original_label), phrases.target_text(result)
     if result.error:
@@ -173,23 +175,30 @@ def _outcome(result: Result) -> list[str]:
 
 def _values(result: Result) -> list[str]:
     before, after = np.ravel(result.original_label), np.ravel(result.label)
+    if result.aggregate is not None:
+        moved, plain = np.abs(after - before), amended(result, target=(None, None))
+        largest = sorted(np.argsort(-moved, kind="stable")[: MAX_OUTPUTS * (len(after) > 1)])
+        n_more = len(after) - MAX_OUTPUTS
+        lines = [*_values(result.aggregated), *(f"  {_goes(plain, each)}" for each in largest)]
+        return lines + [f"  and {n_more} more output(s) move less"] * (n_more > 0)
     low, high = result.range_ends
-
-    def goes(output: int) -> str:
-        first, last = (phrases.value_text(result, v[output], output) for v in (before, after))
-        return f"{phrases.output_name(result, output)} goes from {first} to {last}"
-
     if len(before) == 1:
-        return [f"With that change, {goes(0)}."]
+        return [f"With that change, {_goes(result, 0)}."]
     outside = np.maximum(low - before, before - high)
     worst = np.argsort(-outside, kind="stable")[: np.count_nonzero(outside > 0)]
     lines = [f"With that change, the model has {phrases.label_text(result, after)}:"]
     lines += [
-        f"  {goes(output)} (target: {phrases.range_text(low[output], high[output])})"
+        f"  {_goes(result, output)} (target: {phrases.range_text(low[output], high[output])})"
         for output in sorted(worst[:MAX_OUTPUTS])
     ]
     n_more = len(worst) - MAX_OUTPUTS
     return lines + [f"  and {n_more} more output(s) were out of range, by less"] * (n_more > 0)
+
+
+def _goes(result: Result, output: int) -> str:
+    labels = result.original_label, result.label
+    first, last = (phrases.value_text(result, np.ravel(label)[output], output) for label in labels)
+    return f"{phrases.output_name(result, output)} goes from {first} to {last}"
 
 
 def _robustness(result: Result) -> list[str]:
@@ -197,8 +206,8 @@ def _robustness(result: Result) -> list[str]:
     # Named edits are said briefly, so a robustness that is as asked goes without saying.
     if result.is_graded and not (result.edits and result.is_robust):
         edge = "the range's end" if result.is_range else "the boundary"
-        typical = "series in range" if result.is_range else f"series of class {result.target!r}"
-        lines.append(f"Its robustness is {robustness:.2f}: 0 is {edge}, and 1 a typical {typical}.")
+        one = "well inside" if result.is_range else f"a typical series of class {result.target!r}"
+        lines.append(f"Its robustness is {robustness:.2f}: 0 is {edge}, and 1 {one}.")
     elif not result.is_graded and robustness >= 0.005:
         lines.append(
             f"Its robustness is {robustness:.2f}, from labels alone: it still holds with "

@@ -20,7 +20,7 @@ RESULT = (
     *("robustness", "required_robustness", "noise_survival", "n_models", "is_graded"),
     *("original_confidence", "confidence", "scores", "classes", "output_names", "id_name"),
     *("objective", "lower_bound", "edits", "pieces", "donors", "weights", "step_weights", "notes"),
-    *("seconds", "model_rows", "meta", "container", "form"),
+    *("seconds", "model_rows", "aggregate", "meta", "container", "form"),
 )
 # The fields that hold a list of records: what builds one, and its own fields.
 LISTS: dict[str, tuple[Any, tuple[str, ...]]] = {

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Unpack, cast
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tscf.base import CommonOptions, Counterfactual
+from tscf.base import Aggregate, CommonOptions, Counterfactual, OutputRange
 from tscf.constraints import Constraints
 from tscf.contract.context import no_prototypes
 from tscf.data.arrays import Bools, Floats, Ints
@@ -197,7 +197,8 @@ class PrototypeMIQP(Counterfactual):
         x: Any,
         *,
         class_of_interest: Any = None,
-        output_range: tuple[Any, Any] | None = None,
+        output_range: OutputRange | None = None,
+        aggregate: Aggregate | None = None,
         constraints: Constraints | None = None,
     ) -> Any:
         """Return the unsolved Pyomo model for `x`, to inspect, extend or solve yourself.
@@ -215,7 +216,14 @@ class PrototypeMIQP(Counterfactual):
         from tscf.explainers.prototype.solver.formulation import build_model
 
         query = self._context.query(
-            self._request(self._context.read(x)[0], class_of_interest, output_range, constraints)
+            self._request(
+                self._context.read(x)[0],
+                class_of_interest,
+                output_range,
+                constraints,
+                None,
+                aggregate,
+            )
         )
         verifier = Verifier(query, self.margin)
         problem, rows = self._problem(query, verifier.grid)

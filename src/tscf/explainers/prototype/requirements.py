@@ -17,12 +17,13 @@ from tscf.explainers.prototype.grid import Grid
 from tscf.explainers.prototype.problem import Margins, Mix, Problem, join_margins, no_margins
 from tscf.models.compiled.preprocessing import before_float32
 from tscf.models.compiled.score_model import ScoreModel
-from tscf.models.targets import ClassTarget, RangeTarget
+from tscf.models.targets import ClassTarget, RangeTarget, aggregated
 from tscf.query import Query
 
 RELAXED, CAUTIOUS = 1, -1
 # Kept from each threshold by a cautious problem: enough for the rounding of a mix.
 CLEARANCE = 1e-14
+ERRORS = ("rounding", "point_error", "float32_error", "leaf_error")
 
 
 @dataclass(frozen=True)
@@ -42,11 +43,23 @@ class Requirement:
         return cls(model, matrix, np.full(len(takes_ties), least), takes_ties, not least)
 
     @classmethod
-    def of_range(cls, model: ScoreModel, low: Floats, high: Floats, margin: float) -> "Requirement":
-        """Return the requirement that each output is `margin` inside a range, ends included."""
-        model, low, high = model.additive(low + margin, high - margin)
-        identity, least = np.eye(len(low)), np.concatenate([low, -high])
-        matrix, least = np.hstack([identity, -identity])[:, least > -np.inf], least[least > -np.inf]
+    def of_range(cls, model: ScoreModel, target: RangeTarget, margin: Floats) -> "Requirement":
+        """Return the requirement that each value is `margin` inside a range, ends included."""
+        width = target.model.reference_output.shape[1]
+        is_added = target.aggregate is not None and width > 1
+        if callable(target.aggregate) or (is_added and type(model) is not ScoreModel):
+            raise ValueError(
+                "PrototypeMIQP proves an aggregate only if it is the 'sum' or the 'mean' of "
+                "outputs that are themselves sums. Use Splice, Adjust or Glacier."
+            )
+        model, low, high = model.additive(target.low + margin, target.high - margin)
+        weights = np.eye(len(low))
+        if is_added:  # The outputs' errors add up too.
+            weights = aggregated(np.eye(width), target.aggregate)
+            errors = {name: weights.sum() * getattr(model, name) for name in ERRORS}
+            model = replace(model, **errors)
+        least = np.concatenate([low, -high])
+        matrix, least = np.hstack([weights, -weights])[:, least > -np.inf], least[least > -np.inf]
         return cls(model, matrix, least, np.ones(len(least), dtype=bool))
 
     def margins(self, x: Floats, side: int) -> list[Margins]:
@@ -211,7 +224,8 @@ def _requirements(query: Query, margin: float) -> list[Requirement]:
         if (model := part.evaluator.compiled) is None:
             continue
         if isinstance(part, RangeTarget):
-            requirements.append(Requirement.of_range(model, part.low, part.high, margin))
+            inset = np.maximum(margin, query.required * part.unit * part.room)
+            requirements.append(Requirement.of_range(model, part, inset))
         elif isinstance(part, ClassTarget):
             # The margin must be exceeded, and the robustness only reached.
             error, needed = model.error(query.x[None])[0], query.required * part.unit * (1 - 5e-13)

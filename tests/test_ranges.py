@@ -1,0 +1,121 @@
+"""A range has a robustness, may apply to an aggregate, and may follow from the present output."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from made_up import Blend, built_in, every_explainer
+from sklearn.ensemble import RandomForestRegressor
+from sklearn.linear_model import Ridge
+
+import tscf
+from tscf import Glacier, PrototypeMIQP, Splice
+from tscf.metrics import evaluate
+
+RNG = np.random.default_rng(0)
+WALKS = 50 + RNG.normal(size=(150, 16)).cumsum(axis=1)
+X, Y = WALKS[:, :12], WALKS[:, 12:]
+FORECAST, NEXT = Ridge().fit(X, Y), Ridge().fit(X, Y[:, 0])
+ERROR = np.sqrt(np.mean((NEXT.predict(X) - Y[:, 0]) ** 2))
+HIGH = X[NEXT.predict(X).argsort()[-10]]
+
+
+@built_in
+def test_a_plan_is_safely_inside_its_limit_and_not_far_past_it(Explainer):
+    limit = np.quantile(NEXT.predict(X), 0.9)
+    for robustness, least, most in ((0, 0, 0.5), (0.6, 1.5, 3)):
+        explainer = Explainer(NEXT, (X, Y[:, 0]), robustness=robustness)
+        result = explainer.explain(HIGH, output_range=(None, limit))
+        spare = (limit - NEXT.predict([result.counterfactual])[0]) / ERROR
+        assert result.valid and least - 1e-6 <= spare < most
+        assert result.robustness == pytest.approx(spare / 2.5)
+
+
+def test_in_a_narrow_band_the_middle_is_the_most_robust():
+    result = Glacier(NEXT, (X, Y[:, 0]), robustness=0.9).explain(HIGH, output_range=(49.9, 50.1))
+    assert NEXT.predict([result.counterfactual])[0] == pytest.approx(50, abs=0.06)
+
+
+def test_where_the_range_says_what_is_normal_an_anomaly_becomes_typical():
+    def score(batch):
+        return np.abs(np.diff(batch)).max(axis=1)
+
+    x = X[0] + 30 * (np.arange(12) == 5)
+    result = Blend(score, X, output="values", robustness=1).explain(x, output_range=(None, 10))
+    assert result.valid and score(result.counterfactual[None]) <= np.median(score(X))
+
+
+@every_explainer
+@pytest.mark.parametrize("how", ["sum", "mean"])
+@pytest.mark.parametrize("model", [FORECAST, RandomForestRegressor(8, random_state=0).fit(X, Y)])
+def test_a_range_applies_to_an_aggregate(Explainer, how, model):
+    total = getattr(np, how)
+    now = model.predict([HIGH])[0]
+    result = Explainer(model, (X, Y)).explain(
+        HIGH, output_range=lambda now: (None, 0.95 * total(now)), aggregate=how
+    )
+    after = model.predict([result.to_input()])[0]
+    assert (
+        result.valid
+        and result.target == (None, 0.95 * total(now))
+        and total(after) <= result.target[1]
+    )
+    assert result.aggregate == (how, pytest.approx(total(now)), pytest.approx(total(after)))
+    np.testing.assert_allclose(result.label, after)
+    assert f"the {how} of the outputs goes from" in str(result) and "output " in str(result)
+
+
+def test_the_proof_for_a_sum_is_that_for_a_model_of_the_sum():
+    limit, of_sum = (None, 200), Ridge().fit(X, Y.sum(axis=1))
+    result = PrototypeMIQP(FORECAST, X).explain(HIGH, output_range=limit, aggregate="sum")
+    twin = PrototypeMIQP(of_sum, X).explain(HIGH, output_range=limit)
+    assert result.status == "optimal" and result.objective == pytest.approx(twin.objective, 1e-3)
+
+
+def test_an_aggregate_may_be_a_function_and_its_results_are_kept(tmp_path):
+    def rise(outputs):
+        return outputs[-1] - 2 * outputs[0]
+
+    explainer = Splice(FORECAST, (X, Y))
+    results = explainer.explain_batch(
+        X[:3], output_range=lambda now: (rise(now) + 1, None), aggregate=rise
+    )
+    for x, result in zip(X, results):
+        before, after = map(rise, FORECAST.predict([x, result.counterfactual]))
+        assert result.valid and after >= before + 1
+    tscf.save(results, tmp_path / "results.json")
+    loaded = tscf.load(tmp_path / "results.json")
+    assert list(map(str, loaded)) == list(map(str, results)) and loaded[0].plot() is not None
+    assert evaluate(loaded, (X, Y))["target_distance"].isna().all()
+    with pytest.raises(ValueError, match="aggregate function"):
+        evaluate(loaded, models=[FORECAST])
+    with pytest.raises(ValueError, match="'sum' or the 'mean'"):
+        PrototypeMIQP(FORECAST, X).explain(HIGH, output_range=(-50, None), aggregate=rise)
+
+
+def test_other_models_are_judged_by_the_aggregate():
+    result = Splice(FORECAST, (X, Y)).explain(HIGH, output_range=(None, 200), aggregate="sum")
+    higher = Ridge().fit(X, Y + np.array([0, 0, 0, 40]))
+    assert evaluate(result, models=[FORECAST, higher])["other_models"].item() == 0.5
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"aggregate": "sum"}, "an output_range"),
+        ({"aggregate": "total", "output_range": (0, 1)}, "'sum', 'mean'"),
+        ({"aggregate": np.diff, "output_range": (0, 1)}, "one number"),
+        ({"aggregate": "sum", "output_range": (None, [1, 2, 3, 4])}, "1 output"),
+        ({"output_range": lambda now: 3}, "output_range must be"),
+    ],
+)
+def test_a_wrong_aggregate_or_range_is_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        Splice(FORECAST, X).explain(HIGH, **options)
+
+
+def test_an_output_at_every_step_is_named_by_its_times():
+    days = pd.date_range("2024-05-01", periods=12)
+    data = [pd.Series(x, days) for x in X]
+    explainer = Splice(lambda batch: np.cumsum(batch, axis=1) / np.arange(1, 13), data)
+    result = explainer.explain(pd.Series(HIGH, days), output_range=(None, [None] * 11 + [50]))
+    assert result.valid and "2024-05-12 goes from" in str(result)
