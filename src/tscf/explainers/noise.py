@@ -24,7 +24,7 @@ LEAST_REQUEST = 0.5
 # failures would put up with a larger change for less gain.
 N_COPIES, N_FRAGILE = 16, 4
 # Such a search sees a draw this much stronger, lets points fall back by this many standard
-# deviations of the noise, and asks at least this robustness of each copy. More is safer and larger.
+# deviations of the noise, and asks this robustness of a copy where most fail. More is safer.
 NOISE_FACTOR, FALL_BACK, NOISY_ROBUSTNESS = 1.25, 3.0, 0.2
 # The most robust prototypes are scored under noise, to choose donors. More choose nearer ones.
 N_RESCORED = 32
@@ -47,10 +47,13 @@ def outlast_noise(search: Search, query: Query) -> SearchResult:
     is_robust, noisy = _try_noise(query, series, draws)
     if not (is_robust and (n_failed := int(np.sum(noisy <= 0)))):
         return found
-    # The copies' spread allows for the draws that are not chosen. Where that asks too much of a
-    # fragile answer, a last search asks only that a copy with a milder draw be just valid.
-    order, wanted = np.argsort(noisy), max(noisy.std(), NOISY_ROBUSTNESS)
-    aims = [(order[n_failed // 2], wanted), (order[n_failed - 1], NOISY_ROBUSTNESS / 4)]
+    # Each aim is a draw, and the robustness wanted under it. Where few copies fail, that is a
+    # typical failure, and their spread allows for the other draws. Where most do, any draw serves.
+    order = np.argsort(noisy)
+    typical = order[n_failed // 2], noisy.std()
+    first = (0, NOISY_ROBUSTNESS) if n_failed > N_COPIES / 2 else typical
+    # If that asks too much of a fragile answer, a last search takes the mildest failure.
+    aims = [first, (order[n_failed - 1], NOISY_ROBUSTNESS / 4)]
     for row, wanted in aims[: 1 + (n_failed >= N_FRAGILE)]:
         target = _under_noise(query, NOISE_FACTOR * draws[row], max(query.required - wanted, 0.0))
         stricter = replace(query, output_target=target, whole=query.whole or query)
