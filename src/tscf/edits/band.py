@@ -6,13 +6,14 @@ and taken out as a sine, which leaves the frequencies beside it as they are.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache, lru_cache, partial
 
 import numpy as np
 from scipy import fft
 
 from tscf.data.arrays import Bools, Floats, Ints
-from tscf.edits.cycles import line
+from tscf.edits.cycles import Cycles, line
 from tscf.edits.traits import ODD, Comparison, Examples, Measure, Trait, centre_and_spread
 from tscf.edits.words import Record, Words
 
@@ -38,9 +39,10 @@ def traits(case: Comparison) -> Iterator[Trait]:
         beside = scores[:, max(place - 1, 0) : place + 2]
         # A tone between two bins sets both apart. A neighbour that does not is another tone.
         is_between = (beside[channel] / score > 0.3).sum() > 1
-        yield tone_trait(
+        tone = tone_trait(
             case, int(channel), FIRST_BIN + int(place), score > 0, 0.95 if is_between else 0.1
         )
+        yield _unless_of_beats(case, tone, int(channel), is_added=score < 0)
         beside[beside * score > 0] = 0.0
     scores = _contrast(case, _parts, 0.1)
     for _ in range(N_BANDS):
@@ -50,7 +52,12 @@ def traits(case: Comparison) -> Iterator[Trait]:
         is_out = np.append(scores[channel] / score < min(0.5, ODD / abs(score)), True)
         stop = place + is_out[place:].argmax()
         start = place + 1 - np.append(is_out[place::-1], True).argmax()
-        yield band_trait(case, int(start), int(stop))
+        is_added = (
+            score < 0 and bool(case.rhythms) and _lent_band(case.wanted, start, stop)[2][channel]
+        )
+        yield _unless_of_beats(
+            case, band_trait(case, int(start), int(stop)), int(channel), is_added
+        )
         scores[:, start:stop] = 0.0
 
 
@@ -62,6 +69,19 @@ def say(edit: Record, words: Words) -> str:
     digits = max(int(np.log10(2 * high / (high - low))) + 1, 2)
     frequency = float(f"{edit['frequency']:.{digits}g}")
     return words.moves(f"the tone at {words.frequencies(frequency)}")
+
+
+def _unless_of_beats(case: Comparison, trait: Trait, channel: int, is_added: bool) -> Trait:
+    """Mark a band that is mostly part of sharp beats, since filtering those makes them ring."""
+    for cycles in () if is_added else case.rhythms:
+        if channel in cycles.channels and cycles.is_sharp:
+            rest = trait.measure(case.of(_without_cycles, case.x, cycles))
+            return replace(trait, is_last_resort=rest[channel] < 0.6 * trait.values[0][channel])
+    return trait
+
+
+def _without_cycles(series: Floats, cycles: Cycles) -> Floats:
+    return series - cycles.repeat(cycles.shape(series), series.shape[1])
 
 
 def _contrast(case: Comparison, measure: Measure, floor: float) -> Floats:

@@ -4,7 +4,7 @@ The median cycle of each real series is brought to the length, the phase and the
 `x`. The change is then the difference from their median, over the part where it stands out.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
 from functools import cache
 from typing import Any
@@ -82,20 +82,26 @@ def _shapes(examples: Examples, lead: int) -> list[tuple[Floats, Cycles]]:
     return [(cycles.shape(series), cycles) for series, cycles in examples.cycles(lead)]
 
 
-def _resized(examples: Examples, lead: int, size: int) -> list[Floats]:
-    return [resized(shape, cycles, size) for shape, cycles in examples.get(_shapes, lead)]
+def _resized(examples: Examples, lead: int, size: int) -> tuple[Floats, Floats]:
+    """Return the median cycles of real series at one length, and their median as a batch of one."""
+    shapes = np.array([resized(*pair, size) for pair in examples.get(_shapes, lead)])
+    if not len(shapes):
+        return shapes, shapes
+    return shapes, np.median(_turned(shapes, np.median(shapes, axis=0), [lead]), axis=0)[None]
 
 
 def shapes_like(own: Floats, examples: Examples, cycles: Cycles) -> Floats:
     """Return the median cycles of real series at the length and the phase of `own`."""
-    return _turned(
-        np.array(examples.get(_resized, cycles.channels[0], own.shape[1]) or [own]), own, cycles
-    )
+    shapes, typical = examples.get(_resized, cycles.channels[0], own.shape[1])
+    if not len(shapes):
+        return own[None]
+    # Each would line up with an unlike cycle in its own way, which would blur their median.
+    return _turned(shapes, _turned(typical, own, cycles.channels)[0], cycles.channels)
 
 
-def _turned(shapes: Floats, own: Floats, cycles: Cycles) -> Floats:
+def _turned(shapes: Floats, own: Floats, followers: Sequence[int]) -> Floats:
     """Line up ``(n, C, K)`` cycles with `own`, in time and in level."""
-    channels, size = list(cycles.channels), own.shape[1]
+    channels, size = list(followers), own.shape[1]
 
     def rolled(turns: Floats) -> Floats:
         turned = fft.irfft(
@@ -165,7 +171,7 @@ def part_trait(
         found = cycles.followed_into(series)
         shape = resized(found.shape(series), found, size)
         if found is not cycles:
-            return _turned(shape[None], own, cycles)[0, rows, peaks]
+            return _turned(shape[None], own, cycles.channels)[0, rows, peaks]
         # An edit shifts the baseline too, so heights are taken from the part that it leaves.
         return np.asarray(
             shape[rows, peaks] + np.median((own - shape)[:, window <= np.median(window)], axis=1)

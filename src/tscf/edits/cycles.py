@@ -66,6 +66,11 @@ class Cycles:
         """The median number of steps from one anchor to the next."""
         return float(np.median(np.diff(self.times)))
 
+    @property
+    def is_sharp(self) -> bool:
+        """Whether each cycle is an event with a quiet part after it, and not a smooth wave."""
+        return bool(self.slack.min() < 0.5)
+
     @cached_property
     def _stretchings(self) -> tuple[Floats, Floats]:
         """Some lengths of a cycle, and the share of each at which it passes each knot."""

@@ -66,7 +66,7 @@ def with_gaps(case: Comparison, series: Floats, cycles: Cycles, gaps: Floats) ->
         shares = (np.minimum(steps - first, last - steps) * 4 / cycles.period).clip(0, 1)
     anchors = continued(anchors, period, length)
     # A sharp peak would be dulled between two steps.
-    anchors = np.unique(anchors.round()) if cycles.slack.min() < 0.5 else anchors
+    anchors = np.unique(anchors.round()) if cycles.is_sharp else anchors
     swings = series - case.of(_staying, series, cycles)
     return series + shares * (lay_out(swings, cycles, anchors, length) - swings)
 

@@ -141,7 +141,11 @@ def _lent_event(
     donor = case.wanted.series[number]
     sizes = activity(donor)[channel]
     start, stop = _extent(sizes, int(sizes.argmax()))
-    if sizes.max() <= PROMINENCE * np.median(sizes) or stop - start > LONGEST * length:
+    # One beat among many is no event.
+    if (
+        stop - start > LONGEST * length
+        or sizes.max() <= 1.3 * np.delete(sizes, range(start, stop)).max()
+    ):
         return
     # The event is what taking it out of its own series would remove.
     change = donor - replaced(donor, start, stop, _reach(start, stop, length))[0]

@@ -23,6 +23,8 @@ NEAR, FAR = 0.3, 0.97
 ODD = 2.0
 # A trait tells the two sides apart if this share of pairs, one from each, differ as x does.
 SEPARATED = 0.78
+# A difference of this many times a trait's resolution is seldom chance.
+GROSS = 50
 # Series are aligned if they have this share of their swings in common, or fewer steps than this.
 ALIGNED, SHORT = 0.3, 48
 # The most channels to try alone for one trait, and the most sets of cycles in one series.
@@ -77,7 +79,12 @@ def _clarity(examples: Examples, channel: int) -> float:
     count = min(N_SCOUTS, len(examples.series))
     if not examples.cycles(channel, (count + 1) // 2):
         return 0.0
-    clarities = [max(cycles.clarity, 0.01) for _, cycles in examples.cycles(channel, count)]
+    # Noise in a narrow band passes for cycles, but they come more unevenly than any rhythm does.
+    clarities = [
+        max(cycles.clarity, 0.01)
+        for _, cycles in examples.cycles(channel, count)
+        if np.abs(np.diff(cycles.times) / cycles.period - 1).mean() < 0.24
+    ]
     return sum(clarities) * (2 * len(clarities) > count)
 
 
@@ -195,6 +202,8 @@ class Trait:
         What else the edit's record holds, such as its band.
     is_event : bool
         Whether the edit must be made whole or not at all.
+    is_last_resort : bool
+        Whether the edit could spoil a recording, so that it counts as no telling one.
     describe : callable
         Takes the answer and the channels that moved, and returns the details that depend on them.
     shown : callable, optional
@@ -213,6 +222,7 @@ class Trait:
     is_event: bool = False
     describe: Callable[[Floats, Ints], dict[str, Any]] = lambda answer, channels: {}
     shown: Measure | None = None
+    is_last_resort: bool = False
 
     def oddness(self, values: Floats) -> Floats:
         """Return how many standard deviations ``(C,)`` values lie from the wanted median."""
@@ -242,21 +252,26 @@ class Trait:
                 lead = channels[oddness[channels].argmax()]
                 least, most = (float((end - own)[lead] / moves[lead]) for end in (near, far))
                 span = (1.0, 1.0) if self.is_event else (max(least, 0.0), most)
-                gaps = (wanted[:, lead, None] - unwanted[:, lead]) * np.sign(moves[lead])
-                # Faults are of many kinds, so a trait may set x apart and not the series like it.
-                is_outlier = (
-                    oddness[lead] >= 2 * ODD and least > 0.5 and moves[lead] * self.is_size <= 0
-                )
-                is_telling = is_outlier or (np.mean(gaps > 0) >= SEPARATED and oddness[lead] >= 1)
-                yield TraitEdit(
-                    self, channels, own, moves, *span, float(oddness[lead]), bool(is_telling)
-                )
+                is_telling = not self.is_last_resort and self._tells(lead, moves, oddness[lead])
+                yield TraitEdit(self, channels, own, moves, *span, float(oddness[lead]), is_telling)
 
     @cached_property
     def bounds(self) -> tuple[Floats, Floats]:
         """The least and the most that `x` or a wanted series has."""
         own, wanted, _ = self.values
         return np.minimum(wanted.min(axis=0), own), np.maximum(wanted.max(axis=0), own)
+
+    def _tells(self, channel: int, moves: Floats, oddness: float) -> bool:
+        """Tell whether a channel's trait sets x apart from the wanted series, not by chance."""
+        way = np.sign(moves[channel])
+        own, wanted, unwanted = (values[..., channel] * way for values in self.values)
+        if oddness >= 1 and np.mean(wanted[:, None] > unwanted) >= SEPARATED:
+            return True
+        # Faults are of many kinds, so x may stand out where the series like it do not.
+        if self.is_size:  # A size comes near zero by chance.
+            return bool(oddness >= 2 * ODD and way < 0)
+        is_gross = (np.abs(moves) > GROSS * self.resolution)[channel]
+        return bool(own < wanted.min() and oddness >= (ODD if is_gross else 2 * ODD))
 
     def _groups(self, oddness: Floats, free: Bools) -> list[Ints]:
         singles = list(np.argsort(-oddness, kind="stable")[:N_SINGLES, None])

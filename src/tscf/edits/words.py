@@ -11,7 +11,7 @@ from tscf.edits.kinds import KINDS, module_of
 
 MAX_CHANNELS = 4
 # Each unit of time in seconds, and the least time that is given in it.
-UNITS = (("days", 86400, 172800), ("h", 3600, 3600), ("min", 60, 120), ("s", 1, 0.01))
+UNITS = (("days", 86400, 172800), ("h", 3600, 3600), ("min", 60, 120), ("s", 1, 0.004))
 
 Record = Mapping[str, Any]
 
