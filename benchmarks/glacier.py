@@ -324,6 +324,7 @@ def stage_problems(options):
         explainers = {
             "smooth": Glacier(mlp, data),
             "smooth, paper": Glacier(mlp, data, **PAPER),
+            "kernel, paper": Glacier(cell(name, SVC(), options)[0], data, **PAPER),
             "forest": Glacier(trees, data),
             "forest, paper": Glacier(trees, data, **PAPER),
             "votes, paper": Glacier(trees.predict_proba, data, **PAPER),
@@ -350,7 +351,7 @@ STAGES = {
     "the linear solution": (descent, "_solve_as_linear", skip, "smooth, paper"),
     "reusing a gradient": (descent, "STRAIGHTNESS", 0, "smooth, paper"),
     "evenness": (descent, "EVENNESS", 0, "smooth, paper"),
-    "principal components": (gradients, "MAX_COMPONENTS", 0, "smooth, paper"),
+    "principal components": (gradients, "MAX_COMPONENTS", 0, "kernel, paper"),
     "the relaxed problem": (search.Search, "_follow_relaxed", skip, "forest, few points"),
     "the climb": (restarts, "_climb", skip, "forest, few points"),
     "restarts": (search, "restart", skip, "labels, small change"),
