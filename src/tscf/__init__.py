@@ -8,6 +8,7 @@ from tscf.constraints import Constraints
 from tscf.edits.edit import Edit
 from tscf.explanation import Explanation, NoCounterfactualWarning
 from tscf.models.compiled.refusal import UnsupportedModelError
+from tscf.models.sliding import Sliding
 from tscf.query import Query, SearchResult
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ __all__ = [
     "PrototypeMIQP",
     "Query",
     "SearchResult",
+    "Sliding",
     "Splice",
     "UnsupportedModelError",
     "load",

@@ -4,32 +4,29 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, TypedDict
+from typing import Any, ClassVar, Self, TypedDict
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from tscf.constraints import Constraints
 from tscf.contract import verification
+from tscf.contract.building import build_context
 from tscf.contract.context import ExplainerContext, Request
 from tscf.contract.failures import warn_if_failed, warn_of_failures
 from tscf.contract.options import FixedOptions
 from tscf.contract.reading import describe_reading
 from tscf.contract.runner import Runner, checked_search
-from tscf.data.collection import read_reference
-from tscf.data.columns import Declared, declared_steps
-from tscf.data.labels import check_comparable
-from tscf.data.names import is_text, match_rows
-from tscf.data.reference import Reference
+from tscf.contract.streams import StreamContext, StreamRunner
+from tscf.data.columns import Declared
+from tscf.data.names import match_rows
 from tscf.data.sample import Sample
 from tscf.explanation import Explanation
-from tscf.models.adapters import adapt
 from tscf.models.adapters.torch import reduce_torchscript
 from tscf.models.batching import rows_per_call, searches_at_once
-from tscf.models.model import Model
 from tscf.models.outputs import OUTPUTS
+from tscf.models.sliding import Sliding
 from tscf.query import Query, SearchResult
-from tscf.result import DataForm
 from tscf.utils.deadline import Allowance
 from tscf.utils.options import check_choice, check_count, check_limit, check_number
 from tscf.utils.parallel import map_chunks
@@ -114,6 +111,14 @@ class Counterfactual(FixedOptions, ABC):
     # Whether answers keep linear relations between channels, and a batch joins its model calls.
     _keeps_relations: ClassVar[bool] = False
     _shares_calls: ClassVar[bool] = True
+    _arguments: tuple[tuple[Any, ...], dict[str, Any]]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        explainer = super().__new__(cls)
+        # Each region of a stream gets an explainer of its own, which is made as this one is.
+        if any(isinstance(value, Sliding) for value in (*args, *kwargs.values())):
+            explainer._arguments = args, kwargs
+        return explainer
 
     def __init__(
         self,
@@ -150,22 +155,23 @@ class Counterfactual(FixedOptions, ABC):
             check_number("pad_value, unless 'auto' or None,", pad_value, -np.inf, ends="()")
         if channels_last not in (None, True, False):
             raise ValueError(f"channels_last must be None, True or False; got {channels_last!r}.")
-        with show_progress("Reading the model"):
-            reading: dict[str, Any] = {"channels_last": channels_last, "columns": columns}
-            reference = read_reference(
-                data, adapt(model).spec, channel_names=channel_names, pad_value=pad_value, **reading
-            )
-            reading |= {"output": output, "batch_size": batch_size}
-            allowance = self._allowance if self._samples_data else None
-            first = Model(model, reference, allowance, **reading)
-            more = [Model(other, reference, first.rows, **reading) for other in others]
-        for other in more:
-            check_comparable(first.classes, other.classes, "also_valid_for")
-        seed = int(np.random.default_rng(random_state).integers(2**63))
-        form = _form(reference, first, output, batch_size, columns)
-        self._context = ExplainerContext(
-            reference, (first, *more), robustness, seed, form, self._keeps_relations
-        )
+        if "_context" not in vars(
+            self
+        ):  # The explainer for one region of a stream is given its own.
+            with show_progress("Reading the model"):
+                self._context = build_context(
+                    [model, *others],
+                    data,
+                    robustness,
+                    int(np.random.default_rng(random_state).integers(2**63)),
+                    self._allowance if self._samples_data else None,
+                    self._keeps_relations,
+                    {"channel_names": channel_names, "pad_value": pad_value},
+                    output=output,
+                    batch_size=batch_size,
+                    channels_last=channels_last,
+                    columns=columns,
+                )
         self._is_built = True
 
     @property
@@ -377,13 +383,22 @@ class Counterfactual(FixedOptions, ABC):
         return self._context.checked(Request(sample, label, output_range, rules, y_pred, aggregate))
 
     @property
-    def _runner(self) -> Runner:
+    def _runner(self) -> Any:
         context, name = self._context, type(self).__name__
+        if isinstance(context, StreamContext):
+            return StreamRunner(context, name, self._allowance, self._runner_for)
         # A compiled copy answers at once, so there is no call to share.
         shares = self._shares_calls and any(model.compiled is None for model in context.models)
         return Runner(
             context, name, self._allowance, self._search, self._meta_without_search, shares
         )
+
+    def _runner_for(self, context: ExplainerContext, allowance: Allowance) -> Runner:
+        """Return the runner of an explainer like this one, for one region of a stream."""
+        twin, (args, kwargs) = object.__new__(type(self)), self._arguments
+        twin._context = context
+        type(self).__init__(twin, *args, **kwargs)
+        return replace(twin._runner, allowance=allowance)
 
     def _search(self, query: Query) -> SearchResult:
         """Return the answer to one query, which may take more than one call of `search`."""
@@ -396,21 +411,6 @@ class Counterfactual(FixedOptions, ABC):
             return result
         # What the model never sees does not travel to a worker and back.
         return amended(result, container=replace(returned, whole=own.whole))
-
-
-def _form(
-    reference: Reference, model: Model, output: str, batch_size: int | None, columns: Any
-) -> DataForm:
-    """Return how the data is held and put to the model, with nothing of any one series."""
-    layout, given = reference.layout, model.layout.axes
-    if not layout.has_rows and not is_text(layout.axes.times):
-        axes = replace(layout.axes, times=np.arange(len(layout.axes.times)))
-        layout = replace(layout, axes=axes, times=())
-    if columns is not None and given.columns is not None and layout.axes.columns is None:
-        columns = dict(zip(given.columns, declared_steps(given.columns, columns)))
-    else:
-        columns = None
-    return DataForm(layout, output, batch_size, reference.pad_value, given.channels_last, columns)
 
 
 def _as_constraints(constraints: Any) -> Constraints:

@@ -53,6 +53,9 @@ class Explanation(Result):
         the target or, for a model with one score, the second class.
     aggregate : (str, float, float) or None
         If a range applies to an aggregate of the outputs: its name, and its value before and after.
+    windows : Windows or None
+        Under `Sliding`, each window's score and the number of alarms, before and after. The labels
+        are then those of the worst window.
     seconds : float
         The time taken, with an equal share of the model calls made for a whole batch.
     model_rows : int

@@ -159,6 +159,27 @@ class Findings(NamedTuple):
     notes: tuple[str, ...] = ()
 
 
+class Windows(NamedTuple):
+    """What a `Sliding` model says of each window of a long series, before and after.
+
+    Attributes
+    ----------
+    window, stride : int
+    scores : ndarray of shape (2, n_windows)
+        The model's value or, for a class or several values, each window's robustness.
+    ends : (float, float)
+        The range in which a score raises no alarm.
+    n_alarms : (int, int)
+        How many windows miss the target.
+    """
+
+    window: int
+    stride: int
+    scores: Floats
+    ends: tuple[float, float]
+    n_alarms: tuple[int, ...]
+
+
 def _part(path: str) -> Any:
     return property(attrgetter(path), doc=f"The same as ``{path}``.")
 
@@ -199,6 +220,7 @@ class Result:
     confidence: float = np.nan
     scores: tuple[Any, float, float] | None = None
     aggregate: tuple[str, float, float] | None = None
+    windows: Windows | None = None
     seconds: float = np.nan
     model_rows: int = 0
     container: Container | None = None

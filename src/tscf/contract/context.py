@@ -81,6 +81,11 @@ class ExplainerContext:
         """The model that is explained."""
         return self.models[0]
 
+    @property
+    def whole_series(self) -> Reference:
+        """The data as the user gave it, which is `reference` unless that holds its windows."""
+        return self.reference
+
     @cached_property
     def layout(self) -> Layout:
         """What a series must look like. It has the data's names or, failing those, the model's."""
@@ -173,7 +178,7 @@ class ExplainerContext:
         ]
         if not is_range and label is None:
             label = self._runner_up(evaluators[0], x, output)
-        output_range = _present_range(output_range, output[0])
+        output_range = present_range(output_range, output[0])
         request = request._replace(label=label, output_range=output_range)
         parts, rows, donors = self._target(evaluators, request)
         target, own = all_of(parts), parts[0].shown(output)[0]
@@ -313,7 +318,7 @@ def no_prototypes(query: Query) -> str:
     return f"No reference series is predicted {where}; add some to data."
 
 
-def _present_range(output_range: Any, output: NDArray[Any]) -> Any:
+def present_range(output_range: Any, output: NDArray[Any]) -> Any:
     """Return a range, which may be given as a function of the model's present output."""
     if not callable(output_range):
         return output_range

@@ -22,8 +22,10 @@ BASES = {
 def describe_reading(context: ExplainerContext) -> str:
     """Return a line each for the data, the model's input and its output, and what was confirmed."""
     reference, model = context.reference, context.model
+    lines = [_input(model, reference), _output(model)]
+    reference = context.whole_series
+    lines.insert(0, _data(reference))
     relations = reference.relations if context.keeps_relations else ()
-    lines = [_data(reference), _input(model, reference), _output(model)]
     lines += invariants.describe(
         reference.is_whole, reference.is_constant, relations, reference.axes.channels
     )

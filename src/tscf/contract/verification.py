@@ -240,7 +240,7 @@ def _verdict(
             is_graded=query.output_target.is_graded,
             **_names(context, sample),
         ),
-        findings=_findings(context, found, changed),
+        findings=findings_of(context, found, changed),
         name=sample.name,
         reason=reason,
         robustness=robustness,
@@ -248,7 +248,7 @@ def _verdict(
         original_confidence=float(confidence[0]),
         confidence=float(confidence[1]),
         scores=raw,
-        aggregate=_aggregate(parts[0], np.concatenate([before, outputs[0][:1]])),
+        aggregate=aggregate_of(parts[0], np.concatenate([before, outputs[0][:1]])),
         seconds=attempt.seconds,
         model_rows=query.budget.n_rows,
         container=container,
@@ -287,7 +287,7 @@ def _reason(query: Query, found: SearchResult, broken: list[str], met: Bools) ->
     return "The model does not predict the target for the answer."
 
 
-def _aggregate(part: ModelTarget, outputs: NDArray[Any]) -> tuple[str, float, float] | None:
+def aggregate_of(part: ModelTarget, outputs: NDArray[Any]) -> tuple[str, float, float] | None:
     """Return the name of what a range applies to, and its value for two outputs, if it has one."""
     if not isinstance(part, RangeTarget) or (how := part.aggregate) is None:
         return None
@@ -307,7 +307,8 @@ def _names(context: ExplainerContext, sample: Sample) -> dict[str, Any]:
     return {"id_name": reference.id_name or own, "output_names": outputs}
 
 
-def _findings(context: ExplainerContext, found: SearchResult, changed: Bools) -> Findings:
+def findings_of(context: ExplainerContext, found: SearchResult, changed: Bools) -> Findings:
+    """Return what a search reports, with the parts of the reference series that it follows."""
     reference, donors = context.reference, []
     rows = found.prototypes
     if rows is None:

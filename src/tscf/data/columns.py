@@ -52,6 +52,8 @@ CALENDAR = {
     for number, name in enumerate(names)
     if name
 } | {"sept": 9}
+# These are also what people call variables.
+ALSO_NAMES = {"sat", "sun", "mon", "mar", "may", "sep", "dec"}
 # Neighbouring steps of one variable do not differ in spread by more than this factor.
 SPREAD_RATIO = 8.0
 
@@ -167,7 +169,7 @@ def time_order(labels: Any) -> tuple[Ints, bool] | None:
         numbers = np.array([step.number for step in steps if step])
         # "-2, -1, 0, 1" counts through zero, but "a_lag1, a_2" does not say which way.
         if "bare" not in kinds or len(kinds) == 1 or not name:
-            is_sure = kinds != {"bare"} or name.lower() in TIME_WORDS
+            is_sure = kinds != {"bare"} or name in ("", "h") or name.lower() in TIME_NAMES - {"t"}
             return _sorted(numbers, labels, may_count_back=kinds == {"bare"}), is_sure
     return _calendar_order(labels)
 
@@ -300,13 +302,16 @@ def _calendar_order(labels: Any) -> tuple[Ints, bool] | None:
         [int(CALENDAR.get(word, word)) for word in own if word.isdigit() or word in CALENDAR]
         for own in tokens
     ]
-    if words - CALENDAR.keys() or words == {"sat", "sun"} or len(set(map(len, keys))) > 1:
+    if (
+        words - CALENDAR.keys()
+        or (0 < len(words) < 3 and words <= ALSO_NAMES)
+        or len(set(map(len, keys))) > 1
+    ):
         return None
-    # Any number that a word leads must be a time, or else it may number a channel, as in "s1_2024".
-    leads = {word for label in labels for word in re.findall(r"([^\W\d_]+)\d", label.lower())}
-    is_spelled = len(shared) in (0, len(keys[0])) and shared <= TIME_WORDS - {"t"}
-    is_stamp = re.search(r"\d:\d|(19|20)\d\d", labels[0]) and leads <= {"t", "q", "w", "h"}
-    if not keys[0] or not (is_spelled or is_stamp or (words and leads <= words)):
+    # A number must be a time by its form or its word, or it may be a channel's, as in "s1_2024".
+    is_stamp = re.match(r"\D*(\d\d?:\d|(19|20)\d\d)", labels[0])
+    is_spelled = shared <= TIME_WORDS - {"t"} and (words or len(shared) in (0, len(keys[0])))
+    if not keys[0] or not (is_stamp or is_spelled or (words and len(keys[0]) == 1)):
         return None
     if words and len(keys[0]) == 1:  # A year or a week may start anywhere.
         is_in_order = set(np.diff(np.ravel(keys))) <= {1, -6, -11}

@@ -277,7 +277,8 @@ def _spelled_positions(names: Any, axes: Axes, columns: Declared | None) -> Ints
     if columns is not None:
         pairs = declared_steps(names, columns)
     elif len(axes.channels) == 1:
-        found = time_order(names)
+        own = axes.channels[0] if is_text(axes.channels) else ""
+        found = time_order(names.str.removeprefix(own) if is_text(names) else names)
         return None if found is None else found[0][None]
     else:
         pairs = [_channel_and_step(name, axes) for name in names]

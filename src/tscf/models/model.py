@@ -73,7 +73,7 @@ class Model(Predictor):
             self.pace = check_alone(self, self.scores, self.own_reference_scores, reference)
             _ = self.saturates  # It may call the model, and no search should be charged for that.
         else:
-            self._fit_marks = self.adapter.fit_marks()
+            self._fit_marks: list[Any] = self.adapter.fit_marks()
             self.copy_scores: Floats = self.compiled.scores(reference.take(self.rows))
         check_column_order(self, reference)
         self.doubt = doubt_about_classes(self, reference)

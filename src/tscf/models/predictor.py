@@ -147,7 +147,7 @@ class Predictor:
         elif (np.abs(output - 0.5) > 0.5).any():
             raise ValueError(
                 "model's one output was read as a probability, but has now left [0, 1]. "
-                "Pass output='logits' or output='values'."
+                "Pass output='logits' or, if it is a value, an output_range."
             )
         else:
             numbers = (output[:, 0] > 0.5).astype(int)

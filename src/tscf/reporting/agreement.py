@@ -26,6 +26,8 @@ def agreement(results: Sequence[Result], models: Sequence[Any]) -> Floats:
     """Return the share of the models that meet each result's target."""
     groups: dict[Any, list[int]] = {}
     for row, result in enumerate(results):
+        if result.windows is not None:
+            raise ValueError("models cannot be asked about a stream. Give them as also_valid_for.")
         form = _form(result)
         kind = form.layout.codec, form.output, form.layout.axes.shape, np.size(result.label)
         groups.setdefault((result.classes, *kind), []).append(row)

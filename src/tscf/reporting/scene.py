@@ -9,7 +9,7 @@ import numpy as np
 from tscf.data.arrays import Bools, Floats
 from tscf.data.names import is_default
 from tscf.reporting import phrases, words
-from tscf.result import Result
+from tscf.result import Result, Windows
 
 # Okabe and Ito's colours, which readers with colour blindness can tell apart.
 ORIGINAL, COUNTERFACTUAL, GREY, ALLOWED = "#222222", "#E56A00", "#8A8A8A", "#009E73"
@@ -17,6 +17,8 @@ DONORS = ("#0072B2", "#009E73", "#CC79A7", "#56B4E9", "#B8A000")
 # A curve of this colour only sets the scale.
 UNSEEN = "none"
 BAND_OPACITY = 0.25
+# The scores of more windows than this are drawn as the worst of each few.
+MAX_WINDOWS = 600
 MAX_LABEL_LENGTH = 90
 # A real stretch is drawn if the change points to it this closely. One that was warped onto the
 # series' cycles does not, and would show beats where the answer has none.
@@ -128,6 +130,8 @@ def series_panel(result: Result, channel: int, axis: Axis, colours: dict[str, st
 
 def outputs_panel(result: Result) -> Panel | None:
     """Return a model's several values, before and after; None for a class or one value."""
+    if result.windows is not None:
+        return _windows_panel(result, result.windows)
     if not result.is_range or np.size(result.label) < 2:
         return None
     axis = Axis(np.array(result.output_names or range(len(result.label))), "output")
@@ -135,6 +139,29 @@ def outputs_panel(result: Result) -> Panel | None:
     return Panel(
         "prediction", axis, curves, [], allowed=None if result.aggregate else result.range_ends
     )
+
+
+def _windows_panel(result: Result, windows: Windows) -> Panel:
+    """Return the score at each window's middle, or the worst in each part of a long series."""
+    (low, high), scores = windows.ends, windows.scores
+    size = -(-scores.shape[1] // MAX_WINDOWS)
+    starts = np.arange(0, scores.shape[1], size)
+    blocks = np.minimum(starts[:, None] + np.arange(size), scores.shape[1] - 1)
+    outside = np.maximum(low - scores, scores - high)[:, blocks]
+    worst = np.take_along_axis(
+        scores, np.minimum(starts + outside.argmax(axis=2), blocks[:, -1]), 1
+    )
+    axis = time_axis(result.axes.times, result.sampling_rate)
+    # The two ends of the series are added, so that this panel lines up with those above it.
+    middles = starts * windows.stride + windows.window // 2
+    steps = np.unique([0, *middles, len(axis.labels) - 1])
+    shown = np.full((2, len(steps)), np.nan)
+    shown[:, steps.searchsorted(middles)] = worst
+    axis, allowed = (
+        Axis(axis.labels[steps], axis.name),
+        (np.full(len(steps), low), np.full(len(steps), high)),
+    )
+    return Panel("score of a window", axis, pair(result, *shown), [], allowed=allowed)
 
 
 def pair(result: Result, before: Floats, after: Floats) -> list[Curve]:

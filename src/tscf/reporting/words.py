@@ -46,7 +46,10 @@ def headline(result: Result) -> str:
         return f"The series{f', {name},' if name else ''} is already {said}."
     if np.size(result.original_label) > 1 and result.is_range:
         before, target = before.removesuffix(" outputs in range"), "all outputs in range"
-    is_for_others = not result.is_range and result.original_label == result.target
+    if (windows := result.windows) is not None:
+        before = f"{windows.n_alarms[0]} alarm(s) in {windows.scores.shape[1]} windows"
+        target = "none"
+    is_for_others = not (result.is_range or windows) and result.original_label == result.target
     move = f"to {target} in every model" if is_for_others else f"from {before} to {target}"
     move += f" for {name}" if name else ""
     scope = "within the limits" if result.lower_bound is None else "among the allowed mixes"
@@ -159,6 +162,11 @@ def _prototypes(result: Result) -> list[str]:
 
 
 def _outcome(result: Result) -> list[str]:
+    if result.windows is not None:
+        whole = result.aggregated
+        first, last = (phrases.label_text(whole, v) for v in (whole.original_label, whole.label))
+        target = phrases.target_text(result)
+        return [f"The worst window goes from {first} to {last} (target: {target})."]
     if result.is_range:
         return _values(result)
     lines = [] if result.valid else [f"The model predicts {result.label!r} for it."]

@@ -11,7 +11,7 @@ from tscf.data.axes import Axes
 from tscf.data.layout import Layout
 from tscf.data.sample import Container
 from tscf.explanation import Explanation
-from tscf.result import DataForm, Donor, Excerpt, Piece, Result
+from tscf.result import DataForm, Donor, Excerpt, Piece, Result, Windows
 from tscf.storage.encoding import NESTED, Decoder, Encoder
 
 RESULT = (
@@ -20,7 +20,7 @@ RESULT = (
     *("robustness", "required_robustness", "noise_survival", "n_models", "is_graded"),
     *("original_confidence", "confidence", "scores", "classes", "output_names", "id_name"),
     *("objective", "lower_bound", "edits", "pieces", "donors", "weights", "step_weights", "notes"),
-    *("seconds", "model_rows", "aggregate", "meta", "container", "form"),
+    *("seconds", "model_rows", "aggregate", "windows", "meta", "container", "form"),
 )
 # The fields that hold a list of records: what builds one, and its own fields.
 LISTS: dict[str, tuple[Any, tuple[str, ...]]] = {
@@ -34,6 +34,7 @@ TABLES: dict[str, tuple[Any, tuple[str, ...]]] = {
     "axes": (Axes, ("shape", "channels_last", "channels", "times", "positions", "columns")),
     "container": (Container, ("codec", "details", "dtypes", "labels", "cells", "keeps_types")),
     "form": (DataForm, ("layout", "output", "batch_size", "pad_value", "channels_last", "columns")),
+    "windows": (Windows, ("window", "stride", "scores", "ends", "n_alarms")),
     "layout": (Layout, ("axes", "codec", "template", "any_length")),
 }
 RECORDS = frozenset(LISTS | TABLES)

@@ -23,6 +23,8 @@ from tscf.explainers.prototype.scan import scan
 from tscf.explainers.prototype.solver.miqp import check_size, check_solver
 from tscf.explainers.prototype.strategy import Strategy
 from tscf.explainers.prototype.warping import diagonal_path
+from tscf.models.compiled.refusal import unsupported
+from tscf.models.sliding import Sliding
 from tscf.query import Query, SearchResult
 from tscf.utils.deadline import Allowance, Deadline
 from tscf.utils.options import check_choice, check_count, check_limit, check_number
@@ -153,6 +155,8 @@ class PrototypeMIQP(Counterfactual):
         self.gap = check_number("gap", gap, high=1)
         self.taper = check_count("taper", taper, 0)
         self.dtw_window = None if dtw_window is None else check_count("dtw_window", dtw_window, 0)
+        if isinstance(model, Sliding):
+            raise unsupported(model, "nothing is proved about overlapping windows")
         super().__init__(model, data, robustness=robustness, **options)
         reference = self._context.reference
         self._weights = lambda_2 * _check_channel_weights(channel_weights, reference.axes)
