@@ -470,6 +470,11 @@ class Question:
             try:
                 return self.ask(options)
             except ValueError as error:
+                if "window=slice(" in str(error) and "window as" not in user.drawn:
+                    user.drawn["window as"] = window = slice(*user.drawn["window"])
+                    self.asked["constraints"] = Constraints(window=window)
+                    counts["refused for window"] += 1
+                    continue
                 offered = [o for o in user.ways_out if o not in options and names_option(error, o)]
                 if not offered:
                     raise

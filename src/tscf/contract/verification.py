@@ -74,8 +74,9 @@ class Verdict(NamedTuple):
 
 def closing_rows(context: ExplainerContext) -> int:
     """Return the most rows that the final check needs for one answer, noise aside."""
-    # The answer, its rounded copy and x, then the scores of two; and three rows a level for labels.
-    return sum(5 + 3 * (1 + len(LEVELS)) * (not model.is_graded) for model in context.models)
+    # The answer, its rounded copy and x, then the scores of two, from the model and from its copy.
+    graded = sum(5 + 2 * (model.compiled is not None) for model in context.models)
+    return graded + 3 * (1 + len(LEVELS)) * sum(not model.is_graded for model in context.models)
 
 
 def prepare(query: Query, found: SearchResult, started: float) -> Attempt:
