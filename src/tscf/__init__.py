@@ -37,7 +37,7 @@ __all__ = [
     "report",
     "save",
 ]
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _LAZY = {
     "Adjust": "tscf.explainers.adjust.explainer",

@@ -21,6 +21,7 @@ from tscf.utils.options import check_choice, check_count
 __all__ = ["plot_change_map", "plot_explanation"]
 
 MAX_TIME_LABELS = 8
+MAX_TICKS = MAX_TIME_LABELS + 1
 # A change map stays legible up to this many directions, and this many rows in all.
 MAX_DIRECTIONS = 6
 MAX_MAP_ROWS = 42
@@ -197,7 +198,7 @@ class _Positions:
     def label(self, ax: Axes, show_name: bool, panels: Iterable[scene.Panel] = ()) -> None:
         """Set the ticks, and limits that leave out the ends at which the `panels` have no value."""
         if self._kind == "M":
-            locator = matplotlib.dates.AutoDateLocator(self._zone, maxticks=MAX_TIME_LABELS + 1)
+            locator = matplotlib.dates.AutoDateLocator(self._zone, minticks=4, maxticks=MAX_TICKS)
             ax.xaxis.set_major_locator(locator)
             ax.xaxis.set_major_formatter(matplotlib.dates.ConciseDateFormatter(locator, self._zone))
         elif self._kind == "O":
