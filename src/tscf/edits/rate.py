@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
+from scipy import fft
+from scipy.ndimage import maximum_filter1d, median_filter
 
 from tscf.data.arrays import Floats
 from tscf.edits.cycles import Cycles, baseline, continued, lay_out
@@ -12,6 +14,8 @@ from tscf.edits.traits import Comparison, Trait, of_cycles
 from tscf.edits.words import Record, Words, from_to, number
 
 PRICE = 1.1
+# A steady tone, such as a hum, is this many times as large as the frequencies round it.
+TONE = 6.0
 
 
 def traits(case: Comparison) -> Iterator[Trait]:
@@ -78,4 +82,9 @@ def _with_rate(case: Comparison, cycles: Cycles, series: Floats, rates: Floats) 
 
 
 def _staying(series: Floats, cycles: Cycles) -> Floats:
-    return baseline(series, cycles.period) + noise_of(cycles.rest(series))
+    """Return what does not keep time with the cycles: the baseline, steady tones and noise."""
+    rest = cycles.rest(series)
+    spectrum = fft.rfft(rest)
+    is_peak = np.abs(spectrum) > TONE * median_filter(np.abs(spectrum), (1, 25))
+    tones = fft.irfft(spectrum * maximum_filter1d(is_peak, 7), rest.shape[1])
+    return baseline(series, cycles.period) + tones + noise_of(rest - tones)
