@@ -15,10 +15,10 @@ LAYERS = [
     ["data"],
     ["edits"],
     ["models"],
-    ["result"],
+    ["result", "group_result"],
     ["reporting", "plotting"],
     ["explanation"],
-    ["base", "query", "constraints", "contract"],
+    ["base", "query", "constraints", "contract", "group"],
     ["dtw", "storage"],
     ["explainers", "metrics", "testing"],
 ]

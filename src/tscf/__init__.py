@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from tscf.explainers.glacier.explainer import Glacier
     from tscf.explainers.prototype.explainer import PrototypeMIQP
     from tscf.explainers.splice.explainer import Splice
+    from tscf.group import GroupExplanation
     from tscf.reporting.page import report
     from tscf.storage.files import load, save
 
@@ -26,6 +27,7 @@ __all__ = [
     "Edit",
     "Explanation",
     "Glacier",
+    "GroupExplanation",
     "NoCounterfactualWarning",
     "PrototypeMIQP",
     "Query",
@@ -42,6 +44,7 @@ __version__ = "0.3.0"
 _LAZY = {
     "Adjust": "tscf.explainers.adjust.explainer",
     "Glacier": "tscf.explainers.glacier.explainer",
+    "GroupExplanation": "tscf.group",
     "PrototypeMIQP": "tscf.explainers.prototype.explainer",
     "Splice": "tscf.explainers.splice.explainer",
     "load": "tscf.storage.files",

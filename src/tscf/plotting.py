@@ -10,15 +10,16 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from tscf.data.arrays import Floats
 from tscf.data.changes import stretches
-from tscf.reporting import change_summary, phrases, scene, views, words
+from tscf.group_result import AMOUNTS, ChangeResult, GroupResult, interval_of
+from tscf.reporting import change_summary, group_words, phrases, scene, views, words
 from tscf.result import Result, as_results
 from tscf.utils.options import check_choice, check_count
 
-__all__ = ["plot_change_map", "plot_explanation"]
+__all__ = ["plot_change_map", "plot_explanation", "plot_group"]
 
 MAX_TIME_LABELS = 8
 MAX_TICKS = MAX_TIME_LABELS + 1
@@ -135,6 +136,46 @@ def plot_change_map(explanations: Iterable[Result], ax: Axes | Figure | None = N
     bar = ax.figure.colorbar(mesh, ax=ax, label=label, shrink=min(1.0, 12 / len(rows)))
     bar.set_ticks([-1, 0, 1], labels=["down", "none", "up"])
     return ax
+
+
+def plot_group(group: GroupResult, figure: Figure | None = None) -> Any:
+    """Draw each of a group's changes: its words, its coverage as it grows, and one example.
+
+    Parameters
+    ----------
+    group : GroupExplanation
+    figure : Figure, optional
+        Where to draw.
+
+    Returns
+    -------
+    Array of Axes, with a row of two for each change.
+    """
+    figure = _figure(figure, 11, 0.6 + 3.4 * len(group.changes))
+    figure.suptitle(group_words.headline(group), x=0.01, ha="left", weight="bold", **PLAIN)
+    places, count = [], len(group.changes)
+    parts = figure.subfigures(count, squeeze=False).flat if count else ()
+    for number, (change, part) in enumerate(zip(group.changes, parts), 1):
+        lines = group_words.describe_change(change, f"Change {number}")
+        title = "\n".join(phrases.shortened(line, 140) for line in lines)
+        part.suptitle(title, x=0.01, ha="left", fontsize="medium", **PLAIN)
+        left, right = part.subplots(1, 2, width_ratios=(1, 2.4))
+        plot_growth(change, left)
+        plot_explanation(change.example, right, max_channels=len(change.edits))
+        right.set_title("One example", loc="left", fontsize="small")
+        places.append([left, right])
+    return np.array(places, object).reshape(-1, 2)
+
+
+def plot_growth(change: ChangeResult, ax: Axes) -> None:
+    """Draw the share of the held-out series that meet the target, as a shared change grows."""
+    ends = interval_of(np.round(change.growth * change.n_held_out), change.n_held_out)
+    ax.fill_between(AMOUNTS, *ends, color=scene.COUNTERFACTUAL, alpha=scene.BAND_OPACITY, lw=0)
+    ax.plot(AMOUNTS, change.growth, marker="o", color=scene.COUNTERFACTUAL, clip_on=False)
+    ax.set(xlim=(0, 1), ylim=(0, 1), xlabel="share of the change", ylabel="series served")
+    ax.set_title("Held-out series, with the 95% interval", loc="left", fontsize="small")
+    for axis in (ax.xaxis, ax.yaxis):
+        axis.set_major_formatter(PercentFormatter(1))
 
 
 def _map_rows(direction: change_summary.Direction, most: int) -> tuple[str, list[Any]]:

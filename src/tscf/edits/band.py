@@ -120,7 +120,12 @@ def tone_trait(case: Comparison, channel: int, place: int, is_own: bool, reach: 
     # A tone that is put in is like that of the target's median series, in frequency and in phase.
     sizes = case.wanted.measured(_amplitudes)[:, channel, place - FIRST_BIN]
     model = case.of(_swings, case.x) if is_own else wanted[np.argsort(sizes)[len(sizes) // 2]]
-    frequency = _exact_bin(model[channel], place, reach) / length
+    return tone_at(case, _exact_bin(model[channel], place, reach) / length, model)
+
+
+def tone_at(case: Comparison, frequency: float, model: Floats) -> Trait:
+    """Return the tone of some cycles a step. Where x lacks it, it takes the phase of a `model`."""
+    length, wanted = case.x.shape[1], case.wanted.measured(_swings)
     waves = np.exp(2j * np.pi * frequency * np.arange(length))
     basis = np.array([waves.real, waves.imag])
     fit = basis.T @ np.linalg.pinv(basis @ basis.T, 0.01, hermitian=True)

@@ -5,14 +5,17 @@ import io
 from collections import Counter
 from collections.abc import Iterable
 from html import escape
+from typing import Any
 
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
 from tscf import plotting
-from tscf.reporting import change_summary, phrases, svg, words
-from tscf.result import Result, as_results
+from tscf.data.arrays import Ints
+from tscf.group_result import GroupResult, as_records
+from tscf.reporting import change_summary, group_words, phrases, svg, words
+from tscf.result import Result
 from tscf.utils.options import check_count
 from tscf.utils.text import printable
 from tscf.utils.writing import FilePath, write_whole
@@ -46,7 +49,7 @@ article h3 a { color: #777; font-weight: normal; text-decoration: none; margin-r
 
 
 def report(
-    results: Result | Iterable[Result],
+    results: Result | GroupResult | Iterable[Result | GroupResult],
     path: FilePath,
     *,
     title: str = "Counterfactual explanations",
@@ -55,11 +58,11 @@ def report(
     """Write one self-contained HTML page about a batch.
 
     It opens with what the answers say about the model, and then gives each series' words and
-    picture, failures included.
+    picture, failures included. The shared changes of any group come before all that.
 
     Parameters
     ----------
-    results : Explanation or iterable of them
+    results : Explanation, GroupExplanation or iterable of them
     path : str or Path
         If the write fails, a file that is already there stays as it was.
     title : str
@@ -67,35 +70,73 @@ def report(
         The most series shown one by one; failures get up to half of the places first. The page
         says how many it leaves out, and its opening counts all.
     """
-    batch = as_results(results, "results")
-    if not batch:
+    if not (given := as_records(results)):
         raise ValueError("results must hold at least one explanation to report.")
-    failed = [row for row, result in enumerate(batch) if not result.valid]
     places = check_count("max_series", max_series)
+    batch = [result for result in given if isinstance(result, Result)]
+    parts = [
+        f"{HEAD}<title>{escape(title)}</title><style>{STYLE}{svg.STYLE}</style></head><body>",
+        f"<h1>{escape(title)}</h1>",
+        *(part for g in given if isinstance(g, GroupResult) for part in _group(g, places)),
+        *(_batch(batch, places) if batch else ()),
+        "</body></html>\n",
+    ]
+    write_whole(path, "\n".join(parts))
+
+
+def _batch(batch: list[Result], places: int) -> list[str]:
+    failed = [row for row, result in enumerate(batch) if not result.valid]
     shown = sorted([*dict.fromkeys([*failed[: places // 2], *range(len(batch))])][:places])
     limit = f"A page shows at most {places:,} series one by one (<code>max_series</code>)"
     if len(shown) < len(batch):
         limit += f", so {len(batch) - len(shown):,} are left out here. All are counted above"
-    parts = [
-        f"{HEAD}<title>{escape(title)}</title><style>{STYLE}{svg.STYLE}</style></head><body>",
-        f"<h1>{escape(title)}</h1>",
+    return [
         _overview(batch),
         *_model(batch),
         *_failures(batch, failed, set(shown)),
         f'<h2>Each series</h2><p class="note">{limit}. A picture has the {svg.MAX_PANELS} channels '
         "that change most.</p>",
         *(_article(row, batch[row]) for row in shown),
-        "</body></html>\n",
     ]
-    write_whole(path, "\n".join(parts))
 
 
-def notebook_view(result: Result) -> str:
-    """Return the words and the picture of one result."""
+def _group(group: GroupResult, places: int) -> list[str]:
+    def listed(what: str, rows: Ints) -> str:
+        names = (_called(row, group.names[row], group) for row in rows[:places])
+        text = escape(printable(", ".join(names))) + ", …" * (len(rows) > places)
+        return (
+            f'<details><summary>{what}: {len(rows):,}</summary><p class="note">{text}</p></details>'
+        )
+
+    parts = [f"<h2>{escape(group_words.headline(group))}</h2>"]
+    parts.append(f"<p>{escape(' '.join(group_words.closing(group)))}</p>")
+    for number, change in enumerate(group.changes, 1):
+        lead, *edits = map(escape, group_words.describe_change(change, f"Change {number}"))
+        figure = Figure((4.5, 2.4), layout="constrained")
+        plotting.plot_growth(change, figure.add_subplot())
+        example = words.describe(change.example)
+        parts += [
+            f"<h3>{lead}</h3><ul><li>{'</li><li>'.join(edits)}</li></ul>",
+            _image(figure, "svg", "The share of series that is served as the change grows"),
+            f'<p class="note" style="white-space: pre-wrap"><b>One example.</b> {escape(example)}',
+            f"</p>{svg.picture(change.example)}",
+            listed("Series that it serves", change.served),
+        ]
+    return parts + [listed("Series that no change serves", group.unserved)] * bool(
+        len(group.unserved)
+    )
+
+
+def notebook_view(result: Result | GroupResult) -> str:
+    """Return the words and the picture of one result, or of a group."""
     figure = Figure()
-    plotting.plot_explanation(result, figure)
+    if isinstance(result, Result):
+        plotting.plot_explanation(result, figure)
+    else:
+        plotting.plot_group(result, figure)
+    text = words.describe(result) if isinstance(result, Result) else group_words.describe(result)
     return (
-        f'<div><pre style="white-space: pre-wrap">{escape(words.describe(result))}</pre>'
+        f'<div><pre style="white-space: pre-wrap">{escape(text)}</pre>'
         f"{_image(figure, 'png', 'The series and its counterfactual')}</div>"
     )
 
@@ -181,7 +222,8 @@ def _failures(batch: list[Result], failed: list[int], shown: set[int]) -> list[s
     reasons, items = Counter(batch[row].reason for row in failed), []
     for reason, count in reasons.most_common(MAX_REASONS):
         rows = [row for row in failed if batch[row].reason == reason and row in shown][:MAX_LINKS]
-        links = [f'<a href="#row-{row}">{escape(_called(row, batch[row]))}</a>' for row in rows]
+        names = (escape(_called(row, batch[row].name, batch[row])) for row in rows)
+        links = [f'<a href="#row-{row}">{name}</a>' for row, name in zip(rows, names)]
         more = ["…"] * (count > len(rows))
         items.append(
             f"<li><b>{count:,} series:</b> {escape(reason)}<br>{', '.join(links + more)}</li>"
@@ -192,8 +234,8 @@ def _failures(batch: list[Result], failed: list[int], shown: set[int]) -> list[s
     return [heading, "<ul>", *items, "</ul>"] if failed else []
 
 
-def _called(row: int, result: Result) -> str:
-    return f"row {row}" if result.name is None else phrases.series_name(result, result.name)
+def _called(row: int, name: Any, result: Any) -> str:
+    return f"row {row}" if name is None else phrases.series_name(result, name)
 
 
 def _article(row: int, result: Result) -> str:

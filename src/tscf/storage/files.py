@@ -10,7 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tscf.result import Result, as_results
+from tscf.group_result import GroupResult, as_records
+from tscf.result import Result
 from tscf.storage import format_1, format_2
 from tscf.storage.encoding import Decoder
 from tscf.utils.writing import FilePath, write_whole
@@ -31,20 +32,23 @@ def _without_collection() -> Iterator[None]:
             gc.enable()
 
 
-def save(results: Result | Iterable[Result], path: FilePath) -> None:
+def save(results: Result | GroupResult | Iterable[Result | GroupResult], path: FilePath) -> None:
     """Write one result, or many, to a JSON file that `load` reads back exactly.
 
     The file holds the channels of x, the answer, and the stretches of real series that the answer
     follows. It holds no other row, id or column of the data, and no model. A value that is no plain
     data, such as an object in `meta`, is saved as text, with a warning.
 
+    For a group it holds the ids of X, one example for each change, and averages and ranges of the
+    data. It holds no code, so a change that needs a `tscf.Edit` or `derive` no longer applies.
+
     Parameters
     ----------
-    results : Explanation or iterable of them
+    results : Explanation, GroupExplanation or iterable of them
     path : str or Path
         If the write fails, a file that is already there stays as it was.
     """
-    batch, write = as_results(results, "results"), format_2.Writer()
+    batch, write = as_records(results), format_2.Writer()
     with _without_collection():
         records = list(map(write, batch))
     if write.encode.lost:
@@ -52,7 +56,7 @@ def save(results: Result | Iterable[Result], path: FilePath) -> None:
         warnings.warn(
             f"Values of type {kinds} are no plain data, and are saved as text.", stacklevel=2
         )
-    content = {"results": records[0] if isinstance(results, Result) else records}
+    content = {"results": records[0] if isinstance(results, Result | GroupResult) else records}
     body = _dumps(content | {"tables": write.tables, "shared": write.encode.shared})
     head = _dumps(
         {"format": FORMAT, "format_version": FORMAT_VERSION, "crc32": zlib.crc32(body.encode())}

@@ -4,13 +4,19 @@ The names below are the format. A reader passes over a field that it does not kn
 default for one that a file lacks, so a release may add fields but never changes their meaning.
 """
 
+import dataclasses
 from operator import attrgetter
 from typing import Any
 
+from tscf.constraints import Constraints
+from tscf.contract.editing import Terms
 from tscf.data.axes import Axes
 from tscf.data.layout import Layout
 from tscf.data.sample import Container
+from tscf.edits.shared import SharedEdit
 from tscf.explanation import Explanation
+from tscf.group import GroupExplanation, SharedChange
+from tscf.group_result import GroupResult
 from tscf.result import DataForm, Donor, Excerpt, Piece, Result, Windows
 from tscf.storage.encoding import NESTED, Decoder, Encoder
 
@@ -22,11 +28,23 @@ RESULT = (
     *("objective", "lower_bound", "edits", "pieces", "donors", "weights", "step_weights", "notes"),
     *("seconds", "model_rows", "aggregate", "windows", "meta", "container", "form"),
 )
+# A record is that of a group if it has "changes".
+GROUP = (
+    *("changes", "target", "target_text", "names", "in_target", "held_out"),
+    *("id_name", "n_models", "seconds"),
+)
+CHANGE = ("edits", "served", "growth", "n_held_out", "example", "recipe", "terms")
+# All but derive, which is code. Constraints that have it are saved as null.
+CONSTRAINTS = tuple(
+    field.name for field in dataclasses.fields(Constraints) if field.name != "derive"
+)
 # The fields that hold a list of records: what builds one, and its own fields.
 LISTS: dict[str, tuple[Any, tuple[str, ...]]] = {
     "pieces": (Piece, ("channel", "start", "stop", "row", "source_start", "weight")),
     "donors": (Donor, ("row", "name", "excerpts")),
     "excerpts": (Excerpt, ("channel", "start", "values", "times")),
+    "changes": (SharedChange, CHANGE),
+    "recipe": (SharedEdit, ("kind", "channels", "details", "template", "way", "values")),
 }
 # The fields that hold one record, which many results have in common. A file has each such record
 # once, in a table of the field's name, and the field gives its place there.
@@ -36,6 +54,9 @@ TABLES: dict[str, tuple[Any, tuple[str, ...]]] = {
     "form": (DataForm, ("layout", "output", "batch_size", "pad_value", "channels_last", "columns")),
     "windows": (Windows, ("window", "stride", "scores", "ends", "n_alarms")),
     "layout": (Layout, ("axes", "codec", "template", "any_length")),
+    "example": (Explanation.from_flat, RESULT),
+    "terms": (Terms, ("layout", "facts", "constraints", "sampling_rate")),
+    "constraints": (Constraints, CONSTRAINTS),
 }
 RECORDS = frozenset(LISTS | TABLES)
 
@@ -57,9 +78,9 @@ class Writer:
         self._by_content: dict[str, int] = {}
         self._by_id: dict[int, int] = {}
 
-    def __call__(self, result: Result) -> dict[str, Any]:
+    def __call__(self, result: Result | GroupResult) -> dict[str, Any]:
         """Return the record of one result, which must outlive this writer."""
-        return self._record(result, RESULT)
+        return self._record(result, RESULT if isinstance(result, Result) else GROUP)
 
     def _record(self, record: Any, names: tuple[str, ...]) -> dict[str, Any]:
         return {
@@ -70,7 +91,7 @@ class Writer:
     def _records(self, name: str, value: Any) -> Any:
         if name in LISTS:
             return [self._record(item, LISTS[name][1]) for item in value]
-        if value is None:
+        if value is None or (name == "constraints" and value.derive):
             return None
         if (place := self._by_id.get(id(value))) is None:
             record, table = self._record(value, TABLES[name][1]), self.tables[name]
@@ -87,8 +108,10 @@ class Reader:
         self._tables, self._decode = tables, decode
         self._built: dict[tuple[str, int], Any] = {}
 
-    def __call__(self, record: dict[str, Any]) -> Explanation:
+    def __call__(self, record: dict[str, Any]) -> Explanation | GroupExplanation:
         """Return the explanation that one record stands for."""
+        if "changes" in record:
+            return self._record(record, GroupExplanation, GROUP)
         return self._record(record, Explanation.from_flat, RESULT)
 
     def _record(self, record: dict[str, Any], build: Any, names: tuple[str, ...]) -> Any:

@@ -158,7 +158,7 @@ class Canvas:
         return np.flatnonzero((np.abs(series - self.query.x) > 1e-9 * self.query.scale).any(axis=1))
 
 
-def repeats(edit: Candidate, kind: str, channels: Any, details: Mapping[str, Any]) -> bool:
+def repeats(edit: Any, kind: str, channels: Any, details: Mapping[str, Any]) -> bool:
     """Tell whether an edit is of a `kind`, and shares a channel and a band, part or steps."""
     (low, high), (first, last) = (
         each.get("band") or each.get("part") or (each.get("start", 0), each.get("stop", np.inf))

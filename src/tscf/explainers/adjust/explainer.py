@@ -1,12 +1,15 @@
 """Adjust's options, and its choice between named edits and stretches of real series."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, Unpack
 
 import numpy as np
 
-from tscf.base import CommonOptions
+from tscf.base import Aggregate, CommonOptions, OutputRange
+from tscf.constraints import Constraints
+from tscf.contract.editing import without_links
 from tscf.data.arrays import Floats, Ints
 from tscf.data.gaps import fill_gaps
 from tscf.edits.edit import Edit
@@ -15,12 +18,17 @@ from tscf.edits.stretch import at_largest_change
 from tscf.edits.traits import Examples
 from tscf.edits.words import rate_of
 from tscf.explainers.adjust.canvas import Candidate, Canvas, Choice, as_record, repeats
+from tscf.explainers.adjust.group_search import explain_group
 from tscf.explainers.adjust.search import Attempt, Search
 from tscf.explainers.anytime import AnytimeExplainer, stretch_for_float32
 from tscf.explainers.pieces.search import pieces_meta, search_pieces
+from tscf.explanation import NoCounterfactualWarning
+from tscf.group import GroupExplanation
 from tscf.models.targets import ROUNDING
 from tscf.query import Query, SearchResult
-from tscf.utils.options import check_choice, check_number
+from tscf.reporting.group_words import headline
+from tscf.utils.options import check_choice, check_count, check_number
+from tscf.utils.progress import progress as show_progress
 
 # More edits than this no longer tell anyone what the model heeds.
 MAX_EDITS = 6
@@ -110,8 +118,7 @@ class Adjust(AnytimeExplainer):
 
     def search(self, query: Query) -> SearchResult:
         """Return the fewest edits found that are as robust as asked, or else the most robust."""
-        rate = float(self.sampling_rate) if self.sampling_rate else rate_of(query.axes.times)
-        canvas = Canvas(query, rate, self._examples)
+        canvas = self._canvas(query)
         may_splice = "stretch" in self._edits and len(query.prototypes) > 0
         candidates = [
             edit
@@ -120,7 +127,56 @@ class Adjust(AnytimeExplainer):
         ]
         found = _fewest_edits(canvas, candidates, may_splice)
         meta = pieces_meta(found.pieces) | {"edits": [dict(edit) for edit in found.edits]}
-        return replace(found, meta=meta, sampling_rate=rate, objective=len(found.edits))
+        return replace(found, meta=meta, sampling_rate=canvas.rate, objective=len(found.edits))
+
+    def explain_group(
+        self,
+        X: Any,
+        *,
+        class_of_interest: Any = None,
+        output_range: OutputRange | None = None,
+        aggregate: Aggregate | None = None,
+        constraints: Constraints | None = None,
+        max_changes: int = 3,
+    ) -> GroupExplanation:
+        """Find a few changes, each the same for every series, that take many to the target.
+
+        This tells what the model relies on. Up to 64 of the series, and at most half, choose the
+        changes. The others measure them, by the model's own `predict` and under the constraints.
+
+        Parameters
+        ----------
+        X : many series, in any container that `data` may be
+            At least 10 must not meet the target yet. Those that do are not counted.
+        class_of_interest : label, optional
+            The class to reach. The default is the usual runner-up of the commonest class in X.
+        output_range, aggregate : optional
+            As in `explain`. A range that is a function gives each series its own.
+        constraints : Constraints, optional
+            Replaces the constructor's. Linked channels do not change.
+        max_changes : int
+            The most changes. Each is chosen for the series that those before it leave.
+
+        Returns
+        -------
+        GroupExplanation
+            If it has no changes, a `NoCounterfactualWarning` says so.
+        """
+        check_count("max_changes", max_changes)
+        rules = without_links(self._checked(constraints, self.constraints))
+        requests = [
+            self._request(sample, class_of_interest, output_range, rules, None, aggregate)
+            for sample in self._context.read(X, batch=True)
+        ]
+        with show_progress("Searching"):
+            group = explain_group(self._runner, requests, max_changes, self._canvas, self._edits)
+        if not group.changes:
+            warnings.warn(headline(group), NoCounterfactualWarning, stacklevel=2)
+        return group
+
+    def _canvas(self, query: Query) -> Canvas:
+        rate = float(self.sampling_rate) if self.sampling_rate else rate_of(query.axes.times)
+        return Canvas(query, rate, self._examples)
 
     def _meta_without_search(self, query: Query) -> dict[str, Any]:
         return pieces_meta(()) | {"edits": []}

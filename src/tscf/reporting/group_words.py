@@ -1,0 +1,103 @@
+"""Say a group's changes in words."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tscf.data.changes import stretches
+from tscf.edits.shared import SharedEdit
+from tscf.edits.words import Words, say, up_or_down
+from tscf.group_result import CONFIDENCE, ChangeResult, GroupResult
+from tscf.reporting import phrases
+from tscf.result import Result
+from tscf.utils.text import printable
+
+# A change that serves less than this share is no account of the group.
+MANY = 0.5
+# The most swings to tell of a stretch. Each ends at this share of the largest.
+MAX_SWINGS, EDGE = 3, 0.1
+
+
+def describe(group: GroupResult) -> str:
+    """Return each change with its coverage, and what is left."""
+    lines = [headline(group)]
+    for number, change in enumerate(group.changes, 1):
+        lines += describe_change(change, f"Change {number}")
+    return "\n".join(lines + closing(group))
+
+
+def headline(group: GroupResult) -> str:
+    """Return the outcome in one line."""
+    count, aim = len(group.changes), f"{len(group.names) - len(group.in_target):,} series"
+    aim = f"{aim} to {group.target_text}" + " in every model" * (group.n_models > 1)
+    if not count:
+        return printable(f"No shared change was found that takes many of {aim}.")
+    lead = "One shared change takes" if count == 1 else f"{count} shared changes take"
+    return printable(f"{lead} {_percent(group.coverage)} of {aim}.")
+
+
+def describe_change(change: ChangeResult, name: str) -> list[str]:
+    """Return a line with a change's coverage, and one for each of its edits."""
+    edits = (_edit(*pair, change.example) for pair in zip(change.edits, change.recipe))
+    return [f"{name} serves {_share(change)}:", *(f"  {printable(edit)}" for edit in edits)]
+
+
+def closing(group: GroupResult) -> list[str]:
+    """Return how the shares were measured, and which series they leave."""
+    n_needing, n_held = len(group.names) - len(group.in_target), len(group.held_out)
+    lines = [f"Together they serve {_share(group)}."] * (len(group.changes) > 1)
+    if group.changes:
+        lines.append(f"Shares are of the {n_held:,} series that were not used to choose.")
+    if group.changes and len(group.unserved):
+        lines.append(f"Of all {n_needing:,}, no change serves {len(group.unserved):,}.")
+    if max((change.coverage for change in group.changes), default=0) < MANY:
+        lines.append(
+            "No one change serves most of them. They may need different changes: try explain_batch."
+        )
+    if len(group.in_target):
+        lines.append(
+            f"The target is already met by {len(group.in_target):,} more, which are not counted."
+        )
+    return lines
+
+
+def _share(record: ChangeResult | GroupResult) -> str:
+    low, high = map(_percent, record.interval)
+    return f"{_percent(record.coverage)} ({CONFIDENCE:.0%} interval: {low} to {high})"
+
+
+def _percent(share: float) -> str:
+    """Return a share that reads as all or none only if it is."""
+    return (
+        f"{share:.0%}"
+        if share in (0, 1) or 0.005 < share < 0.995
+        else f"{share:.{1 + (not 0.0005 < share < 0.9995)}%}"
+    )
+
+
+def _edit(edit: dict[str, Any], made: SharedEdit, example: Result) -> str:
+    axes, rate = example.axes, example.sampling_rate
+    words = Words(edit, axes, rate, partial(phrases.span_name, axes.times))
+    if "event" in edit:
+        return f"replace the largest {edit['event']}{words.channels}, wherever it is"
+    if not made.is_fixed:
+        return say(edit | {"n_cycles": "its"}, axes, rate, words.span_name)
+    # The shape is told by its largest swings, in the channel that moves most.
+    moves = np.diff(edit["by_channel"])[:, 0]
+    lead = (np.abs(moves) / example.scale[made.channels, 0]).argmax()
+    shape = made.template[0, made.channels[lead]]
+    shape = shape * shape[np.abs(shape).argmax()] * moves[lead]
+    edge = EDGE * np.abs(shape).max()
+    runs = np.concatenate([stretches(shape > edge), stretches(shape < -edge)]).tolist()
+    runs.sort(key=lambda run: -(shape[slice(*run)] ** 2).sum())
+    swings = [
+        f"{up_or_down(0, max(shape[start:stop], key=abs))} over {words.span(start, stop)}"
+        for start, stop in sorted(runs[:MAX_SWINGS])
+        if stop <= len(axes.times)
+    ]
+    swings += [f"{len(runs) - len(swings)} smaller"] * (len(runs) > len(swings))
+    most = f", most in {phrases.channel_name(axes.channels[made.channels[lead]])}" * (
+        len(moves) > 1
+    )
+    return f"move the values{words.channels}{most}: {'; '.join(swings)}"

@@ -1,0 +1,311 @@
+"""One change for a group: what it names, that its counts are the model's, and what it keeps."""
+
+import gc
+import pickle
+import weakref
+from functools import cache
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+import xarray as xr
+from matplotlib.figure import Figure
+from scipy.stats import binomtest
+from sklearn.linear_model import LinearRegression
+
+import tscf
+from tscf import Adjust, Constraints
+
+STEPS, NAMES = np.arange(100), ["I", "II"]
+SIGNS = {
+    "level": lambda rng: 1.0,
+    "band": lambda rng: 0.5 * np.sin(2 * np.pi * (0.3 * STEPS + rng.random())),
+    "noise": lambda rng: rng.normal(0, 0.5, 100),
+    "stretch": lambda rng: 4.0 * (abs(STEPS - 42) < 3),
+}
+READINGS = {
+    "level": lambda s: s.mean(axis=1) - 0.5,
+    "band": lambda s: np.abs(np.fft.rfft(s))[:, 30] / 50 - 0.25,
+    "noise": lambda s: np.diff(s, 2).std(axis=1) - 0.6,
+    "stretch": lambda s: s[:, 40:45].mean(axis=1) - 2,
+}
+
+
+def draw(n, signs=(), seed=0):
+    """Return slow waves at any phase, with some signs in channel 1."""
+    rng = np.random.default_rng(seed)
+    X = np.sin(STEPS / 4 + rng.uniform(0, 7, (n, 2, 1))) + rng.normal(0, 0.1, (n, 2, 100))
+    for series in X:
+        series[1] += sum(SIGNS[sign](rng) for sign in signs)
+    return X + rng.normal(0, 0.1, (n, 2, 1))
+
+
+def reader(*signs):
+    """Return a model that says 1 if it finds any of these signs."""
+
+    def model(batch):
+        logit = 10 * np.max([READINGS[sign](np.asarray(batch)[:, 1]) for sign in signs], axis=0)
+        return 1 / (1 + np.exp(np.outer(logit, [1, -1])))
+
+    return model
+
+
+def data(*signs):
+    return np.vstack([draw(20, (), 1), draw(20, signs, 2)]), np.repeat([0, 1], 20)
+
+
+def explainer(model, *signs, **options):
+    return Adjust(model, data(*signs), channel_names=NAMES, sampling_rate=100, **options)
+
+
+@cache
+def audit(sign):
+    return explainer(reader(sign), sign).explain_group(draw(20, [sign], 3))
+
+
+def flipped(model, X):
+    return np.flatnonzero(model(X).argmax(axis=1) == 0)
+
+
+@pytest.mark.parametrize("sign", SIGNS)
+def test_it_names_the_sign_and_serves_fresh_series(sign):
+    (change,), fresh = audit(sign).changes, draw(30, [sign], 4)
+    assert [(edit["kind"], edit["channels"]) for edit in change.edits] == [(sign, [1])]
+    changed = change.apply(fresh)
+    assert len(flipped(reader(sign), changed)) >= 27 and np.array_equal(changed[:, 0], fresh[:, 0])
+    assert np.array_equal(change.apply(fresh, amount=0), fresh)
+    text = {"band": "tone at 30 Hz in II", "stretch": "over 0.4 to 0.45 s"}.get(
+        sign, f"{sign} in II"
+    )
+    assert text in str(audit(sign)) and text in str(change)
+
+
+def test_a_sign_that_the_model_ignores_is_not_named():
+    signs = "level", "band", "stretch"
+    group = explainer(reader("band"), *signs).explain_group(draw(20, signs, 3))
+    assert [edit["kind"] for change in group.changes for edit in change.edits] == ["band"]
+
+
+@pytest.mark.parametrize("labels", [False, True])
+def test_two_signs_that_must_both_go_make_one_change(labels):
+    scores = reader("level", "band")
+    model = (lambda batch: scores(batch).argmax(axis=1)) if labels else scores
+    group = explainer(model, "level", "band").explain_group(draw(12, ["level", "band"], 3))
+    assert sorted(edit["kind"] for edit in group.changes[0].edits) == ["band", "level"]
+    assert group.coverage == 1
+
+
+def test_two_kinds_of_series_get_a_change_each():
+    model, X = (
+        reader("level", "band"),
+        np.vstack([draw(20, ["level"]), draw(14, ["band"]), draw(3)]),
+    )
+    reference = np.vstack([draw(20, (), 1), X]), np.repeat([0, 1, 0], [20, 34, 3])
+    group = Adjust(model, reference).explain_group(X, class_of_interest=0)
+    served = {change.edits[0]["kind"]: change.served.tolist() for change in group.changes}
+    assert served == {"level": list(range(20)), "band": list(range(20, 34))}
+    assert group.in_target.tolist() == [34, 35, 36] and group.coverage == 1
+    assert group.to_frame().sum()[["in_target", "held_out", "unserved"]].tolist() == [3, 17, 0]
+    assert len(Adjust(model, reference).explain_group(X, max_changes=1).changes) == 1
+
+
+def test_every_count_is_the_verdict_of_all_models_under_the_constraints():
+    def strict(batch):
+        return reader("level")(batch + 0.1)
+
+    X, rules = draw(40, ["level"], 3), Constraints(max_change=0.6)
+    adjust = explainer(reader("level"), "level", also_valid_for=[strict], edits="level")
+    group = adjust.explain_group(X, constraints=rules)
+    change = group.changes[0]
+    changed = change.apply(X)
+    assert np.abs(changed - X).max() <= 0.6
+    assert np.array_equal(change.served, flipped(strict, changed))
+    assert 0 < len(change.served) < len(flipped(reader("level"), changed))
+    assert np.array_equal(group.unserved, np.setdiff1d(range(40), change.served))
+    for amount, share in zip(np.linspace(0, 1, 6), change.growth):
+        assert share == len(flipped(strict, change.apply(X[group.held_out], amount))) / 20
+    exact = binomtest(round(20 * change.coverage), 20).proportion_ci()
+    assert np.allclose(change.interval, exact) and np.allclose(group.interval, exact)
+    assert change.example.valid and "in every model" in str(group)
+
+
+def test_the_held_out_series_have_no_say_in_the_change():
+    X, group = draw(20, ["level"], 3), audit("level")
+    X[group.held_out] = draw(10, ["level", "noise"], 9) + 5 * np.array([[0], [1]])
+    other = explainer(reader("level"), "level").explain_group(X)
+    assert other.changes[0].edits == group.changes[0].edits
+
+
+def test_it_says_so_if_no_change_serves_many():
+    adjust = explainer(reader("level"), "level", edits=["level", "band"])
+    with pytest.warns(tscf.NoCounterfactualWarning, match="No shared change"):
+        group = adjust.explain_group(draw(12, ["level"]), constraints=Constraints(channels=["I"]))
+    assert not group.changes and group.coverage == 0 and len(group.unserved) == 12
+    assert group.plot(Figure()).shape == (0, 2)
+    few = adjust.explain_group(draw(60, ["level"]), constraints=Constraints(max_change=0.45))
+    assert 0 < few.coverage < 0.5 and "No one change serves most" in str(few)
+
+
+@pytest.mark.parametrize(
+    ("asked", "is_met"),
+    [
+        ({"output_range": (0.4, 0.5)}, lambda new, old: (abs(new - 0.45) <= 0.05).all(axis=1)),
+        ({"output_range": (None, 0.6), "aggregate": "sum"}, lambda new, old: new.sum(1) <= 0.6),
+        (
+            {"output_range": lambda now: (None, now - 0.7)},
+            lambda new, old: (new <= old - 0.7)[:, 0],
+        ),
+    ],
+)
+def test_ranges(asked, is_met):
+    X, (reference, _) = draw(16, ["level"], 3), data("level")
+
+    def model(batch):
+        return batch[:, 1].mean(axis=1)[:, None].repeat(1 + ("aggregate" in asked), axis=1)
+
+    group = Adjust(model, reference, output="values").explain_group(X, **asked)
+    change = group.changes[0]
+    assert change.edits[0]["kind"] == "level" and change.coverage > 0.8
+    assert np.array_equal(change.served, np.flatnonzero(is_met(model(change.apply(X)), model(X))))
+
+
+def long_table(X):
+    index = pd.MultiIndex.from_product(
+        [[f"p{row}" for row in range(len(X))], STEPS], names=["patient", "time"]
+    )
+    return pd.DataFrame(X.swapaxes(1, 2).reshape(-1, 2), index, NAMES)
+
+
+def wide_table(X):
+    columns = [f"{name}_t{step}" for name in NAMES for step in STEPS]
+    return pd.DataFrame(X.reshape(len(X), -1), np.arange(len(X)) % 7, columns)
+
+
+def from_long(table):
+    ids = table.index.get_level_values(0).unique()
+    return np.array([table.loc[name][NAMES].to_numpy().T for name in ids])
+
+
+def from_rows(table):
+    return np.asarray(table, float).reshape(-1, 2, 100)
+
+
+CONTAINERS = {
+    "float32": (lambda X: X.astype(np.float32), from_rows),
+    "wide": (wide_table, from_rows),
+    "polars": (lambda X: pl.from_pandas(wide_table(X)), from_rows),
+    "long": (lambda X: long_table(X).sort_index(level=1, sort_remaining=False), from_long),
+    "list": (list, from_rows),
+    "xarray": (lambda X: xr.DataArray(X, {"channel": NAMES}, ["id", "channel", "time"]), from_rows),
+}
+
+
+@pytest.mark.parametrize("kind", CONTAINERS)
+def test_a_loaded_change_applies_in_the_users_container(kind, tmp_path):
+    (hold, read), (reference, y), model = CONTAINERS[kind], data("level"), reader("level")
+    adjust = Adjust(lambda batch: model(read(batch)), (hold(reference), y), edits="level")
+    rules = Constraints(window=(10, None), frozen_channels=[0])
+    group = adjust.explain_group(hold(draw(10, ["level"], 3)), constraints=rules)
+    tscf.save(group, tmp_path / "group.json")
+    loaded, fresh = tscf.load(tmp_path / "group.json"), hold(draw(3, ["level"], 4))
+    changed = loaded.changes[0].apply(fresh)
+    assert str(loaded) == str(group) and loaded.to_frame().equals(group.to_frame())
+    assert np.array_equal(read(changed), read(group.changes[0].apply(fresh)))
+    assert type(changed) is type(fresh) and len(flipped(model, read(changed))) == 3
+    assert np.array_equal(read(changed)[..., :10], read(fresh)[..., :10])
+    assert getattr(changed, "dtype", None) == getattr(fresh, "dtype", None)
+    assert kind not in ("wide", "long") or changed.index.equals(fresh.index)
+
+
+def test_gaps_unequal_lengths_whole_numbers_and_relations_are_kept():
+    def hold(X):
+        X = np.round(20 * X)
+        X[:, :, 7] = np.nan
+        return [np.vstack([x, x[1] - x[0]])[:, : 100 - row] for row, x in enumerate(X)]
+
+    def model(batch):
+        return np.array([np.nanmean(series[1]) > 10 for series in batch], int)
+
+    reference, y = data("level")
+    group = Adjust(model, (hold(reference), y)).explain_group(hold(draw(10, ["level"], 3)))
+    fresh = hold(draw(4, ["level"], 4))
+    changed = group.changes[0].apply(fresh)
+    assert not model(changed).any()
+    for new, old in zip(changed, fresh):
+        assert np.array_equal(np.isnan(new), np.isnan(old)) and not np.nanmax(new % 1)
+        assert np.nanmax(np.abs(new[2] - new[1] + new[0])) == 0
+
+
+def test_code_is_used_but_never_saved(tmp_path):
+    drop = tscf.Edit("drop", lambda series, amount: series - [[0], [amount]], 0, 2)
+    X, path = draw(10, ["level"], 3), tmp_path / "group.json"
+    adjust = explainer(reader("level"), "level", edits=drop)
+    group = adjust.explain_group(X, constraints=Constraints(derive={"I": lambda s: s["II"] / 9}))
+    changed = group.changes[0].apply(X)
+    assert len(flipped(reader("level"), changed)) == 10 and "drop by" in str(group)
+    assert np.allclose(9 * (changed - X)[:, 0], (changed - X)[:, 1])
+    tscf.save([group], path)
+    assert str(tscf.load(path)[0]) == str(group)
+    with pytest.raises(ValueError, match="the edit 'drop' and the constraint derive"):
+        tscf.load(path)[0].changes[0].apply(X)
+
+
+def test_a_group_holds_no_model_and_no_series_but_its_example():
+    (reference, y), X = data("level"), draw(10, ["level"], 3)
+    model = LinearRegression().fit(wide_table(reference), y)
+    table, alive = wide_table(X).assign(note="confidential"), weakref.ref(model)
+    group = Adjust(model, wide_table(reference)).explain_group(table, output_range=(None, 0.5))
+    del model
+    gc.collect()
+    held = pickle.dumps(group)
+    assert alive() is None and b"confidential" not in held
+    assert sum(x[0, 3:6].tobytes() in held for x in [*reference, *X]) == len(group.changes) == 1
+    assert group.changes[0].apply(table)["note"].eq("confidential").all()
+
+
+def test_the_picture_and_the_page_lead_with_the_changes(tmp_path):
+    group, path = audit("band"), tmp_path / "page.html"
+    ((growth, example),) = group.plot(Figure())
+    assert np.array_equal(growth.lines[0].get_ydata(), group.changes[0].growth)
+    assert "Hz" in example.get_xlabel() and "<img" in group._repr_html_()
+    tscf.report([group.changes[0].example, group], path)
+    page = path.read_text()
+    assert page.index("Change 1 serves 100%") < page.index("What the model needs changed")
+
+
+def test_names_stay_text_in_the_page(tmp_path):
+    adjust = Adjust(reader("level"), data("level"), channel_names=["a", "<b>x"], edits="level")
+    X = {f"<i>{row}": x for row, x in enumerate(draw(10, ["level"]))}
+    tscf.report(adjust.explain_group(X), tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text()
+    assert "&lt;i&gt;3" in page and "<i>3" not in page and "<b>x" not in page
+
+
+def test_a_row_limit_holds_for_each_series():
+    counts = []
+
+    def model(batch):
+        counts.append(len(batch))
+        return reader("level")(batch)
+
+    adjust = explainer(model, "level", max_model_rows=20)
+    counts.clear()
+    group = adjust.explain_group(draw(20, ["level"]), class_of_interest=0, max_changes=1)
+    # The choosing half spends the limit twice: explained alone, and together. Then all are judged.
+    assert group.coverage == 1 and sum(counts) <= 10 * 2 * 20 + 20 * 7 + 22
+
+
+def test_refusals():
+    adjust = explainer(reader("level"), "level")
+    with pytest.raises(ValueError, match=r"only 9 series\. A group needs 10.*explain_batch"):
+        adjust.explain_group(draw(9, ["level"]))
+    with pytest.raises(ValueError, match="Only 0 series of X do not meet the target"):
+        adjust.explain_group(draw(12), class_of_interest=0)
+    with pytest.raises(ValueError, match="max_changes"):
+        adjust.explain_group(draw(12), max_changes=0)
+    with pytest.raises(ValueError, match="amount"):
+        audit("level").changes[0].apply(draw(2), amount=2)
+    broken = tscf.Edit("broken", lambda series, amount: series[:, :3], 0, 1)
+    with pytest.raises(ValueError, match="has shape"):
+        explainer(reader("level"), "level", edits=broken).explain_group(draw(12, ["level"]))
