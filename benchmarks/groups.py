@@ -143,28 +143,30 @@ def aligned(options):
     table = []
     for name in options.sets:
         X, y, X_test, _ = load(name, options.data_dir)
-        forest = RandomForestClassifier(100, random_state=options.seed).fit(flat(X), y)
-        for target in forest.classes_[:2]:
-            rest = X_test[forest.predict(flat(X_test)) != target][:300]
-            known, fresh = rest[::2], rest[1::2]
-            answers = tscf.Splice(forest, (X, y), time_limit=None).explain_batch(
-                known[:40], class_of_interest=target
-            )
-            singles = np.array([answer.change for answer in answers])
-            group = tscf.Adjust(forest, (X, y), time_limit=None).explain_group(
-                known, class_of_interest=target
-            )
-            if options.verbose:
-                print(group)
-            ours = group.changes[0].apply(fresh) - fresh if group.changes else 0 * fresh
-            row = {"set": name, "to": target, "group": len(known), "fresh": len(fresh)}
-            row |= {"L2": size_of(ours), "Splice's L2": size_of(singles)}
-            for at, size in (("", size_of(ours)), (" at Splice's", size_of(singles))):
-                for who, change in (("ours", ours), ("mean", singles.mean(axis=0)[None])):
-                    changed = fresh + change * size / (size_of(change) or 1)
-                    row[who + at] = np.mean(forest.predict(flat(changed)) == target)
-            table.append(row)
+        rows = []
+        for seed in range(options.seed, options.seed + options.forests):
+            forest = RandomForestClassifier(100, random_state=seed).fit(flat(X), y)
+            for target in forest.classes_[:2]:
+                rest = X_test[forest.predict(flat(X_test)) != target]
+                known, fresh = np.array_split(np.random.default_rng(seed).permutation(rest), 2)
+                rows.append(compared(forest, (X, y), known[:100], fresh, target))
+        names = "L2", "Splice's L2", "ours", "mean", "ours at Splice's", "mean at Splice's"
+        table.append({"set": name, **dict(zip(names, np.mean(rows, axis=0)))})
     show("The share of fresh series that one change flips", table)
+
+
+def compared(forest, data, known, fresh, target):
+    asked = {"class_of_interest": target}
+    answers = tscf.Splice(forest, data, time_limit=None).explain_batch(known[:40], **asked)
+    singles = np.array([answer.change for answer in answers])
+    group = tscf.Adjust(forest, data, time_limit=None).explain_group(known, max_changes=1, **asked)
+    ours = group.changes[0].apply(fresh) - fresh if group.changes else 0 * fresh
+    sizes = [size_of(ours), size_of(singles)]
+    return sizes + [
+        np.mean(forest.predict(flat(fresh + change * size / (size_of(change) or 1))) == target)
+        for size in sizes
+        for change in (ours, singles.mean(axis=0)[None])
+    ]
 
 
 def size_of(changes):
@@ -199,6 +201,7 @@ if __name__ == "__main__":
     parser.add_argument("--shortcuts", nargs="+", default=SHORTCUTS, choices=SHORTCUTS)
     parser.add_argument("--models", nargs="+", default=("CNN", "MiniRocket"))
     parser.add_argument("--sets", nargs="+", default=("ECG200", "GunPoint", "TwoLeadECG"))
+    parser.add_argument("--forests", type=int, default=3)
     parser.add_argument("--repeats", type=int, default=60)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--cache", help="a folder for fitted models")

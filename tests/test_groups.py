@@ -309,3 +309,6 @@ def test_refusals():
     broken = tscf.Edit("broken", lambda series, amount: series[:, :3], 0, 1)
     with pytest.raises(ValueError, match="has shape"):
         explainer(reader("level"), "level", edits=broken).explain_group(draw(12, ["level"]))
+    sliding = tscf.Sliding(lambda windows: windows.reshape(len(windows), -1).max(axis=1), window=9)
+    with pytest.raises(ValueError, match="without Sliding"):
+        Adjust(sliding, draw(1).ravel()).explain_group(draw(12)[:, 0], output_range=(None, 0))

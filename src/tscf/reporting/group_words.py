@@ -50,7 +50,7 @@ def closing(group: GroupResult) -> list[str]:
     if group.changes:
         lines.append(f"Shares are of the {n_held:,} series that were not used to choose.")
     if group.changes and len(group.unserved):
-        lines.append(f"Of all {n_needing:,}, no change serves {len(group.unserved):,}.")
+        lines.append(f"That leaves {len(group.unserved):,} of all {n_needing:,} unserved.")
     if max((change.coverage for change in group.changes), default=0) < MANY:
         lines.append(
             "No one change serves most of them. They may need different changes: try explain_batch."
@@ -81,8 +81,11 @@ def _edit(edit: dict[str, Any], made: SharedEdit, example: Result) -> str:
     words = Words(edit, axes, rate, partial(phrases.span_name, axes.times))
     if "event" in edit:
         return f"replace the largest {edit['event']}{words.channels}, wherever it is"
+    if made.kind == "cycle":  # Its swings differ from series to series, and its end does not.
+        edit = edit | {"n_cycles": "its", "lobes": [(*edit["part"], 1.0)]}
+        return f"take the target's shape {say(edit, axes, rate, words.span_name)}"
     if not made.is_fixed:
-        return say(edit | {"n_cycles": "its"}, axes, rate, words.span_name)
+        return say(edit, axes, rate, words.span_name)
     # The shape is told by its largest swings, in the channel that moves most.
     moves = np.diff(edit["by_channel"])[:, 0]
     lead = (np.abs(moves) / example.scale[made.channels, 0]).argmax()

@@ -92,11 +92,11 @@ def explain_group(
         served, shares = np.union1d(served, held_out[growth[-1]]), np.r_[0, growth.mean(axis=1)]
         changes.append(SharedChange(edits, served, shares, len(held_out), example, recipe, terms))
         left = left[~met]
-    changes = _needed(changes, choosing, fewest)
+    noun = "" if answers[0].is_range else "class "
     return GroupExplanation(
-        changes=tuple(changes),
+        changes=tuple(_needed(changes, choosing, fewest)),
         target=None if is_relative else first.target,
-        target_text="their own ranges" if is_relative else phrases.target_text(answers[0]),
+        target_text="their own ranges" if is_relative else noun + phrases.target_text(answers[0]),
         names=[request.sample.name for request in requests],
         in_target=np.flatnonzero(is_met),
         held_out=held_out,
@@ -249,17 +249,14 @@ class Search:
             found = []
             for part in chunks(len(recipes), query.x.size * len(self.queries)):
                 series = np.array([editor.make(recipe) for recipe in recipes[part]])
-                found.append([query.output_target.robustness(series), _sizes(query, series)])
+                sizes = np.linalg.norm((series - query.x) / query.scale, axis=(1, 2))
+                found.append([query.output_target.robustness(series), sizes])
             return np.concatenate(found, axis=1)
 
         outcomes = run_together([partial(measure, *p) for p in zip(self.queries, self.editors)])
         for error in (outcome for outcome in outcomes if isinstance(outcome, Exception)):
             raise error
         return np.array(outcomes)
-
-
-def _sizes(query: Query, series: Floats) -> Floats:
-    return np.sqrt((((series - query.x) / query.scale) ** 2).sum(axis=(-2, -1)))
 
 
 def _is_new(edit: SharedEdit, others: dict[int, SharedEdit]) -> bool:
@@ -278,12 +275,11 @@ def _described(
     """Return the records of a change's edits, and a typical one of the series that it has `met`."""
     made, edits = [editor.make(recipe) for editor in search.editors], []
     records = [[_record(edit, *pair) for pair in zip(search.editors, made)] for edit in recipe]
-    # The example has every edit, if any series does.
-    counts = np.sum([list(map(bool, own)) for own in records], axis=0) * met
-    rows = sorted(
-        np.flatnonzero(counts == counts.max()), key=lambda r: _sizes(search.queries[r], made[r])
-    )
-    row = rows[len(rows) // 2]
+    # The example has every edit if any series does, and traits that start near the medians.
+    before = np.ma.masked_invalid([[r.get("before", np.nan) for r in own] for own in records])
+    gaps = np.abs(before - np.ma.median(before, axis=1, keepdims=True))
+    gaps = (gaps / gaps.max(axis=1, keepdims=True)).filled(1.0).sum(axis=0)
+    row = int(np.where(met, gaps, np.inf).argmin())
     for edit, own in zip(recipe, records):
         known = list(filter(None, own))
         pairs = np.median([record["by_channel"] for record in known], axis=0)
