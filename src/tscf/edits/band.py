@@ -50,14 +50,12 @@ def traits(case: Comparison) -> Iterator[Trait]:
         if abs(score := scores[channel, place]) < ODD / 2:
             break
         is_out = np.append(scores[channel] / score < min(0.5, ODD / abs(score)), True)
-        stop = place + is_out[place:].argmax()
-        start = place + 1 - np.append(is_out[place::-1], True).argmax()
+        stop = int(place + is_out[place:].argmax())
+        start = int(place + 1 - np.append(is_out[place::-1], True).argmax())
         is_added = (
             score < 0 and bool(case.rhythms) and _lent_band(case.wanted, start, stop)[2][channel]
         )
-        yield _unless_of_beats(
-            case, band_trait(case, int(start), int(stop)), int(channel), is_added
-        )
+        yield _unless_of_beats(case, band_trait(case, start, stop), int(channel), is_added)
         scores[:, start:stop] = 0.0
 
 
@@ -72,9 +70,11 @@ def say(edit: Record, words: Words) -> str:
 
 
 def _unless_of_beats(case: Comparison, trait: Trait, channel: int, is_added: bool) -> Trait:
-    """Mark a band that is mostly part of sharp beats, since filtering those makes them ring."""
+    """Mark a band that is mostly sharp beats, which the target has too. They would ring."""
     for cycles in () if is_added else case.rhythms:
-        if channel in cycles.channels and cycles.is_sharp:
+        theirs = case.wanted.cycles(cycles.channels[0])
+        is_kept = 2 * sum(each.is_sharp for _, each in theirs) > len(case.wanted.series)
+        if channel in cycles.channels and cycles.is_sharp and is_kept:
             rest = trait.measure(case.of(_without_cycles, case.x, cycles))
             return replace(trait, is_last_resort=rest[channel] < 0.6 * trait.values[0][channel])
     return trait
