@@ -195,6 +195,22 @@ def test_a_range_is_met_even_with_no_series_in_it(ends):
     assert (ends[0] or -1) <= result.counterfactual[1].mean() <= ends[1]
 
 
+def test_a_fault_is_taken_out_whole_when_all_the_data_is_in_range():
+    X = np.random.default_rng(0).normal(size=(60, 100))
+    x = X[0] + 20 * (np.arange(100) // 10 == 4)
+    result = Adjust(lambda batch: abs(batch).max(axis=1), X[1:]).explain(x, output_range=(None, 8))
+    assert [edit["kind"] for edit in result.edits] == ["stretch"]
+    assert np.abs(result.counterfactual).max() < 4 and not result.change[0, 60:].any()
+
+
+def test_a_plan_changes_only_where_it_is_out_of_range():
+    prices, plan = np.random.default_rng(0).uniform(2, 4, (200, 7)), np.full(7, 3.5)
+    plan[3] = 2.2
+    adjust = Adjust(lambda batch: 900 / batch**2, prices, output="values")
+    result = adjust.explain(plan, output_range=(None, 120))
+    assert result.valid and 1 <= np.count_nonzero(result.change) <= 4
+
+
 @pytest.mark.parametrize("rows", [45, 80])
 def test_a_short_budget_is_kept(rows):
     adjust, _, X = explainer("level", max_model_rows=rows)

@@ -74,7 +74,9 @@ def _unless_of_beats(case: Comparison, trait: Trait, channel: int, is_added: boo
     for cycles in () if is_added else case.rhythms:
         theirs = case.wanted.cycles(cycles.channels[0])
         is_kept = 2 * sum(each.is_sharp for _, each in theirs) > len(case.wanted.series)
-        if channel in cycles.channels and cycles.is_sharp and is_kept:
+        # A hum can fall on a high harmonic of the beats, and is still no part of them.
+        is_low = trait.details.get("frequency", 0) / case.rate * cycles.period < 5
+        if channel in cycles.channels and cycles.is_sharp and is_kept and is_low:
             rest = trait.measure(case.of(_without_cycles, case.x, cycles))
             return replace(trait, is_last_resort=rest[channel] < 0.6 * trait.values[0][channel])
     return trait

@@ -1,6 +1,7 @@
 """Set a query beside real series, list the edits that it allows, and make and record them."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -79,7 +80,8 @@ class Canvas:
         self.case = Comparison(
             x=np.array(query.x[:, self.span]),
             wanted=(first := examples(wanted, start, stop)),
-            unwanted=first if unwanted is wanted else examples(unwanted, start, stop),
+            # If all the data meets the target, the rows are the same but the sides are not.
+            unwanted=first if unwanted is wanted else copy(examples(unwanted, start, stop)),
             free=channels,
             scale=query.scale[:, 0],
             rate=rate or 1.0,

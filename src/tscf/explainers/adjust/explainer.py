@@ -249,6 +249,10 @@ def _fewest_edits(canvas: Canvas, candidates: list[Candidate], may_splice: bool)
         named = search.run(doubtful) if named.robustness <= 0 and is_aligned else named
         if named.robustness <= 0:
             return spliced
+    elif may_splice and search.is_wasteful(named):
+        spliced, robustness = _with_stretches(search, {})
+        if robustness >= min(named.robustness, search.required):
+            return spliced
     is_short = may_splice and search.settling <= named.robustness < search.required
     return replace(_answer(search, named), notes=(SETTLED,) * is_short)
 

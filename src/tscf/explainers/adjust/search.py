@@ -91,6 +91,18 @@ class Search:
             return 0.0
         return float(self._gains([attempt])[0] / max(self.required - self.start.robustness, BARELY))
 
+    def is_wasteful(self, attempt: Attempt) -> bool:
+        """Tell whether a range would be met as well with half of the free steps left alone."""
+        x, span = self.query.x, self.canvas.span
+        if self.query.output_target.parts[0].model.classes or self._affordable < 4:
+            return False
+        series, steps = self.canvas.allowed([attempt.choice])[0][0], np.arange(x.shape[1])
+        quarters = 4 * (steps - span.start) // (span.stop - span.start)
+        undone = np.where((quarters == np.arange(4)[:, None])[:, None], x, series)
+        undone = self.query.constraints.project(undone[(undone != series).any(axis=(1, 2))])
+        robustness = self.query.measure(undone) if len(undone) > 2 else np.zeros(0)
+        return np.count_nonzero(robustness >= attempt.robustness - 1e-6) >= 2
+
     def by_weight(self, attempt: Attempt) -> list[Candidate]:
         """Return an attempt's edits, with the one whose loss hurts most first."""
         edits = list(attempt.choice)
