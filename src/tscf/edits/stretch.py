@@ -49,9 +49,8 @@ def say(edit: Record, words: Words) -> str:
     source = edit.get("source") or f"reference series {edit['row']}"
     if edit["row"] is None and "source" not in edit:
         source = f"its own {words.span(start, start + length)}"
-    return (
-        f"follow {source}{words.when or ' throughout'}: {words.by_channel(up_or_down)} at the most"
-    )
+    when = words.when.strip() or "throughout"
+    return f"{when}, follow {source}: {words.by_channel(up_or_down)} at the most"
 
 
 def at_largest_change(x: Floats, answer: Floats, start: int, stop: int) -> Floats:
