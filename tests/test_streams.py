@@ -134,3 +134,44 @@ def test_what_sliding_cannot_do_is_refused():
             call()
     with pytest.raises(tscf.UnsupportedModelError):
         tscf.PrototypeMIQP(model, NORMAL)
+
+
+@pytest.mark.parametrize(
+    ("target", "cause"),
+    [
+        ({"output_range": lambda now: (None, 0.85 * now.sum())}, "holds for every window"),
+        ({"output_range": CALM, "aggregate": "sum"}, "one window's outputs"),
+        ({}, "output_range for a score"),
+    ],
+)
+def test_a_target_that_may_mean_the_whole_stream_or_a_score_is_refused(target, cause):
+    explainer = Splice(Sliding(lambda batch: jumps(batch) / 4, 12), NORMAL)
+    with pytest.raises(ValueError, match=cause):
+        explainer.explain(FAULTY, **target)
+
+
+def test_the_robustness_is_that_of_the_worst_window_that_changed():
+    result = Splice(Sliding(jumps, 12), NORMAL).explain(FAULTY, output_range=CALM)
+    worst = jumps(windows_of(result.counterfactual))[windows_of(result.change[0]).any(axis=1)].max()
+    typical = np.median(jumps(windows_of(NORMAL)))
+    assert result.robustness == pytest.approx((0.5 - worst) / (0.5 - typical), abs=0.02)
+
+
+def test_a_long_fault_gets_more_of_max_points_than_a_spike():
+    def peak(batch):
+        return np.abs(batch).max(axis=-1)
+
+    x = CLEAN + 4 * np.isin(np.arange(400), [*range(50, 59), 300])
+    limit = Constraints(max_points=10)
+    result = Splice(Sliding(peak, 12), NORMAL).explain(x, output_range=(None, 2), constraints=limit)
+    assert result.valid and np.count_nonzero(result.change) == 10
+
+
+def test_a_failure_says_where_it_lies():
+    explainer = Splice(Sliding(jumps, 12), NORMAL)
+    with pytest.raises(ValueError, match=r"NaN at position \[120\]"):
+        explainer.explain(np.where(np.arange(400) == 120, np.nan, FAULTY), output_range=CALM)
+    frozen = Constraints(editable=np.abs(np.arange(400) - 150) > 30)
+    with pytest.warns(NoCounterfactualWarning):
+        result = explainer.explain(FAULTY, output_range=CALM, constraints=frozen)
+    assert "region that failed is steps 128 to 173" in result.meta["reason"]

@@ -280,7 +280,7 @@ class ExplainerContext:
             return
         sample, cause = samples[gapped[0]], None
         try:
-            outputs = [model.output([sample]) for model in self.models]
+            outputs = [model.output(self._with_gap(sample)) for model in self.models]
             if not any(out.dtype.kind == "f" and np.isnan(out).any() for out in outputs):
                 return
         except Exception as error:  # Each library refuses NaN in its own way.
@@ -291,6 +291,10 @@ class ExplainerContext:
             raise not_finite(values, np.isnan(values), "x") from cause
         values = np.squeeze(values)
         raise not_finite(values, np.isnan(values), "X", gapped[0]) from cause
+
+    def _with_gap(self, sample: Sample) -> Any:
+        """Return a batch that shows whether a model takes the gaps of this series."""
+        return [sample]
 
     def _warn_if_far(self, samples: list[Sample]) -> None:
         (low, high), reach = self.reference.range, FAR_SPREADS * self.reference.scale

@@ -11,6 +11,7 @@ So the time and the memory for a fault do not grow with the length of the stream
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from fractions import Fraction
 from functools import cached_property
 from typing import Any
 
@@ -20,7 +21,7 @@ from numpy.typing import NDArray
 from tscf.constraints import Constraints
 from tscf.contract import verification
 from tscf.contract.constraint_set import Limits
-from tscf.contract.context import ExplainerContext, Request, present_range
+from tscf.contract.context import ExplainerContext, Request
 from tscf.contract.runner import Runner
 from tscf.data.arrays import Bools, Floats, Ints
 from tscf.data.axes import Axes
@@ -38,6 +39,7 @@ from tscf.models.model import Model
 from tscf.models.sliding import Sliding
 from tscf.models.targets import ROUNDING, ModelTarget, RangeTarget, aggregated, all_of
 from tscf.query import SearchResult
+from tscf.reporting.phrases import span_name
 from tscf.result import Question, Windows
 from tscf.utils.deadline import Allowance, now
 from tscf.utils.errors import apart
@@ -121,11 +123,17 @@ class StreamContext(ExplainerContext):
         """Return each model's target for one window, given the first one's `output` for all."""
         label, output_range = request.label, request.output_range
         if callable(output_range):
-            output_range = present_range(output_range, output.ravel())
-        elif output_range is None and label is None:
+            raise ValueError("Under Sliding, output_range is a pair that holds for every window.")
+        if request.aggregate is not None and output[0].size == 1:
+            raise ValueError(
+                "Under Sliding, aggregate joins one window's outputs. It has just one."
+            )
+        if output_range is None and label is None:
             shares = np.bincount(self.model.reference_classes.clip(0)) / len(self.model.rows)
             label = self.model.classes[shares.argmax()]
-            if self.model.doubt or shares.max() < 2 / 3:
+            # A small error looks just like a low probability of an anomaly.
+            is_score = output.dtype.kind == "f" and output[0].size == 1 and (output % 1).any()
+            if self.model.doubt or is_score or shares.max() < 2 / 3:
                 raise ValueError(
                     "No one output of the model is plainly the normal one on data. Give a "
                     "class_of_interest, or an output_range for a score."
@@ -144,12 +152,15 @@ class StreamContext(ExplainerContext):
         )
 
     def _check_gaps(self, samples: list[Sample], batch: bool) -> None:
-        for sample in samples:
+        for row, sample in enumerate(samples):
             if sample.values.shape[1] < self.sliding.window:
-                raise ValueError(f"x is shorter than one window, {self.sliding.window} steps.")
-            gapped = np.flatnonzero(self.sliding.touched(np.isnan(sample.values)))
-            windows = self.sliding.cut(sample.values)[gapped[:1]]
-            super()._check_gaps([Sample(window, self.reference.axes) for window in windows], False)
+                name = f"Series {row} of X" if batch else "x"
+                raise ValueError(f"{name} is shorter than one window, {self.sliding.window} steps.")
+        super()._check_gaps(samples, batch)
+
+    def _with_gap(self, sample: Sample) -> Any:
+        gapped = np.flatnonzero(self.sliding.touched(np.isnan(sample.values)))
+        return self.sliding.cut(sample.values)[gapped[:1] if len(gapped) else [0]]
 
 
 @dataclass(frozen=True)
@@ -190,13 +201,16 @@ class StreamRunner:
         faulty = sliding.covered(np.flatnonzero(is_alarm), x.shape[1])
         # A region has every window that overlaps an alarm's. Those that share a window are one.
         regions = stretches(sliding.touched(faulty[None]))
+        spans = (regions - [0, 1]) * sliding.stride + [0, sliding.window]
+        # A step that some window without an alarm holds is most likely sound.
+        is_sound = sliding.covered(np.flatnonzero(~is_alarm), x.shape[1])
+        sizes = [max(int((~is_sound[start:stop]).sum()), 1) for start, stop in spans]
         answer, found = limits.x.copy(), list[tuple[Explanation, _Region]]()
-        for number, (first, last) in enumerate(regions.tolist()):
-            start, stop = first * sliding.stride, (last - 1) * sliding.stride + sliding.window
+        for number, ((first, last), (start, stop)) in enumerate(zip(regions, spans.tolist())):
             n_left, n_rows = len(regions) - number, sum(own.model_rows for own, *_ in found)
             seconds, rows = self.allowance.seconds - (now() - started), self.allowance.rows - n_rows
-            region = _Region(context, request, parts, start, is_alarm[first:last])
-            rules = region.constraints(limits, answer != limits.x, n_left)
+            region = _Region(context, request, parts, start, is_alarm[first:last], is_sound)
+            rules = region.constraints(limits, answer != limits.x, sizes[number:])
             own = region.answer(self.runner_for, Allowance(seconds / n_left, rows / n_left), rules)
             answer[:, start:stop][own.change != 0] = own.counterfactual[own.change != 0]
             found.append((own, region))
@@ -231,7 +245,7 @@ class StreamRunner:
                 f"{alarms[1].sum()} of {len(touched)} windows still miss the target.",
                 *reasons,
             ]
-            reasons += list(dict.fromkeys(own.reason for own, _ in found if own.reason))[:1]
+            reasons += [region.reason(own) for own, region in found if not own.valid][:1]
         container = sample.container
         if container is not None and (stored := container.as_stored(series)) is not None:
             rounded = sliding.cut(stored)[touched]
@@ -241,6 +255,11 @@ class StreamRunner:
             part, (before[0], after[0]), sliding, sample.values, series
         )
         worst = [np.lexsort((margin, ~alarm))[:1] for margin, alarm in zip(margins, alarms)]
+        target, robustness = all_of(parts), np.nan
+        if target.is_graded and (is_judged := touched | alarms[1]).any():
+            robustness = float(
+                call_in_chunks(target.robustness, sliding.cut(series)[is_judged]).min()
+            )
         search = _joined([region.moved(own) for own, region in found])
         meta = {
             "method": self.method,
@@ -265,14 +284,14 @@ class StreamRunner:
                 missing=gaps,
                 scale=limits.scale,
                 classes=() if isinstance(part, RangeTarget) else tuple(part.model.classes),
-                required_robustness=context.robustness,
+                is_graded=target.is_graded,
                 n_models=len(parts),
                 id_name=context.streams.id_name,
             ),
             findings=verification.findings_of(whole, search, changed),
             name=None if is_channel else sample.name,
             reason=" ".join(reasons),
-            robustness=min((own.robustness for own, _ in found), default=np.nan),
+            robustness=robustness,
             aggregate=verification.aggregate_of(part, outputs),
             windows=Windows(
                 sliding.window, sliding.stride, scores, ends, tuple(int(a.sum()) for a in alarms)
@@ -286,6 +305,7 @@ class _Region:
     """The windows of a long series that overlap one run of alarms, as a question of their own.
 
     `start` is the step at which it starts, and `is_alarm` marks its windows that have one.
+    `is_sound` marks the steps of the whole series by which stretches of the data are matched.
     """
 
     def __init__(
@@ -295,6 +315,7 @@ class _Region:
         parts: list[ModelTarget],
         start: int,
         is_alarm: Bools,
+        is_sound: Bools,
     ) -> None:
         self._context, self._request, self._target = context, request, all_of(parts)
         sliding = self._sliding = context.sliding
@@ -303,8 +324,7 @@ class _Region:
         self._x = request.sample.values[:, self._steps]
         self._is_free = sliding.covered(np.flatnonzero(is_alarm), length)
         self._before = call_in_chunks(self._target.robustness, sliding.cut(self._x))
-        # A step that some window without an alarm holds is most likely sound.
-        is_sound = sliding.covered(np.flatnonzero(~is_alarm), length)
+        is_sound = is_sound[self._steps]
         self._rows, self._starts, self._stretches = _best_matches(
             context.streams, self._x, is_sound | ~is_sound.any(), sliding.window
         )
@@ -323,20 +343,32 @@ class _Region:
         missed = np.sqrt((np.minimum(values, 0) ** 2).sum(axis=1))
         return np.where(missed > 0, -missed, values.min(axis=1))
 
-    def constraints(self, limits: Limits, changed: Bools, n_left: int) -> Constraints:
-        """Return the user's constraints on this region, which gets its share of what may change."""
+    def constraints(self, limits: Limits, changed: Bools, sizes: list[int]) -> Constraints:
+        """Return the user's constraints on this region, which gets its share of what may change.
+
+        `sizes` has the number of faulty steps in this region, and in each one that is to come.
+        """
         stated, counts = self._request.constraints, dict[str, Any]()
-        for name, used in (("max_points", changed), ("max_stretches", stretch_starts(changed))):
+        for name, used, share in (
+            ("max_points", changed, Fraction(sizes[0], sum(sizes))),
+            ("max_stretches", stretch_starts(changed), Fraction(1, len(sizes))),
+        ):
             if (most := getattr(stated, name)) is not None:
-                counts[name] = max((most - int(used.sum())) // n_left, 1)
+                counts[name] = max(int((most - int(used.sum())) * share), 1)
         box = limits.rules[0]
         lower, upper = (getattr(box, name)[:, self._steps] for name in ("lower", "upper"))
+        is_free, is_used = (lower < upper) & self._is_free, changed.any(axis=1, keepdims=True)
+        if is_used.sum() >= (stated.max_channels or np.inf):
+            is_free &= is_used
+        if stated.max_rate is not None:  # The rate must also hold where the region meets the rest.
+            is_free[:, 0] &= self._steps.start == 0
+            is_free[:, -1] &= self._steps.stop == changed.shape[1]
         return replace(
             stated,
             window=None,
             direction=None,
             max_change=None,
-            editable=(lower < upper) & self._is_free,
+            editable=is_free,
             lower=lower,
             upper=upper,
             step=limits.step[:, 0],
@@ -366,6 +398,14 @@ class _Region:
         return runner_for(inner, allowance).answer(
             Request(Sample(self._x, axes), 1, None, constraints)
         )
+
+    def reason(self, own: Explanation) -> str:
+        """Say where this region lies, and why its search failed."""
+        cause = own.reason
+        if (self.score(self._stretches) <= 0).all():
+            cause = "The stretches of data that match it have alarms too. Is the target too tight?"
+        where = span_name(self._request.sample.axes.times, self._steps.start, self._steps.stop)
+        return f"The first region that failed is {where}. {cause}"
 
     def moved(self, own: Explanation) -> SearchResult:
         """Return the pieces and the edits of an answer, in the steps and rows of the whole data."""
@@ -412,8 +452,8 @@ def _best_matches(
         gaps[Sliding(None, length).touched(np.isnan(streams.given))] = np.inf
     if length > streams.given.shape[2] or np.isinf(gaps).all():
         raise ValueError(
-            f"An alarm runs for {length} steps with the windows beside it, and data has no stretch "
-            "as long without a gap. Give more normal data."
+            f"Alarms that lie close together span {length} steps with the windows beside them, and "
+            "data has no stretch as long without a gap. Give more normal data."
         )
     padded = np.pad(-gaps, ((0, 0), (1, 1)), constant_values=-np.inf)
     peaks = find_peaks(padded.ravel(), distance=max(window // 4, 1))[0]

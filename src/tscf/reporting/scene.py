@@ -161,7 +161,9 @@ def _windows_panel(result: Result, windows: Windows) -> Panel:
         Axis(axis.labels[steps], axis.name),
         (np.full(len(steps), low), np.full(len(steps), high)),
     )
-    return Panel("score of a window", axis, pair(result, *shown), [], allowed=allowed)
+    is_score = result.is_range and np.size(result.aggregated.label) == 1
+    name = "score of a window" if is_score else "robustness of a window"
+    return Panel(name, axis, pair(result, *shown), [], allowed=allowed)
 
 
 def pair(result: Result, before: Floats, after: Floats) -> list[Curve]:

@@ -215,13 +215,16 @@ def _robustness(result: Result) -> list[str]:
     if result.is_graded and not (result.edits and result.is_robust):
         edge = "the range's end" if result.is_range else "the boundary"
         one = "well inside" if result.is_range else f"a typical series of class {result.target!r}"
-        lines.append(f"Its robustness is {robustness:.2f}: 0 is {edge}, and 1 {one}.")
+        whose = (
+            "Its robustness" if result.windows is None else "The changed windows' least robustness"
+        )
+        lines.append(f"{whose} is {robustness:.2f}: 0 is {edge}, and 1 {one}.")
     elif not result.is_graded and robustness >= 0.005:
         lines.append(
             f"Its robustness is {robustness:.2f}, from labels alone: it still holds with "
             f"{1 / (1 + robustness):.0%} of the change."
         )
-    elif not result.is_graded:
+    elif not result.is_graded and result.windows is None:
         lines.append("From labels alone, it is not known to hold with a smaller change or noise.")
     if not result.is_robust:
         short = result.required_robustness - robustness
