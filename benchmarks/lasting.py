@@ -397,7 +397,7 @@ def setting(text):
 
 
 def add_explainer_options(parser):
-    parser.add_argument("--explainer", default="Splice", choices=["Splice", "Glacier"])
+    parser.add_argument("--explainer", default="Splice", choices=["Splice", "Glacier", "Adjust"])
     parser.add_argument("--set", nargs="+", type=setting, default=[], metavar="OPTION=VALUE")
     parser.add_argument("--series", type=int, default=10)
     parser.add_argument("--seed", type=int, default=0)
