@@ -20,6 +20,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import OneClassSVM
 
+from tscf import Sliding
+
 ANOMALY_SETS = ("ECG200", "GunPoint", "NATOPS")
 SENSORS = [f"s{n}" for n in (2, 3, 4, 7, 8, 9, 11, 12, 13, 14, 15, 17, 20, 21)]
 N_SEEDS = 5
@@ -247,11 +249,11 @@ def window_detectors(X):
 
 
 def with_fault(kind, clean, spread, rng):
-    """Return a window with a fault in it. Two faults are a spike and a dropout, one in each half."""
+    """Return a window with a fault in it. Two faults are a spike and a dropout."""
     x, half = clean.copy(), len(clean) // 2
     if kind == "two faults":
-        kinds = rng.permutation(["spike", "dropout"])
-        return np.concatenate([with_fault(*p, spread, rng) for p in zip(kinds, np.split(x, [half]))])
+        halves = zip(rng.permutation(["spike", "dropout"]), np.split(x, [half]))
+        return np.concatenate([with_fault(*each, spread, rng) for each in halves])
     width = rng.integers(*{"spike": (1, 4), "dropout": (4, 11), "stuck": (10, 21)}[kind])
     start = rng.integers(2, len(x) - width - 1)
     part = x[start : start + width]
@@ -300,13 +302,45 @@ def faults(options, pictures=None):
     show_faults(f"{options.explainer}: faults in windows of a real stream", rows)
 
 
+def streams(options, pictures=None):
+    """Put the same faults into a longer stream that has no alarm, and repair it whole."""
+    rows, length = [], 12 * WINDOW
+    for stream, fitting, tested in normal_streams(options):
+        X = np.concatenate([sliding_window_view(part, WINDOW)[::8] for part in fitting])
+        parts = np.concatenate([sliding_window_view(part, length)[::WINDOW] for part in tested])
+        for name, model, asked, alarms in window_detectors(X):
+            sliding, rng = Sliding(model, WINDOW), np.random.default_rng(options.seed)
+            explainer = build(options, sliding, fitting, **{"output": "values"} if asked else {})
+            quiet = [part for part in parts if not alarms(sliding_window_view(part, WINDOW)).any()]
+            for kind in FAULTS:
+                n_before = len(rows)
+                for clean in rng.choice(quiet, 30 * options.series):
+                    x, place = clean.copy(), slice(length // 2, length // 2 + WINDOW)
+                    x[place] = with_fault(kind, clean[place], X.std(), rng)
+                    if not alarms(sliding_window_view(x, WINDOW)).any():
+                        continue
+                    answer = explainer.explain(x, **asked).counterfactual.ravel()
+                    rows.append(
+                        {"stream": stream, "detector": name, "fault": kind}
+                        | {"valid": not alarms(sliding_window_view(answer, WINDOW)).any()}
+                        | repair_figures(clean, x, answer)
+                    )
+                    if pictures is not None:
+                        pictures.append((rows[-1], clean, x, answer))
+                    if len(rows) == n_before + options.series:
+                        break
+    show_faults(f"{options.explainer}: faults in a whole stream, under Sliding", rows)
+
+
 def show_faults(title, rows):
     groups = pd.DataFrame(rows).groupby(["stream", "detector", "fault"], sort=False)
     show(title, groups.mean().assign(n=groups.size()).reset_index())
 
 
 if __name__ == "__main__":
-    sections = {section.__name__: section for section in (regression, anomalies, seeds, faults)}
+    sections = {
+        section.__name__: section for section in (regression, anomalies, seeds, faults, streams)
+    }
     parser = arguments(__doc__, list(sections))
     parser.add_argument("--cache", type=Path, help="a folder for fitted models")
     parser.add_argument("--held-out", action="store_true", help="use data that tuned nothing")

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from made_up import Blend, built_in, every_explainer
+from sklearn.decomposition import PCA
 from sklearn.ensemble import RandomForestRegressor
 from sklearn.linear_model import Ridge
 
@@ -27,7 +28,7 @@ def test_a_plan_is_safely_inside_its_limit_and_not_far_past_it(Explainer):
         result = explainer.explain(HIGH, output_range=(None, limit))
         spare = (limit - NEXT.predict([result.counterfactual])[0]) / ERROR
         assert result.valid and least - 1e-6 <= spare < most
-        assert result.robustness == pytest.approx(spare / 2.5)
+        assert result.robustness == pytest.approx(spare / 3.5)
 
 
 def test_in_a_narrow_band_the_middle_is_the_most_robust():
@@ -119,3 +120,87 @@ def test_an_output_at_every_step_is_named_by_its_times():
     explainer = Splice(lambda batch: np.cumsum(batch, axis=1) / np.arange(1, 13), data)
     result = explainer.explain(pd.Series(HIGH, days), output_range=(None, [None] * 11 + [50]))
     assert result.valid and "2024-05-12 goes from" in str(result)
+
+
+@pytest.mark.parametrize("Explainer", [Splice, tscf.Adjust])
+@pytest.mark.parametrize(("sales", "limit"), [(2.0, 5.4), (4.0, 11.0)])
+def test_only_the_price_is_borrowed_from_series_that_may_be_out_of_range(Explainer, sales, limit):
+    def demand(batch):
+        return batch[:, 0, :4].mean(axis=1) * ((batch[:, 1, 4:] / 3) ** -2).sum(axis=1)
+
+    X, x = np.random.default_rng(1).uniform(2, 4, (200, 2, 8)), np.array([[sales] * 8, [3.0] * 8])
+    X = X[demand(X) > 7]
+    result = Explainer(demand, X, output="values").explain(
+        x, output_range=(None, limit), constraints=tscf.Constraints(channels=[1])
+    )
+    assert result.valid and demand(result.counterfactual[None])[0] <= limit
+    assert not result.change[0].any() and not result.change[1, :4].any()
+
+
+@pytest.mark.parametrize("Explainer", [Splice, tscf.Adjust])
+def test_a_band_that_holds_no_series_is_met_on_the_way_to_one(Explainer):
+    X = np.random.default_rng(0).normal(0, 0.1, (100, 30)) + np.repeat([0, 10], 50)[:, None]
+    explainer = Explainer(lambda batch: batch.mean(axis=1), X, output="values")
+    assert 3 < explainer.explain(X[0], output_range=(3, 3.5)).counterfactual.mean() < 3.5
+
+
+@pytest.mark.parametrize("Explainer", [Splice, tscf.Adjust])
+@pytest.mark.parametrize("seed", range(4))
+def test_only_the_day_that_is_out_of_range_changes(Explainer, seed):
+    prices, plan = np.random.default_rng(seed).uniform(2, 4, (200, 7)), np.full(7, 3.5)
+    plan[3] = 2.2
+    explainer = Explainer(lambda batch: 900 / batch**2, prices, output="values")
+    result = explainer.explain(plan, output_range=(None, 120))
+    assert result.valid and np.flatnonzero(result.change).tolist() == [3]
+
+
+@pytest.mark.parametrize("fault", ["spike", "dropout", "stuck"])
+def test_a_fault_is_replaced_whole_by_what_fits_round_it(fault):
+    rng = np.random.default_rng(0)
+    normal = 50 + 5 * np.sin(np.linspace(0, 6, 48) + rng.uniform(0, 6.3, (300, 1)))
+    normal += rng.normal(0, 0.1, normal.shape)
+    pca = PCA(2).fit(normal)
+
+    def error(batch):
+        return ((batch - pca.inverse_transform(pca.transform(batch))) ** 2).mean(axis=1)
+
+    explainer, part = Splice(error, normal[5:], output="values"), slice(18, 32)
+    for clean in normal[:5]:
+        x = clean.copy()
+        x[part] = {"spike": x[part] + 30 * (np.arange(14) == 7), "dropout": 0, "stuck": x[17]}[
+            fault
+        ]
+        repair = explainer.explain(x, output_range=(None, 5 * error(normal).max())).counterfactual
+        # Two real series differ by up to 1 through their noise and their phase.
+        most = max(0.1 * np.abs(x - clean).max(), 1)
+        assert np.abs(repair - clean).max() < most and np.diff(repair).all()
+
+
+def worn(n_channels):
+    """Return noisy readings of wear, and the wear."""
+    rng = np.random.default_rng(0)
+    wear = rng.uniform(0, 10, 300)
+    return wear[:, None, None] + rng.normal(0, 1, (300, n_channels, 20)), wear
+
+
+@pytest.mark.parametrize("Explainer", [Splice, Glacier])
+def test_an_answer_does_not_lean_on_a_quirk_of_one_fit(Explainer):
+    def fit(point):
+        return lambda batch: 0.8 * batch[:, 0].mean(axis=1) + 0.2 * batch[:, 0, point]
+
+    X, wear = worn(1)
+    explainer = Explainer(fit(5), (X, wear), output="values")
+    results = [
+        explainer.explain(x, output_range=lambda now: (None, now - 2)) for x in X[wear > 8][:6]
+    ]
+    gains = np.array([-result.change.mean() for result in results])
+    assert all(result.valid for result in results) and (gains > 1.7).all() and (gains < 5).all()
+    assert any("bears it out" in str(result) for result in results)
+
+
+def test_the_data_adds_no_channel_that_the_model_ignores():
+    X, wear = worn(4)
+    explainer = Splice(lambda batch: batch[:, 0].mean(axis=1), (X, wear), output="values")
+    for x in X[wear > 8][:4]:
+        result = explainer.explain(x, output_range=(None, 5))
+        assert result.valid and not result.change[1:].any() and result.label > 3.5

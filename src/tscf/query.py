@@ -13,7 +13,7 @@ from tscf.data.arrays import Bools, Floats, Ints, read_only
 from tscf.data.axes import Axes
 from tscf.data.sample import Sample
 from tscf.models.noisy import unless_refused
-from tscf.models.targets import BARELY, Target
+from tscf.models.targets import BARELY, RangeTarget, Target
 from tscf.result import Piece, Status
 from tscf.utils.deadline import Budget
 from tscf.utils.options import check_choice
@@ -66,6 +66,8 @@ class Query:
     output: Any = field(repr=False)
     # Returns some reference series, by their row numbers, on x's steps and without gaps.
     reference: Callable[[Ints], Floats] = field(repr=False)
+    # All the reference series as they are, like `donors`.
+    observed: Floats = field(repr=False)
     # Each channel's least and greatest value in the reference data.
     data_range: tuple[Floats, Floats] = field(repr=False)
     # The named edits that earlier answers of `explain_k` led with.
@@ -88,6 +90,11 @@ class Query:
     def gaps(self) -> Bools:
         """The points at which the model gets NaN."""
         return np.isnan(self.sample.values)
+
+    @property
+    def is_range(self) -> bool:
+        """Whether the target is a range of values, and not a class."""
+        return isinstance(self.output_target.parts[0], RangeTarget)
 
     def is_valid(self, batch: ArrayLike) -> Bools:
         """Tell for each series whether it is allowed, and meets the target as robustly as asked."""

@@ -201,6 +201,7 @@ class ExplainerContext:
             missing=missing,
             output=output,
             reference=partial(self._on_steps, x, missing),
+            observed=self.reference.observed,
             data_range=self.reference.range,
         )
 

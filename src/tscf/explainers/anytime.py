@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any, Unpack
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from tscf.base import CommonOptions, Counterfactual
 from tscf.contract.verification import closing_rows
 from tscf.data.arrays import Floats, as_float32
+from tscf.explainers.evidence import Regression, fit_regression, heed_data
 from tscf.explainers.noise import MIN_TRIALS, Search, outlast_noise
 from tscf.query import Query, SearchResult
 from tscf.utils.deadline import Allowance
@@ -58,10 +60,20 @@ class AnytimeExplainer(Counterfactual):
     def _search(self, query: Query) -> SearchResult:
         # From labels alone, robustness has noise in it already.
         strategy = outlast_noise if query.output_target.is_graded else _settle_for_less
-        found = strategy(super()._search, query)
+        search: Search = super()._search
+        if query.is_range:
+            search = partial(heed_data, search, lambda: self._regression)
+        found = strategy(search, query)
         if query.budget.remaining <= query.budget.pace and not query.whole:
             found = replace(found, notes=(*found.notes, "The search stopped at its time_limit."))
         return found
+
+    @cached_property
+    def _regression(self) -> Regression | None:
+        model, reference = self._context.model, self._context.reference
+        if model.true_values is None:
+            return None
+        return fit_regression(reference.observed, model.rows, model.true_values, reference.scale)
 
 
 def _settle_for_less(search: Search, query: Query) -> SearchResult:

@@ -25,7 +25,7 @@ BARELY = 1e-9
 MAX_LOG_ODDS = 36.0
 # A value is safely inside a range by this many of the model's errors on y, and by at least the next
 # share of its spread. Without y it is by the last. More of each lasts longer, and changes more.
-SAFE_ERRORS, LEAST_SAFE, SAFE_SPREADS = 2.5, 0.1, 0.5
+SAFE_ERRORS, LEAST_SAFE, SAFE_SPREADS = 3.5, 0.1, 0.5
 # Without y, a range that holds this share of the reference series says what is normal.
 NORMAL_SHARE = 0.85
 # Fewer reference series in a range do not show how far inside it the model can go.

@@ -120,7 +120,7 @@ class Adjust(AnytimeExplainer):
     def search(self, query: Query) -> SearchResult:
         """Return the fewest edits found that are as robust as asked, or else the most robust."""
         canvas = self._canvas(query)
-        may_splice = "stretch" in self._edits and len(query.prototypes) > 0
+        may_splice = "stretch" in self._edits and (len(query.prototypes) > 0 or query.is_range)
         candidates = [
             edit
             for edit in canvas.candidates(self._edits)

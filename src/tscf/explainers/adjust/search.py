@@ -101,7 +101,7 @@ class Search:
         undone = np.where((quarters == np.arange(4)[:, None])[:, None], x, series)
         undone = self.query.constraints.project(undone[(undone != series).any(axis=(1, 2))])
         robustness = self.query.measure(undone) if len(undone) > 2 else np.zeros(0)
-        return np.count_nonzero(robustness >= attempt.robustness - 1e-6) >= 2
+        return bool(np.count_nonzero(robustness >= attempt.robustness - 1e-6) >= 2)
 
     def by_weight(self, attempt: Attempt) -> list[Candidate]:
         """Return an attempt's edits, with the one whose loss hurts most first."""

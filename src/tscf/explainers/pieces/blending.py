@@ -36,7 +36,8 @@ POINTS_POWER, PIECES_POWER = 0.8, 0.65
 # How steep and how curved a taper may be, over the series' mean. More saves points, but shows.
 TAPER_LIMITS = np.array([2.0, 3.0])
 # A step of x is a jump if it stands this many of the donors' mean steps above those beside it.
-JUMP = 6.0
+# It takes fewer for a range, so that one step of a plan can move without its neighbours.
+JUMP, RANGE_JUMP = 6.0, 1.0
 # A lower ODD finds fainter anomalies, but bends the cost of ordinary series too.
 ODD, ODD_POWER = 2.5, 14
 # The least deviation, so that a point where all series agree is not odd for a trifle: of the level
@@ -108,7 +109,8 @@ def gather(query: Query, x: Floats, donors: Donors) -> Material:
     real = _roughness(donors.on_steps, query)
     steps = np.pad(np.abs(np.diff(x)), ((0, 0), (1, 1)))
     beside = np.minimum(steps[:, :-2], steps[:, 2:])
-    points["is_jump"][:, 1:] = steps[:, 1:-1] > 2 * beside + JUMP * real.mean(axis=0)[:, :1]
+    jump = RANGE_JUMP if query.is_range else JUMP
+    points["is_jump"][:, 1:] = steps[:, 1:-1] > 2 * beside + jump * real.mean(axis=0)[:, :1]
     own = np.maximum(real, _roughness(x, query))
     # Whole numbers move by a step at once.
     tapers = TAPER_LIMITS * np.maximum(own, np.maximum(3 * limits.step, 1e-9 * query.scale))

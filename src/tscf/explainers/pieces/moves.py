@@ -46,6 +46,7 @@ from tscf.query import Query
 from tscf.utils.jit import kernel, subroutine
 
 # The fewest points in a piece, and their share of the length. Shorter ones look like glitches.
+# For a range one point will do, since a single day's price may be all that is wrong.
 SHORTEST, SHORTEST_SHARE = 4, 0.03
 # The shares of moves that are new pieces; that are climbed, if the surrogate is perfect; and whose
 # donor is tried at another time. What is not climbed finds what the surrogate cannot see.
@@ -71,7 +72,8 @@ class Proposer:
         self.rng, self.material = query.rng, material
         self.most = np.array([limits.max_points or np.inf, limits.max_stretches or np.inf], float)
         self.longest = int(min(length, self.most[0]))
-        self.shortest = int(min(max(SHORTEST, SHORTEST_SHARE * length), (self.longest + 1) // 2))
+        fewest = 1 if query.is_range else SHORTEST
+        self.shortest = int(min(max(fewest, SHORTEST_SHARE * length), (self.longest + 1) // 2))
         oddness = -np.log(material.points["price"] * query.scale**2).clip(max=0)
         is_free = limits.editable
         promise, oddness = promise * is_free, oddness * is_free

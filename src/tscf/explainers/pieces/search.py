@@ -41,7 +41,7 @@ from tscf.explainers.pieces.blending import (
     overlap,
     whole_donors,
 )
-from tscf.explainers.pieces.donors import Donors, allowed_robustness, choose_donors
+from tscf.explainers.pieces.donors import Donors, allowed_robustness, choose_donors, with_any_donors
 from tscf.explainers.pieces.moves import Proposer, combine
 from tscf.explainers.pieces.surrogate import Fit
 from tscf.explainers.pruning import drop_spare_parts, undo_spare_stretches
@@ -60,6 +60,9 @@ BIG_STEP, MAX_ROUNDS = 0.3, 30
 # The search settles for less robustness after this many rounds that close less than this share of
 # the way. More patience gets further under tight limits, and takes longer to give up.
 N_STALLS, STALL = 3, 0.02
+# Where a range's robustness is out of reach, this share of the most will do, so that no move is
+# made for a trifle.
+SETTLED = 0.8
 # The most robustness sought beyond the best so far, so that a far aim does not blur small gains.
 STRIDE = 0.25
 # Prices of log progress in log cost: for the first pieces, for later moves, and while no answer is
@@ -94,7 +97,7 @@ def search_pieces(query: Query, start: Floats | None = None) -> SearchResult:
         It has a `reason` if the answer misses the target. Its `objective` is the cost of the
         pieces alone.
     """
-    if not len(query.prototypes):
+    if not (len(query.prototypes) or query.is_range):
         return SearchResult(None, meta=pieces_meta(()), reason=no_prototypes(query))
     start = query.x if start is None else start
     found, notes = _best_search(query, start)
@@ -126,6 +129,8 @@ def pieces_meta(pieces: tuple[Piece, ...]) -> dict[str, Any]:
 def _best_search(query: Query, start: Floats) -> tuple["_Search", tuple[str, ...]]:
     """Search in ever less careful ways until there is an answer. Return that search, and notes."""
     required, careful = max(query.required, BARELY), None
+    if is_widened := not len(query.prototypes):
+        query = with_any_donors(query, start)
     if (donors := aligned_donors(query, start)) is not None:
         with query.budget.keeping_back(N_COMBINATIONS * query.measure_rows):
             careful = _Search(query, start, donors).run(), (WARPED,) * donors.is_warped
@@ -136,7 +141,11 @@ def _best_search(query: Query, start: Floats) -> tuple["_Search", tuple[str, ...
     found = _Search(query, start, donors).run()
     if found.best.robustness < required and found.affordable:
         # The limits may rule out the nearest donors, so all are ranked by what is left of them.
-        robustness = allowed_robustness(query, found.affordable // 2)
+        if query.is_range:
+            query = query if is_widened else with_any_donors(query, start)
+            robustness = query.prototype_robustness
+        else:
+            robustness = allowed_robustness(query, found.affordable // 2)
         donors = choose_donors(query, start, robustness)
         donors = donors._replace(clashes=np.zeros_like(donors.clashes))  # They may rule those out.
         again = _Search(query, start, donors).run()
@@ -159,7 +168,7 @@ def _best_search(query: Query, start: Floats) -> tuple["_Search", tuple[str, ...
 def _why_not(query: Query) -> str:
     if query.budget.passed or query.budget.affordable < 2:
         return "The search ran out of time or model rows. Raise time_limit or max_model_rows."
-    if query.prototype_robustness.max() <= 0:
+    if len(query.prototypes) and query.prototype_robustness.max() <= 0:
         return (
             "No reference series meets the target under all of the models, and no blend of them "
             "was found that does. Add such series to data, or drop a model from also_valid_for."
@@ -259,7 +268,11 @@ class _Search:
                 self.required, self.present = self.best.robustness, self.best
                 rounds_left = 2  # The most robust answer has little to spare.
         if self.is_valid:
+            if self.query.is_range and self.best.robustness < self.query.required:
+                self.required = SETTLED * self.best.robustness
             self.required = min(self.required, self.best.robustness)
+            if self.query.is_range:
+                self._shorten()
             self._scale_weights(CUTS)
             self._scale_weights(CUTS[:6] / 10)
             self._prune()
@@ -342,6 +355,26 @@ class _Search:
         scaled: Records = np.tile(pieces, len(factors))
         scaled["weight"] *= factors.repeat(len(pieces))
         self._score(scaled, np.eye(len(factors), dtype=bool).repeat(len(pieces), axis=1))
+
+    def _shorten(self) -> None:
+        """Cut steps off the ends of the best pieces, for as long as that lowers the cost."""
+        for _ in range(MAX_ROUNDS):
+            before, pieces = self.best, self.best.pieces
+            lengths = pieces["stop"] - pieces["start"]
+            # A constant channel moves as a whole, and so do cycles.
+            may_cut = (self.material.channels["stop"][pieces["channel"]] == 0) & (lengths > 1)
+            numbers = np.flatnonzero(may_cut & (not self.donors.is_warped)).repeat(4)
+            cut, steps = pieces[numbers], np.ones(len(numbers), dtype=int)
+            steps[1::2] = lengths[numbers[1::2]] // 2
+            is_start = np.arange(len(cut)) % 4 < 2
+            cut["start"] += steps * is_start
+            cut["stop"] -= steps * ~is_start
+            sets = np.hstack([numbers[:, None] != np.arange(len(pieces)), np.eye(len(cut)) > 0])
+            self._score(
+                np.concatenate([pieces, cut], dtype=cut.dtype), sets[: self.affordable // 2]
+            )
+            if self.best is before:
+                break
 
     def _prune(self) -> None:
         """Take out pieces until each one that is left is needed."""
