@@ -26,16 +26,22 @@ from tscf.explanation import Explanation
 N_NAMED, N_STRETCHES = 12, 4
 # Two means differ by this many standard errors. A stretch ends at this share of its height.
 DIFFERENT, EDGE = 3.5, 0.2
+# Points of the mean answer below this share of its height are left as they are.
+FAINT = 0.05
 # The most series of the target to take the mean of.
 N_WANTED = 256
 
 
 class Proposal(NamedTuple):
-    """An edit, its ``(2, C)`` least and most values, and the share of the answers that name it."""
+    """An edit, its ``(2, C)`` least and most values, and the share of the answers that name it.
+
+    It `is_vague` if it does not point to a trait or to a few steps.
+    """
 
     edit: SharedEdit
     ends: Floats
     votes: float
+    is_vague: bool = False
 
     def ladder(self, count: int) -> list[SharedEdit]:
         """Return the edit at up to `count` values, the least first."""
@@ -75,6 +81,20 @@ class Proposer:
         ranked = sorted(named.values(), key=lambda pair: -self._votes(pair[0]))[:N_NAMED]
         ranked += [(edit, None) for edit in self._stretches()]
         return [found for pair in ranked for found in self._with_ends(*pair)]
+
+    def whole(self, curve: Floats) -> Proposal:
+        """Return the proposal to add a curve, less its faint parts, at about its own size."""
+        sizes = np.abs(curve / self.query.scale)
+        edit = shift_by(curve * (sizes >= FAINT * sizes.max()))
+        return Proposal(edit, np.outer([0.5, 2.0], edit.values), self._votes(edit), True)
+
+    def mean_answer(self) -> Floats:
+        """Return the mean change of the answers that follow real series, at the size of one."""
+        x, scale = self.query.x, self.query.scale
+        changes = [answer.change for answer in self.answers if answer.pieces]
+        changes = np.nan_to_num(stack_padded([0 * x, *changes])[0][1:, :, : x.shape[1]])
+        total, sizes = changes.sum(axis=0), np.linalg.norm(changes / scale, axis=(1, 2))
+        return total * sizes.mean() / np.linalg.norm(total / scale) if total.any() else total
 
     def _naming(self, edit: SharedEdit) -> list[tuple[dict[str, Any], float]]:
         return [
@@ -118,7 +138,7 @@ class Proposer:
 
     def _stretches(self) -> Iterator[SharedEdit]:
         """Yield the largest stretches of the gap to the target's mean, and of the mean answer."""
-        query, curves = self.query, []
+        query = self.query
         if "stretch" not in self.kinds or not len(wanted := query.prototypes[:N_WANTED]):
             return
         length = query.x.shape[1]
@@ -126,12 +146,8 @@ class Proposer:
         group = np.ma.masked_invalid(stack_padded(free)[0][..., :length])
         gap = (wanted.mean(axis=0) - group.mean(axis=0)).filled(0.0)
         doubt = np.sqrt(wanted.var(axis=0) / len(wanted) + group.var(axis=0).filled(0) / len(group))
-        curves.append(gap * maximum_filter1d(np.abs(gap) > DIFFERENT * doubt, 3))
-        if any(answer.pieces for answer in self.answers):
-            changes = stack_padded([answer.change for answer in self.answers])[0][..., :length]
-            curves.append(np.nan_to_num(changes).mean(axis=0))
-            yield from [_fixed(curves[-1])] if curves[-1].any() else []
-        for curve in curves:
+        gap = gap * maximum_filter1d(np.abs(gap) > DIFFERENT * doubt, 3)
+        for curve in (gap, self.mean_answer()):
             sizes = gaussian_filter1d(np.abs(curve) / query.scale, max(length / 200, 0.5))
             for _ in range(N_STRETCHES):
                 channel, middle = np.unravel_index(sizes.argmax(), sizes.shape)
@@ -139,7 +155,7 @@ class Proposer:
                 inside = np.zeros(curve.shape, dtype=bool)
                 inside[channel, slice(*runs[runs[:, 1] > middle][0])] = sizes[channel, middle] > 0
                 sizes[inside] = 0.0
-                yield from [_fixed(curve * inside)] if curve[inside].any() else []
+                yield from [shift_by(curve * inside)] if curve[inside].any() else []
 
     def _with_ends(self, edit: SharedEdit, record: Any) -> Iterator[Proposal]:
         """Yield an edit with the values between which the target's series have its trait."""
@@ -148,7 +164,8 @@ class Proposer:
             end = edit.own.high if record["after"] > 0 else edit.own.low
             yield Proposal(edit, np.outer([end / 8, end], ones), votes)
         elif edit.way == "toward" or "event" in edit.details:
-            yield Proposal(edit, np.outer([1, 1.25 if edit.way == "toward" else 1], ones), votes)
+            is_event = "event" in edit.details
+            yield Proposal(edit, np.outer([1, 1 if is_event else 1.25], ones), votes, is_event)
         elif trait := edit.trait(replace(self.case, free=np.isin(range(len(ones)), edit.channels))):
             traits = filter(None, (editor.trait(edit) for editor in self.editors))
             own = np.median([each.values[0] for each in traits] or [trait.values[0]], axis=0)
@@ -161,14 +178,14 @@ class Proposer:
             is_typical = self.query.required >= TYPICAL and len(self.query.prototypes) > 0
             is_typical = (is_typical and not self.answers[0].is_range) & ((median > own) == is_up)
             ends = np.array([np.where(is_typical, median, own + (far - own) / 8), far])
-            yield Proposal(edit, ends, votes)
+            yield Proposal(replace(edit, way="to"), ends, votes)
             if edit.is_fixed:
-                yield Proposal(replace(edit, way="by"), ends - own, votes)
+                yield Proposal(edit, ends - own, votes)
 
 
-def _fixed(curve: Floats) -> SharedEdit:
-    """Return the stretch that has the shape of a ``(C, T)`` curve, which is zero elsewhere."""
+def shift_by(curve: Floats) -> SharedEdit:
+    """Return the stretch that adds a ``(C, T)`` curve, which is zero outside it."""
     channels, steps = (np.flatnonzero(curve.any(axis=axis)) for axis in (1, 0))
-    details = {"start": int(steps[0]), "stop": int(steps[-1]) + 1}
-    shape = curve / (np.abs(curve).max(axis=1, keepdims=True) + 1e-300)
-    return SharedEdit("stretch", channels, details, shape[None])
+    details, heights = {"start": int(steps[0]), "stop": int(steps[-1]) + 1}, np.abs(curve).max(1)
+    shape = curve / (heights[:, None] + 1e-300)
+    return SharedEdit("stretch", channels, details, shape[None], "by", heights)

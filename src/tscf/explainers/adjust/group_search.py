@@ -1,7 +1,8 @@
 """Find a few changes, each the same for every series, that take many of a group to the target.
 
 1. Set aside half of the series, or more. They only measure what the others choose.
-2. Explain a few of the others alone, and take candidate edits from their answers.
+2. Explain a few of the others alone, and take candidate edits from their answers. On aligned
+   series their mean is one, once its parts have been weighed by what they do for the model.
 3. Try every candidate on all the choosing series. Of those that serve most, take the one that is
    smallest and that most answers name. Add further edits while they serve many more.
 4. Repeat for the series that are left.
@@ -23,7 +24,7 @@ from tscf.contract.verification import verify_one
 from tscf.data.arrays import Bools, Floats, Ints
 from tscf.edits.shared import SharedEdit
 from tscf.explainers.adjust.canvas import Canvas, as_record, repeats
-from tscf.explainers.adjust.group_candidates import N_NAMED, Proposal, Proposer
+from tscf.explainers.adjust.group_candidates import N_NAMED, Proposal, Proposer, shift_by
 from tscf.explanation import Explanation
 from tscf.group import GroupExplanation, SharedChange
 from tscf.group_result import AMOUNTS
@@ -43,8 +44,10 @@ ALIKE, MIN_GAIN, MIN_SHARE = 0.03, 0.05, 0.1
 # The part of a series' score that is for getting nearer to the robustness asked for.
 PROGRESS = 0.3
 # Among changes that score alike, the logarithm of the size counts, with these terms: for being
-# named by all answers, and for an event that may be anywhere, which says less than fixed steps.
+# named by all answers, and for each edit that is vague.
 VOTE, VAGUE = -1.5, 0.5
+# The mean answer is cut into this many parts, which are weighed anew this many times.
+N_PARTS, N_ROUNDS = 12, 2
 
 Recipe = tuple[SharedEdit, ...]
 
@@ -83,7 +86,10 @@ def explain_group(
             runner.answer(requests[row])  # Alone, it raises its error.
         search = Search(list(map(query_of, left)), terms, runner.allowance)
         proposer = Proposer(search.editors, answers, canvas_of(search.queries[0]), kinds)
-        recipe = search.run(proposer.proposals(), len(changes) + 1 == max_changes)
+        proposals = proposer.proposals()
+        if (mean := proposer.mean_answer()).any():
+            proposals.append(proposer.whole(search.sharpened(mean)))
+        recipe = search.run(proposals, len(changes) + 1 == max_changes)
         served = choosing[judge.verdicts(choosing, recipe)[0]] if recipe else []
         if (met := np.isin(left, served)).sum() < fewest:
             break
@@ -208,6 +214,23 @@ class Search:
                 together.append(together[-1] | {n: ladders[n][-1]})
         return self._pruned(max([best, *self._tried(together[2:])], key=lambda t: t.score))
 
+    def sharpened(self, curve: Floats) -> Floats:
+        """Return a curve of the same size, with more in the parts that do most for their size."""
+        scale = self.queries[0].scale
+        for _ in range(N_ROUNDS):
+            sizes = np.abs(curve / scale)
+            places = (sizes.cumsum() / sizes.sum()).reshape(curve.shape) * (N_PARTS - 1)
+            parts = curve * (1 - np.abs(places - np.arange(N_PARTS)[:, None, None])).clip(min=0)
+            trials = self._tried([{0: shift_by(curve + s * p)} for p in parts for s in (0.6, -0.6)])
+            scores = np.array([trial.score for trial in trials])
+            if len(trials) < 2 * N_PARTS or (uses := scores[::2] - scores[1::2]).sum() <= 0:
+                break
+            costs = (parts * curve / scale**2).sum(axis=(1, 2)) + 1e-12
+            worth = uses / uses.sum() * costs.sum() / costs
+            curve = np.tensordot(np.sqrt(worth.clip(0.1, 3)), parts, 1)
+            curve *= np.linalg.norm(sizes) / np.linalg.norm(curve / scale)
+        return curve
+
     def _pruned(self, best: Trial) -> Recipe:
         """Drop the edits that add little, and put the others in order."""
         edits = best.edits
@@ -224,8 +247,8 @@ class Search:
         def cost(trial: Trial) -> float:
             votes = np.mean([self.proposals[number].votes for number in trial.edits])
             width = sum(len(edit.channels) for edit in trial.edits.values())
-            events = sum("event" in edit.details for edit in trial.edits.values())
-            return float(np.log(trial.size * width) + VOTE * votes + VAGUE * events)
+            n_vague = sum(self.proposals[number].is_vague for number in trial.edits)
+            return float(np.log(trial.size * width) + VOTE * votes + VAGUE * n_vague)
 
         most = max((trial.score for trial in trials), default=0.0)
         alike = [t for t in trials if t.score >= most - min(ALIKE, most / 4) and t.size]
