@@ -124,7 +124,7 @@ def intervals(options):
         return (batch.mean(axis=2) @ [1.0, 0.9, 0.8, 0.7] > -1.0).astype(int)
 
     adjust = tscf.Adjust(model, draw(200), edits="level", time_limit=None)
-    rules, fresh = tscf.Constraints(channels=[0, 1]), draw(1500)
+    rules, fresh = tscf.Constraints(channels=[0, 1]), draw(2500)
     fresh = fresh[model(fresh) == 1]
     for size in (30, 150):
         rows = []
@@ -202,7 +202,7 @@ if __name__ == "__main__":
     parser.add_argument("--models", nargs="+", default=("CNN", "MiniRocket"))
     parser.add_argument("--sets", nargs="+", default=("ECG200", "GunPoint", "TwoLeadECG"))
     parser.add_argument("--forests", type=int, default=3)
-    parser.add_argument("--repeats", type=int, default=60)
+    parser.add_argument("--repeats", type=int, default=40)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--cache", help="a folder for fitted models")
     parser.add_argument("--verbose", action="store_true", help="print each group")

@@ -12,6 +12,7 @@ import pytest
 import xarray as xr
 from matplotlib.figure import Figure
 from scipy.stats import binomtest
+from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LinearRegression
 
 import tscf
@@ -79,6 +80,44 @@ def test_it_names_the_sign_and_serves_fresh_series(sign):
         sign, f"{sign} in II"
     )
     assert text in str(audit(sign)) and text in str(change)
+
+
+def beats(n, seed, period=20, late=0, bump=0.0, burst=0.0):
+    """Return beats at any phase. Channel 1 may be late, have a bump in each, or have one burst."""
+    rng, steps = np.random.default_rng(seed), np.arange(200)
+    phases = (steps - rng.uniform(0, 99, (n, 1, 1)) - np.array([[0], [late]])) / period % 1
+    X = 3 * np.exp(-(((phases - 0.3) / 0.07) ** 2)) + rng.normal(0, 0.03, (n, 2, 200))
+    X[:, 1] += bump * np.exp(-(((phases[:, 1] - 0.7) / 0.08) ** 2))
+    X[:, 1] += burst * (-1) ** steps * (abs(steps - rng.integers(20, 180, (n, 1))) < 4)
+    return X
+
+
+@pytest.mark.parametrize(
+    ("kind", "cause", "reading"),
+    [
+        ("rate", {"period": 14}, lambda X: (np.diff(1 * (X[:, 0] > 1.5)) > 0).sum(axis=1) > 12),
+        ("delay", {"late": 4}, lambda X: (X[:, 0] * X[:, 1]).mean(axis=1) < 0.4),
+        ("cycle", {"bump": 1.0}, lambda X: (X[:, 1] - X[:, 0]).std(axis=1) > 0.2),
+        ("stretch", {"burst": 1.5}, lambda X: abs(np.diff(X[:, 1], 4)).max(axis=1) > 15),
+    ],
+)
+def test_edits_follow_each_series_own_timing(kind, cause, reading):
+    reference, fresh = np.vstack([beats(8, 1), beats(8, 2, **cause)]), beats(5, 4, **cause)
+    adjust = Adjust(lambda batch: 1 * reading(batch), reference, edits=kind, robustness=0.3)
+    (change,) = adjust.explain_group(beats(10, 3, **cause)).changes
+    assert [edit["kind"] for edit in change.edits] == [kind] and change.coverage == 1
+    assert reading(fresh).all() and not reading(change.apply(fresh)).any()
+    assert ("wherever it is" in str(change)) == (kind == "stretch")
+
+
+def test_aligned_series_change_where_the_model_looks():
+    rng, y = np.random.default_rng(0), np.arange(200) % 2
+    X = np.sin(STEPS[:40] / 3) * (1 + np.outer(y, STEPS[:40] < 20)) + rng.normal(0, 0.3, (200, 40))
+    forest = RandomForestClassifier(15, random_state=0).fit(X[:40], y[:40])
+    group = Adjust(forest, (X[:40], y[:40]), edits="stretch").explain_group(X[41:141:2])
+    changed = group.changes[0].apply(fresh := X[141::2])
+    squares = ((changed - fresh) ** 2).sum(axis=0)
+    assert forest.predict(changed).mean() <= 0.1 and squares[:20].sum() > 0.95 * squares.sum()
 
 
 def test_a_sign_that_the_model_ignores_is_not_named():
