@@ -91,8 +91,8 @@ class Proposer:
     def mean_answer(self) -> Floats:
         """Return the mean change of the answers that follow real series, at the size of one."""
         x, scale = self.query.x, self.query.scale
-        changes = [answer.change for answer in self.answers if answer.pieces]
-        changes = np.nan_to_num(stack_padded([0 * x, *changes])[0][1:, :, : x.shape[1]])
+        spliced = [answer.change for answer in self.answers if answer.pieces]
+        changes = np.nan_to_num(stack_padded([0 * x, *spliced])[0][1:, :, : x.shape[1]])
         total, sizes = changes.sum(axis=0), np.linalg.norm(changes / scale, axis=(1, 2))
         return total * sizes.mean() / np.linalg.norm(total / scale) if total.any() else total
 
@@ -163,12 +163,13 @@ class Proposer:
         if edit.own is not None:
             end = edit.own.high if record["after"] > 0 else edit.own.low
             yield Proposal(edit, np.outer([end / 8, end], ones), votes)
+        elif not (traits := [t for editor in self.editors if (t := editor.trait(edit))]):
+            return
         elif edit.way == "toward" or "event" in edit.details:
             is_event = "event" in edit.details
             yield Proposal(edit, np.outer([1, 1 if is_event else 1.25], ones), votes, is_event)
         elif trait := edit.trait(replace(self.case, free=np.isin(range(len(ones)), edit.channels))):
-            traits = filter(None, (editor.trait(edit) for editor in self.editors))
-            own = np.median([each.values[0] for each in traits] or [trait.values[0]], axis=0)
+            own = np.median([each.values[0] for each in traits], axis=0)
             low, median, high = np.quantile(trait.values[1], [1 - FAR, 0.5, FAR], axis=0)
             is_up = median > own
             if record:
