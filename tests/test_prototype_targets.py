@@ -14,6 +14,8 @@ from sklearn.neighbors import KNeighborsClassifier
 from sklearn.tree import DecisionTreeClassifier
 
 from tscf import Constraints, NoCounterfactualWarning, PrototypeMIQP
+from tscf.contract.constraint_kinds import nearest_multiples
+from tscf.explainers.prototype.grid import Grid
 
 
 def channel_grid(x, prototypes, count):
@@ -197,6 +199,21 @@ def test_a_linear_model_with_only_some_channels_on_a_grid_is_proved(channels, n_
         brute = ((mixes - x) ** 2).sum(axis=(1, 2))[accepted == result.target].min(initial=np.inf)
         assert result.status in ("optimal", "infeasible") and result.lower_bound <= brute
         assert not (result.counterfactual[1:] % 1).any()
+
+
+@pytest.mark.parametrize("step", [0.1, 0.25, 0.3, 1.0, 2.5])
+@pytest.mark.parametrize("skipped", [np.nan, 0.0])
+def test_a_grid_rounds_to_the_nearest_allowed_value(step, skipped):
+    rng = np.random.default_rng(0)
+    lower, x, upper = np.sort(rng.normal(0, 4 * step, (3, 30)), axis=0)
+    values = rng.uniform(lower, upper, (50, 30))
+    multiples = nearest_multiples(np.arange(-30, 31) * step, np.array(step))
+    rounded = Grid(x, lower, upper, np.full(30, step), np.full(30, skipped)).round(values)
+    for point in range(30):
+        is_allowed = (lower[point] <= multiples) & (multiples <= upper[point])
+        allowed = np.append(multiples[is_allowed & (multiples != skipped)], x[point])
+        nearest = allowed[np.abs(values[:, [point]] - allowed).argmin(axis=1)]
+        assert (rounded[:, point] == nearest).all()
 
 
 def test_whole_numbers_step_over_the_pad_value():

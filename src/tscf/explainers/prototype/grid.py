@@ -27,6 +27,7 @@ from tscf.models.compiled.forest import forest_scores
 from tscf.models.compiled.nodes import LEAF, Forest
 from tscf.query import Query
 from tscf.utils.deadline import Deadline
+from tscf.utils.jit import kernel, subroutine
 
 # Each is searched like a tree. With more than this the grid is fine, and rounding matters little.
 MAX_STUMPS = 20_000
@@ -150,22 +151,78 @@ class Grid(NamedTuple):
 
     def _around(self, values: Floats, points: Ints) -> tuple[Floats, Floats, Floats]:
         """Return the last allowed value up to each, the last that rounds to it, and the next."""
-        x, lower, upper, step, skipped = (field[points] for field in self)
-        nearest = Step(x, step).nearest
-
-        def down(limit: Floats) -> Floats:
-            return nearest(nearest(limit) - step * (nearest(limit) > limit))
-
-        below = down(np.minimum(values, upper))
-        above = np.maximum(nearest(down(values) + step), -down(-lower))
-        below = np.where(below == skipped, nearest(below - step), below)
-        above = np.where(above == skipped, nearest(above + step), above)
-        below[below < lower], above[above > upper] = -np.inf, np.inf
-        below = np.where(x <= values, np.maximum(below, x), below)
-        above = np.where(x > values, np.minimum(above, x), above)
-        middle = (below + above) / 2
-        middle = np.where(nearest(middle) == above, np.nextafter(middle, -np.inf), middle)
+        rows = np.array(np.atleast_2d(values), dtype=float, order="C")
+        below, middle, above = _cells(self, rows, points).reshape(3, *values.shape)
         return below, middle, above
+
+
+@subroutine
+def _multiple(value: float, step: float) -> float:
+    """Return the nearest multiple of a step, to the bit as `Step.nearest` does for arrays."""
+    count = np.rint(value / step)
+    return float((count / (1 / step) if step < 1 else count * step) + 0.0)
+
+
+@subroutine
+def _multiple_below(value: float, step: float) -> float:
+    nearest = _multiple(value, step)
+    return _multiple(nearest - step, step) if nearest > value else nearest
+
+
+@subroutine
+def _cell(grid: Grid, point: int, value: float) -> tuple[float, float, float]:
+    """Return a point's last allowed value up to `value`, the last that rounds to it, and the next.
+
+    All three are the same for any value from the first up to, but not including, the third.
+    """
+    x, lower, upper, step = grid.x[point], grid.lower[point], grid.upper[point], grid.step[point]
+    below = _multiple_below(min(value, upper), step)
+    above = max(
+        _multiple(_multiple_below(value, step) + step, step), -_multiple_below(-lower, step)
+    )
+    below = _multiple(below - step, step) if below == grid.skipped[point] else below
+    above = _multiple(above + step, step) if above == grid.skipped[point] else above
+    below, above = -np.inf if below < lower else below, np.inf if above > upper else above
+    below, above = (max(below, x), above) if x <= value else (below, min(above, x))
+    middle = (below + above) / 2
+    if _multiple(middle, step) == above:
+        middle = np.nextafter(middle, -np.inf)
+    return below, middle, above
+
+
+@kernel
+def _cells(grid: Grid, rows: Floats, points: Ints) -> Floats:
+    """Return `_cell` for rows of values at some points, as ``(3, rows, points)``."""
+    cells = np.empty((3, len(rows), len(points)))
+    for row in range(len(rows)):
+        for column in range(len(points)):
+            cell = _cell(grid, points[column], rows[row, column])
+            cells[0, row, column], cells[1, row, column], cells[2, row, column] = cell
+    return cells
+
+
+@kernel
+def _rounded_costs(
+    problem: Problem, grid: Grid, end: Floats, first: Ints, weights: Floats
+) -> Floats:
+    """Return each channel's squared distance from x once rounded, at each of its `weights`.
+
+    A channel's weights begin at its entry in `first`. They mostly rise, so a point's cell seldom
+    changes from one to the next.
+    """
+    costs, length = np.zeros(len(weights)), len(end) // problem.n_channels
+    for point in range(len(end)):
+        x, lower, upper = problem.x[point], problem.lower[point], problem.upper[point]
+        stride, price, is_free = end[point] - x, problem.weight[point], grid.step[point] == 0
+        below = middle = above = np.inf
+        for rank in range(first[point // length], first[point // length + 1]):
+            value = min(max(x + weights[rank] * stride, lower), upper)
+            if not is_free:
+                if not below <= value < above:
+                    below, middle, above = _cell(grid, point, value)
+                value = above if value > middle else below
+            costs[rank] += (value - x) ** 2 * price
+    return costs
 
 
 def search_rounded(problem: Problem, grid: Grid, limit: float, deadline: Deadline) -> Outcome:
@@ -252,11 +309,7 @@ def _as_rounded(intervals: Intervals, problem: Problem, grid: Grid, end: Floats)
     channel = np.repeat(np.arange(problem.n_channels), np.diff(intervals.first))
     rank = np.arange(len(channel)) - intervals.first[channel]
     weights = np.minimum(np.outer([1 / NUDGES[-1], 1.0, NUDGES[2]], intervals.weight), 1.0)
-    table = np.zeros((len(weights), rank.max() + 1, problem.n_channels))
-    table[:, rank, channel] = weights
-    mixes = problem.x + table.repeat(len(end) // problem.n_channels, axis=2) * (end - problem.x)
-    squares = (grid.round(np.clip(mixes, problem.lower, problem.upper)) - problem.x) ** 2
-    before, at, after = problem.by_channel(squares * problem.weight).sum(axis=3)[:, rank, channel]
+    before, at, after = (_rounded_costs(problem, grid, end, intervals.first, w) for w in weights)
     # Each interval begins where some point is rounded further, so one that costs no more is short.
     is_short = (rank > 0) & (at <= np.maximum(before, np.roll(at, 1)))
     cost = np.where(is_short, after, at) + problem.channel_penalty * (rank > 0)
