@@ -12,6 +12,7 @@ keep the answer like a real recording:
    they have beats, and no cycles are found in x.
 """
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,7 @@ from tscf.query import Query
 ALIGNED = 0.2
 # Finding cycles is slow, so it is done for a few prototypes: the most like x among so many.
 N_WARPED, N_COMPARED = 6, 256
-# The most robust prototypes show whether the data has cycles at all. Each costs every search time.
+# The most robust prototypes show whether the data has cycles at all. Each takes a search for them.
 N_PROBED = 3
 # With fewer model rows than this to spend, choosing among warped donors would leave no search.
 MIN_ROWS = 40
@@ -58,12 +59,12 @@ def aligned_donors(query: Query, x: Floats) -> Donors | None:
     """Return donors on the cycles of `x`, or None unless it and the prototypes are recordings."""
     if query.budget.affordable < MIN_ROWS * query.measure_rows or _are_aligned(query):
         return None
-    clearest = query.prototypes[np.argsort(-query.prototype_robustness)[:N_PROBED]]
-    if not _are_recordings(clearest):
+    clearest = np.argsort(-query.prototype_robustness)[:N_PROBED]
+    if not _are_recordings(query.donors[clearest]):
         return None
     own = _recording(np.where(query.missing, np.nan, x), -1, _most_periodic(x))
     if own is None:
-        return _all_or_nothing(query, x, clearest)
+        return _all_or_nothing(query, x, query.prototypes[clearest])
     lead, rows = [own.cycles.channels[0]], query.prototype_rows.tolist()
     found = (_recording(query.donors[n], rows[n], lead) for n in _most_alike(query, x))
     real = [recording for recording in found if recording is not None]
@@ -143,10 +144,26 @@ def _are_worth_warping(cycles: Cycles, series: Floats) -> bool:
     return is_ample or _is_sharp(cycles, series)
 
 
-def _are_recordings(prototypes: Floats) -> bool:
-    """Tell, by a quick look at one channel of each, whether any of some prototypes has cycles."""
-    channels = (series[_most_periodic(series)[:1]] for series in prototypes)
-    return any((c := find_cycles(one)) and _are_worth_warping(c, one) for one in channels)
+def _are_recordings(donors: Floats) -> bool:
+    """Tell, by a quick look at one channel of each, whether any of some donors has cycles."""
+    for series in donors:
+        if len(steps := np.flatnonzero(~np.isnan(series).all(axis=0))):
+            filled = fill_gaps(series[:, steps[0] : steps[-1] + 1], np.zeros((len(series), 1)))
+            if _has_cycles(filled[_most_periodic(filled)[0]].astype(float).tobytes()):
+                return True
+    return False
+
+
+@lru_cache(maxsize=16 * N_PROBED)
+def _has_cycles(channel: bytes) -> bool:
+    """Tell whether a channel, as the bytes of its floats, has cycles that are worth warping.
+
+    All queries with one target ask this of the same few channels, and it can take as long as the
+    rest of a search. The key is the values themselves, so no answer depends on an earlier query.
+    """
+    series = np.frombuffer(channel)[None]
+    cycles = find_cycles(series)
+    return cycles is not None and _are_worth_warping(cycles, series)
 
 
 def _all_or_nothing(query: Query, x: Floats, clearest: Floats) -> Donors | None:
