@@ -35,7 +35,7 @@ from sklearn.neural_network import MLPClassifier
 from xgboost import XGBClassifier
 
 import tscf
-from tscf import Constraints, Glacier, PrototypeMIQP, Splice
+from tscf import Adjust, Constraints, Glacier, PrototypeMIQP, Splice
 from tscf.metrics import evaluate
 from tscf.plotting import plot_change_map
 
@@ -153,7 +153,7 @@ def frames(X):
 
 
 def lag_names(X):
-    return [f"sensor{c}_{t}" for c in range(X.shape[1]) for t in range(X.shape[2])]
+    return [f"sensor{c}_t{t}" for c in range(X.shape[1]) for t in range(X.shape[2])]
 
 
 CONTAINERS = {
@@ -171,6 +171,8 @@ def held_as(container):
 
     def prepare(model, X, y, new):
         data, batch = CONTAINERS[container](X), CONTAINERS[container](new)
+        # Without labels, nothing shows in which order the model takes channels and steps.
+        data = (data, y) if container in ("long table", "list of frames") else data
         return lambda: [r.to_input() for r in PrototypeMIQP(model, data).explain_batch(batch)]
 
     return prepare
@@ -233,6 +235,7 @@ FEATURES = {
         explaining(Splice, lambda explainer, new: explainer.explain_k(new[0])),
     ),
     "Splice, explain_batch": ("logistic", explaining(Splice, Splice.explain_batch)),
+    **{f"Adjust, {kind}": (kind, explaining(Adjust)) for kind in ("forest", "logistic", "MLP")},
     "MIQP, robustness": ("forest", searching(robustness=0.5)),
     **{
         f"{name}, also_valid_for": ("forest", with_a_second_model(E))
