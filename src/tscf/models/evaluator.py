@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tscf.data.arrays import Floats
+from tscf.data.arrays import Floats, Ints
 from tscf.data.layout import Batch
 from tscf.data.sample import Sample
 from tscf.models.compiled.refusal import UnsupportedModelError
@@ -130,16 +130,26 @@ class Evaluator:
             scores = self.scores(series[None])
             gradient = _slopes(function, scores[0]) @ self.compiled.jacobian(series)
             return function(scores)[0], gradient.reshape(series.shape)
-        if (
-            model.layout.codec != "array"
-            or model.kind == "labels"
-            or not model.adapter.has_gradient
-        ):
+        if not self._has_autograd:
             return None
         request = self._with_gaps(series), partial(_slopes, function)
         with self.budget.spending(1):
             found = call_jointly(model.gradients, [request])[0]
         return found and (function(found[0][None])[0], np.nan_to_num(found[1]))
+
+    def jacobian(self, series: Floats, outputs: Ints) -> Floats | None:
+        """Return the exact ``(n, C, T)`` gradients of some outputs, where `gradient` has one.
+
+        A network takes a row for each, in one call. If the budget lacks those, this returns None.
+        """
+        if self.compiled is not None and self.compiled.coefficients is not None:
+            return np.asarray(self.compiled.jacobian(series))[outputs].reshape(-1, *series.shape)
+        if not self._has_autograd or self.budget.affordable < 2 * len(outputs):
+            return None
+        requests = [(self._with_gaps(series), partial(_only, number)) for number in outputs]
+        with self.budget.spending(len(requests)):
+            found = call_jointly(self.model.gradients, requests)
+        return np.nan_to_num([each[1] for each in found]) if all(found) else None
 
     def as_batch(self, batch: Floats) -> Batch:
         """Return variants of the sample as its model must get them, with its gaps and times."""
@@ -148,12 +158,24 @@ class Evaluator:
             return rows
         return [Sample(values, self._sample.axes) for values in rows]
 
+    @property
+    def _has_autograd(self) -> bool:
+        model = self.model
+        return (
+            model.layout.codec == "array" and model.kind != "labels" and model.adapter.has_gradient
+        )
+
     def _call(self, call: Callable[[Any], Any], batch: Floats) -> NDArray[Any]:
         with self.budget.spending(len(batch)):
             return call_jointly(self.model.output, self.as_batch(self.model.rounded(batch)), call)
 
     def _with_gaps(self, batch: Floats) -> Floats:
         return batch if self._gaps is None else np.where(self._gaps, np.nan, batch)
+
+
+def _only(number: int, outputs: Floats) -> Floats:
+    """Return the slopes that pick one of a model's outputs."""
+    return np.eye(1, len(outputs), number)[0]
 
 
 def _slopes(function: Callable[[Floats], Floats], outputs: Floats) -> Floats:

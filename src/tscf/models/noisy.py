@@ -48,12 +48,14 @@ class UnderNoise(Target):
         self._slacks = np.array([0.0] + [slack] * len(disturbances))[:, None]
         self.label, self.is_graded, self.reference = target.label, True, target.reference
         self.parts = len(self._slacks) * target.parts  # Searches count their rows by these.
+        self.n_margins = len(self._slacks) * target.n_margins
+        self.has_many_values = target.has_many_values
 
     def robustness(self, batch: Floats) -> Floats:
-        copies = np.concatenate([batch, *(disturb(batch) for disturb in self._disturbances)])
-        clean = np.concatenate([batch] * len(self._slacks))
-        robustness = unless_refused(self._target.robustness, copies, clean)
-        return (robustness.reshape(len(self._slacks), -1) + self._slacks).min(axis=0)
+        return self._of_copies(self._target.robustness, batch).min(axis=1)
+
+    def margins(self, batch: Floats) -> Floats:
+        return self._of_copies(self._target.margins, batch)
 
     def margin(self, batch: Floats, required: float = 0.0) -> Floats:
         return self.robustness(batch) - required
@@ -63,3 +65,9 @@ class UnderNoise(Target):
 
     def gradient(self, series: Floats) -> None:
         """Return None, since the gradient of one copy says little about the least of them."""
+
+    def _of_copies(self, call: Callable[[Floats], Floats], batch: Floats) -> Floats:
+        """Return a row for each series: what `call` gives for all its copies, with their slack."""
+        copies = np.concatenate([batch, *(disturb(batch) for disturb in self._disturbances)])
+        found = unless_refused(call, copies, np.concatenate([batch] * len(self._slacks)))
+        return np.column_stack([*map(np.add, np.split(found, len(self._slacks)), self._slacks)])

@@ -48,12 +48,17 @@ class Target(ABC):
         The robustness of each reference series that the model has seen.
     parts : tuple of ModelTarget
         The target for each model.
+    n_margins : int
+        How many ends its ranges have in all.
+    has_many_values : bool
+        Whether it is a range for several outputs. Only such a target has `margins`.
     """
 
     label: Any
     is_graded: bool
     reference: Floats
     parts: tuple["ModelTarget", ...]
+    n_margins, has_many_values = 0, False
 
     @abstractmethod
     def robustness(self, batch: Floats) -> Floats:
@@ -70,6 +75,17 @@ class Target(ABC):
     @abstractmethod
     def gradient(self, series: Floats) -> tuple[float, Floats] | None:
         """Return the robustness of one series and its exact gradient, if the model has one."""
+
+    def margins(self, batch: Floats) -> Floats:
+        """Return the ``(n, M)`` robustness at each end of each output's range.
+
+        Inside the range, the least of them is the robustness of the series.
+        """
+        raise NotImplementedError
+
+    def jacobian(self, series: Floats) -> Floats | None:
+        """Return the exact ``(M, C, T)`` gradients of `margins`, if the model has them."""
+        return None
 
 
 class ModelTarget(Target):
@@ -271,6 +287,9 @@ class RangeTarget(ModelTarget):
         self._is_capped = (
             truth is not None or self.accepts(model.reference_output).mean() < NORMAL_SHARE
         )
+        self._is_end = np.isfinite([self.low, self.high])
+        self.n_margins = int(self._is_end.sum())
+        self.has_many_values = self._is_end.any(axis=0).sum() > 1 and not model.is_multi_label
         super().__init__(evaluator, output_range)
 
     def accepts(self, output: NDArray[Any]) -> Bools:
@@ -285,6 +304,19 @@ class RangeTarget(ModelTarget):
             inside = np.minimum(values - low, high - values) / self.room
         outside = np.sqrt((np.minimum(inside, 0) ** 2).sum(axis=1))
         return np.where(outside > 0, -outside, inside.min(axis=1))
+
+    def margins(self, batch: Floats) -> Floats:
+        values = self.evaluator.scores(batch)
+        with np.errstate(invalid="ignore"):
+            inside = np.stack([values - self.low, self.high - values], axis=1) / self.room
+        return self._scaled(inside[:, self._is_end])
+
+    def jacobian(self, series: Floats) -> Floats | None:
+        sides, outputs = np.nonzero(self._is_end)
+        numbers, rows = np.unique(outputs, return_inverse=True)
+        slopes = self.evaluator.jacobian(series, numbers)
+        factors = (1 - 2 * sides) / (self.room[outputs] * self.unit)
+        return None if slopes is None else slopes[rows] * factors[:, None, None]
 
     def is_same(self, one: NDArray[Any], other: NDArray[Any]) -> bool:
         return bool(self.accepts(one) == self.accepts(other))
@@ -342,6 +374,8 @@ class JointTarget(Target):
     def __init__(self, parts: Sequence[ModelTarget]) -> None:
         self.parts, self.label = tuple(parts), parts[0].label
         self.is_graded = all(part.is_graded for part in parts)
+        self.n_margins = sum(part.n_margins for part in parts)
+        self.has_many_values = all(part.has_many_values for part in parts)
         self.reference = np.min([part.reference for part in parts], axis=0)
 
     def robustness(self, batch: Floats) -> Floats:
@@ -356,6 +390,13 @@ class JointTarget(Target):
     def gradient(self, series: Floats) -> tuple[float, Floats] | None:
         found = [part.gradient(series) for part in self.parts]
         return min(filter(None, found), key=lambda pair: pair[0]) if all(found) else None
+
+    def margins(self, batch: Floats) -> Floats:
+        return np.hstack([part.margins(batch) for part in self.parts])
+
+    def jacobian(self, series: Floats) -> Floats | None:
+        found = [each for part in self.parts if (each := part.jacobian(series)) is not None]
+        return np.concatenate(found) if len(found) == len(self.parts) else None
 
 
 def aggregated(outputs: NDArray[Any], aggregate: Any) -> Floats:

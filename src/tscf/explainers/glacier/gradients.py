@@ -12,6 +12,7 @@ probes the points one by one.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from scipy.linalg.lapack import dtrtrs
@@ -70,6 +71,7 @@ class Gradients:
         max_iter: int,
     ) -> None:
         self._objective, self._space = objective, objective.space
+        self._probe, self._exact = objective.probe, objective.space.exact_gradient
         self._basis, self._width, self._max_iter = basis, width, max_iter
         self._is_free = self._space.lower < self._space.upper
         self._free = np.flatnonzero(self._is_free)
@@ -96,7 +98,7 @@ class Gradients:
         if not (affordable := self._objective.affordable):
             raise OutOfBudgetError
         self.n_iterations += 1
-        gradient = self._space.exact_gradient(position)
+        gradient = self._exact(position)
         if gradient is not None and gradient.any():
             return gradient
         width = self._width or WIDE_PROBE_SHARE * float(np.linalg.norm(position) or 4.0)
@@ -113,14 +115,14 @@ class Gradients:
         ups, downs = self._space.clip(position + width), self._space.clip(position - width)
         if self._width:  # One side is enough, so it is the one with more room.
             ups, downs = np.where(ups - position >= 0.5 * (position - downs), ups, downs), position
-        self._estimate = np.zeros(size := len(position))
+        self._estimate, size = np.zeros_like(self._estimate), len(position)
         for rows in chunks(len(self._free), 2 * size, max(self._count, CACHED // size)):
             axes, count = self._free[rows], rows.stop - rows.start
             positions = np.tile(position, (count + (1 if self._width else count), 1))
             positions[np.arange(count), axes] = ups[axes]
             positions[np.arange(count, len(positions)), axes] = downs[axes]
-            found = self._objective.probe(positions)
-            self._estimate[axes] = (found[:count] - found[count:]) / (ups - downs)[axes]
+            found = self._probe(positions)
+            self._estimate[axes] = ((found[:count] - found[count:]).T / (ups - downs)[axes]).T
 
     def _along(self, directions: Floats, position: Floats, width: float) -> bool:
         """Update the estimate along some directions, and tell whether the model responded."""
@@ -129,7 +131,7 @@ class Gradients:
             position = space.clip(np.clip(position, space.lower + width, space.upper - width))
         starts = position[None] if self._width else space.clip(position - steps)
         ends = space.clip(position + steps)
-        found = self._objective.probe(np.concatenate([starts, ends]))
+        found = self._probe(np.concatenate([starts, ends]))
         rises, steps = found[len(starts) :] - found[: len(starts)], ends - starts
         if not (rises.any() and steps.any()):
             return False
@@ -138,14 +140,18 @@ class Gradients:
         factor = np.linalg.cholesky(gram)
         # In order, these are the slopes along the part of each direction that is new.
         slopes = dtrtrs(factor, rises - steps @ self._estimate, lower=1)[0]
-        self._estimate = self._estimate + dtrtrs(factor, slopes, lower=1, trans=1)[0] @ steps
+        self._estimate = self._estimate + steps.T @ dtrtrs(factor, slopes, lower=1, trans=1)[0]
         if self._n_random:
             missed = (slopes[-self._n_random :] ** 2).mean() * (len(self._free) - self._count)
-            self._is_complete = missed <= MAX_MISSED * (self._estimate @ self._estimate)
+            self._is_complete = missed <= MAX_MISSED * (self._estimate**2).sum(axis=0).mean()
         return True
 
+    def _steepest(self) -> Floats:
+        """Return rows of the directions in which the last estimate rises most."""
+        return self._estimate[None]
+
     def _directions(self, position: Floats) -> Floats:
-        leading = [row[None] for row in (self._estimate, position) if row.any()]
+        leading = [rows for rows in (self._steepest(), position[None]) if rows.any()]
         # Later iterations leave more room for directions not seen yet.
         room = self._count * (2 if leading else 3) // 4 or 1
         known = np.concatenate([*leading, self._basis()[:room]])[:room]
@@ -166,6 +172,19 @@ class Gradients:
         rows = np.arange(count)[:, None], channels[numbers % len(channels)], times
         waves[rows] = np.cos(phases, dtype=np.float32)
         return waves.reshape(count, free.size)
+
+
+class Jacobians(Gradients):
+    """Differentiates each of a target's margins, with the same probes. Gradients are columns."""
+
+    def __init__(self, objective: Objective, *arguments: Any) -> None:
+        super().__init__(objective, *arguments)
+        self._probe, self._exact = objective.margins, objective.space.exact_jacobian
+        self._estimate = np.zeros((len(self._is_free), objective.query.output_target.n_margins))
+
+    def _steepest(self) -> Floats:
+        _, turns = np.linalg.eigh(self._estimate.T @ self._estimate)
+        return (self._estimate @ turns[:, ::-1][:, : self._count // 3]).T
 
 
 class ProbeBasis:

@@ -112,6 +112,12 @@ class Space:
         found = self.query.gradient(self.series(position[None])[0]) if self.relaxed.is_box else None
         return None if found is None else (found[1] * self.scale).ravel()
 
+    def exact_jacobian(self, position: Floats) -> Floats | None:
+        """Return the gradients of the target's margins as columns, if the model gives it."""
+        target = self.query.output_target
+        found = target.jacobian(self.series(position[None])[0]) if self.relaxed.is_box else None
+        return None if found is None else (found * self.scale).reshape(len(found), -1).T
+
     def stretch_factor(self, changes: Floats) -> Floats:
         """Return the factor by which the stretches of ``(n, C, T)`` changes raise their cost."""
         moved = changes != 0
@@ -153,6 +159,10 @@ class Subspace(Space):
     def exact_gradient(self, position: Floats) -> Floats | None:
         gradient = super().exact_gradient(position)
         return None if gradient is None else self._axes @ gradient
+
+    def exact_jacobian(self, position: Floats) -> Floats | None:
+        jacobian = super().exact_jacobian(position)
+        return None if jacobian is None else self._axes @ jacobian
 
 
 class Autoencoder:
@@ -222,6 +232,8 @@ class LatentSpace(Subspace):
     def exact_gradient(self, position: Floats) -> None:
         return None
 
+    exact_jacobian = exact_gradient
+
 
 class Point(NamedTuple):
     """A position, the allowed series there, and its robustness."""
@@ -286,6 +298,15 @@ class Objective:
             raise OutOfBudgetError
         parts = chunks(len(positions), self.query.x.size)
         return np.concatenate([self._robustness(self.space.series(positions[p])) for p in parts])
+
+    def margins(self, positions: Floats, series: Floats | None = None) -> Floats:
+        """Return the target's `margins` at positions, or at their `series` if those are given."""
+        if len(positions) > self.affordable:
+            raise OutOfBudgetError
+        parts, margins = chunks(len(positions), self.query.x.size), self.query.output_target.margins
+        if series is not None:
+            return margins(series)
+        return np.concatenate([margins(self.space.series(positions[rows])) for rows in parts])
 
     def offer(self, positions: Floats) -> Floats:
         """Return the robustness of candidates, and keep the best if it beats the best so far.

@@ -4,7 +4,8 @@ Without a price on stretches this solves the paper's problem: Adam descends amon
 themselves, and `refine` makes the change short and sparse. Such a change leans on what is peculiar
 to one fit of the model. With a price, Adam descends only along the ways to the nearest prototypes,
 and `reshape` keeps a few stretches of the result. A model that moves in steps is flat at x, so
-there the search starts on those ways themselves. Every stage ends when the budget does.
+there the search starts on those ways themselves. Where several outputs must be in range, `solve`
+takes the place of Adam and `refine`. Every stage ends when the budget does.
 """
 
 from collections.abc import Callable
@@ -16,8 +17,9 @@ import numpy as np
 from tscf.data.arrays import Floats
 from tscf.explainers.anytime import stretch_for_float32
 from tscf.explainers.glacier.descent import descend, pull_back, refine
-from tscf.explainers.glacier.gradients import PROBE_WIDTHS, Gradients
+from tscf.explainers.glacier.gradients import PROBE_WIDTHS, Gradients, Jacobians
 from tscf.explainers.glacier.objective import Objective, Point, Space, Subspace
+from tscf.explainers.glacier.outputs import has_many_outputs, solve
 from tscf.explainers.glacier.restarts import along_lines, restart
 from tscf.explainers.glacier.splits import cross_splits, has_trees
 from tscf.explainers.glacier.stretches import best_support, importance, reshape
@@ -32,6 +34,8 @@ MAX_ROUNDS, PATIENCE, MIN_PROGRESS = 8, 3, 0.02
 LAST_ROWS = 8
 # With fewer rows than this, a descent may not arrive, and it must leave some to later stages.
 SMALL_BUDGET = 200
+# With fewer than this, Adam goes first even for many outputs, since its steps take fewer rows.
+AMPLE_BUDGET = 1500
 # The prototypes whose mean is followed first. More are smoother, and less like x.
 N_AVERAGED = 6
 # The most gradients among the mixes of prototypes. That descent only gives `reshape` its start.
@@ -77,7 +81,7 @@ class Search:
             # Where series are aligned, a mean is closer than any one of them, and as robust.
             self._ways = np.vstack([self._ways[:N_AVERAGED].mean(axis=0), self._ways])
         self._n_rounds, self._has_crossed = 0, False
-        self._gradients: dict[Objective, Gradients] = {}
+        self._gradients: dict[tuple[Objective, type], Gradients] = {}
 
     @property
     def n_iterations(self) -> int:
@@ -154,15 +158,31 @@ class Search:
 
     def _persist(self, objective: Objective) -> None:
         """Take the slower ways, unless a position is feasible."""
-        if not objective.is_met and objective not in self._gradients:
+        if not objective.is_met and not any(objective in key for key in self._gradients):
             self._descend(objective)
         if not objective.is_met:
             with objective.stage(LAST_ROWS):
+                before = objective.best
                 restart(objective, self._gradients_of(objective), self._ways)
+                if before.robustness <= 0 and objective.best is not before:
+                    self._solve(objective, objective.best.position)
 
     def _descend(self, objective: Objective, reserved: int = 2 * LAST_ROWS) -> None:
         with objective.stage(reserved):
-            descend(objective, self._gradients_of(objective), self._options.learning_rate)
+            # A solution that just meets many constraints has no piece for `reshape` to undo.
+            is_start = type(objective.space) is Subspace
+            adam_leads = is_start or objective.affordable < AMPLE_BUDGET
+            if adam_leads or not self._solve(objective, 0 * objective.best.position):
+                descend(objective, self._gradients_of(objective), self._options.learning_rate)
+            if adam_leads and not (is_start and objective.is_met):
+                self._solve(objective, objective.best.position)
+
+    def _solve(self, objective: Objective, start: Floats) -> bool:
+        """Treat many outputs as many constraints, and tell whether that gave a valid position."""
+        if objective.affordable < SMALL_BUDGET // 2 or not has_many_outputs(objective):
+            return False
+        solve(objective, self._gradients_of(objective, Jacobians), start)
+        return objective.best.robustness > 0
 
     def _descend_in_span(self, objective: Objective) -> None:
         """Solve the problem among the mixes of the ways to the prototypes."""
@@ -223,15 +243,15 @@ class Search:
             reshape(objective, donor, max(n_probes // 2, 1), self._pace)
             n_failures = n_failures + 1 if objective.cost > (1 - MIN_PROGRESS) * cost else 0
 
-    def _gradients_of(self, objective: Objective) -> Gradients:
-        if objective not in self._gradients:
+    def _gradients_of(self, objective: Objective, kind: type[Gradients] = Gradients) -> Gradients:
+        if (objective, kind) not in self._gradients:
             (_, max_iter, count, width), size = self._options, len(objective.space.lower)
             count = min(count or size, max(objective.affordable // 3, 1))
             spare, is_span = max_iter - self.n_iterations, type(objective.space) is Subspace
             basis = (lambda: np.zeros((0, size))) if is_span else (lambda: self._basis)
             spare = min(spare, SPAN_ITERATIONS) if is_span else spare
-            self._gradients[objective] = Gradients(objective, basis, count, width, spare)
-        return self._gradients[objective]
+            self._gradients[objective, kind] = kind(objective, basis, count, width, spare)
+        return self._gradients[objective, kind]
 
     @cached_property
     def _basis(self) -> Floats:
