@@ -304,7 +304,7 @@ def faults(options, pictures=None):
 
 def streams(options, pictures=None):
     """Put the same faults into a longer stream that has no alarm, and repair it whole."""
-    rows, length = [], 12 * WINDOW
+    rows, length = [], 6 * WINDOW
     for stream, fitting, tested in normal_streams(options):
         X = np.concatenate([sliding_window_view(part, WINDOW)[::8] for part in fitting])
         parts = np.concatenate([sliding_window_view(part, length)[::WINDOW] for part in tested])

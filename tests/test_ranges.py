@@ -204,3 +204,13 @@ def test_the_data_adds_no_channel_that_the_model_ignores():
     for x in X[wear > 8][:4]:
         result = explainer.explain(x, output_range=(None, 5))
         assert result.valid and not result.change[1:].any() and result.label > 3.5
+
+
+def test_part_of_an_edit_reaches_a_band_that_the_whole_would_jump_over():
+    rng, steps = np.random.default_rng(0), np.arange(400)
+    X = rng.normal(0, 1, (60, 400)).cumsum(axis=1)
+    X[1::2] += 6 * np.sin(0.8 * np.pi * steps + rng.uniform(0, 6, (30, 1)))
+    explainer = tscf.Adjust(lambda batch: np.abs(np.fft.rfft(batch)[:, 160]) / 200, X)
+    for x in X[1:8:2]:
+        result = explainer.explain(x, output_range=(2, 4))
+        assert result.valid and [edit["kind"] for edit in result.edits] == ["band"]

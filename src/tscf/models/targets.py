@@ -318,6 +318,12 @@ class RangeTarget(ModelTarget):
         factors = (1 - 2 * sides) / (self.room[outputs] * self.unit)
         return None if slopes is None else slopes[rows] * factors[:, None, None]
 
+    def is_past(self, output: NDArray[Any]) -> Bools:
+        """Mark the reference series that meet each end of the range which one `output` misses."""
+        own, values = (aggregated(o, self.aggregate) for o in (output, self.model.reference_output))
+        is_short = (own < self.low) & (values < self.low) | (own > self.high) & (values > self.high)
+        return np.asarray(~is_short.any(axis=1))
+
     def is_same(self, one: NDArray[Any], other: NDArray[Any]) -> bool:
         return bool(self.accepts(one) == self.accepts(other))
 

@@ -13,6 +13,7 @@ from tscf.data.arrays import Floats, Ints, to_floats
 from tscf.edits.edit import Edit
 from tscf.edits.kinds import KINDS, module_of
 from tscf.edits.traits import Comparison, Examples, TraitEdit, free_part
+from tscf.models.targets import MIN_TYPICAL, RangeTarget
 from tscf.query import Query
 
 # Traits are compared with this many series of each side, or fewer where they hold this many values.
@@ -192,6 +193,10 @@ def _rows(query: Query) -> tuple[Ints, Ints]:
     target, model = query.output_target, query.output_target.parts[0].model
     count = int(np.clip(MAX_VALUES // query.x.size, FEWEST_EXAMPLES, N_EXAMPLES))
     is_wanted, is_like = target.reference > 0, target.reference <= 0
+    if isinstance(part := target.parts[0], RangeTarget) and is_wanted.sum() < MIN_TYPICAL:
+        # Series on the far side of a band show the way there too.
+        is_wanted = part.is_past(query.output)
+        is_like = ~is_wanted
     if model.classes and np.ndim(query.label) == 0 and query.label in model.classes:
         is_same = model.reference_classes == model.classes.index(query.label)
         is_like = is_like & is_same if (is_like & is_same).sum() >= 3 else is_like

@@ -94,7 +94,7 @@ class Search:
     def is_wasteful(self, attempt: Attempt) -> bool:
         """Tell whether a range would be met as well with half of the free steps left alone."""
         x, span = self.query.x, self.canvas.span
-        if self.query.output_target.parts[0].model.classes or self._affordable < 4:
+        if not self.query.is_range or self._affordable < 4:
             return False
         series, steps = self.canvas.allowed([attempt.choice])[0][0], np.arange(x.shape[1])
         quarters = 4 * (steps - span.start) // (span.stop - span.start)
@@ -146,9 +146,10 @@ class Search:
         effects = np.abs(self._gains(singles))
         rows = np.argsort(-effects, kind="stable")[:N_FINALISTS]
         rows = rows[effects[rows] >= RIVAL * effects.max()]
+        if is_range := self.query.is_range:  # An odd trait's whole edit may jump over a band.
+            rows = np.union1d(rows, np.argsort([-s.edit.oddness for s in singles])[:2])
         known = {row: {0.0: self.start.robustness, 1.0: singles[row].robustness} for row in rows}
         # A range can be overshot, so the search closes in on it from both sides.
-        is_range = not self.query.output_target.parts[0].model.classes
         for number in range(5 if is_range else 1):
             trials: list[tuple[int, float]] = []
             for row in (row for row in rows if singles[row].robustness < self.required):
