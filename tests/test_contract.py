@@ -20,7 +20,15 @@ from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import FixedThresholdClassifier
 
-from tscf import Constraints, Counterfactual, Glacier, NoCounterfactualWarning, SearchResult, Splice
+from tscf import (
+    Adjust,
+    Constraints,
+    Counterfactual,
+    Glacier,
+    NoCounterfactualWarning,
+    SearchResult,
+    Splice,
+)
 from tscf.testing import check_explainer
 
 X, y = bumps()
@@ -281,8 +289,8 @@ def test_alternatives_are_valid_different_and_best_first(Explainer):
         results = Explainer(model, X).explain_k(X[0], 4, constraints=constraints)
         assert 3 <= len(results) <= 4
         lengths = [np.linalg.norm(result.change) for result in results]
-        # Splice's cost also counts points and pieces, and answers less firm than asked come last.
-        costs = [r.objective for r in results] if Explainer is Splice else lengths
+        # Splice and Adjust have costs of their own. Answers less robust than asked come last.
+        costs = [r.objective for r in results] if Explainer in (Splice, Adjust) else lengths
         ranks = [(max(r.required_robustness - r.robustness, 0), c) for r, c in zip(results, costs)]
         assert ranks == sorted(ranks)
         for rank, result in enumerate(results):
