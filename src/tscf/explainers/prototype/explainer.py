@@ -361,7 +361,7 @@ class PrototypeMIQP(Counterfactual):
         rest = *sizes, self._is_warped, self._allowance.seconds < AMPLE_SECONDS
         warm_up(any(has_trees), not all(has_trees), *rest)
         if on_grid:
-            warm_up(True, False, *rest)
+            warm_up(True, False, *rest, on_grid=True)
 
 
 def _probes(problem: Problem, grid: Grid, outcome: Outcome) -> Floats:

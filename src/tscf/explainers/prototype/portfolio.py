@@ -20,6 +20,7 @@ from tscf.explainers.prototype.bounds import (
 )
 from tscf.explainers.prototype.boxes import cell_of, restrict
 from tscf.explainers.prototype.channels import ChannelSearch, descend, promising_assignments
+from tscf.explainers.prototype.grid import Grid, search_rounded
 from tscf.explainers.prototype.linear import search_linear_channels, search_linear_mixes
 from tscf.explainers.prototype.pairs import search_pairs, search_sectors
 from tscf.explainers.prototype.problem import Mix, Outcome, Problem, cheaper, no_margins, no_mix
@@ -121,6 +122,7 @@ def warm_up(
     max_prototypes: int,
     is_warped: bool,
     is_hurried: bool,
+    on_grid: bool = False,
 ) -> None:
     """Compile or load the kernels that such a problem needs, outside any time limit.
 
@@ -140,6 +142,10 @@ def warm_up(
     if is_hurried:
         cell_of(stump, ones)
     problem.is_feasible(ones)
+    if on_grid:
+        grid = Grid(0 * ones, -ones, ones, ones / 4, np.nan * ones)
+        grid.round(ones)
+        search_rounded(problem, grid, np.inf, forever)
     if n_channels > 1 and has_trees and is_hurried:
         descend(ChannelSearch(problem, np.zeros((1, n_channels), int), best), forever)
     if n_channels > 1 and has_trees and is_linear:
