@@ -20,6 +20,7 @@ with zipfile.ZipFile(Path(__file__).parent / "format_1/corpus.zip") as archive:
 def reworded(words):
     """Make the few changes to the wording that later releases have made."""
     words = words.replace("from 0.131 to 0.131", "from 0.1308 to 0.1307")
+    words = words.replace("1 a typical series in range", "1 well inside")
     return re.sub(r"\bunique p", "unique_id p", words).replace("least firm", "least robust")
 
 
