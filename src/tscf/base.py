@@ -16,8 +16,9 @@ from tscf.contract.context import ExplainerContext, Request
 from tscf.contract.failures import warn_if_failed, warn_of_failures
 from tscf.contract.options import FixedOptions
 from tscf.contract.reading import describe_reading
+from tscf.contract.regions import StreamRunner
 from tscf.contract.runner import Runner, checked_search
-from tscf.contract.streams import StreamContext, StreamRunner
+from tscf.contract.streams import StreamContext
 from tscf.data.columns import Declared
 from tscf.data.names import match_rows
 from tscf.data.sample import Sample
