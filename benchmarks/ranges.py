@@ -281,7 +281,7 @@ def faults(options, pictures=None):
     rows = []
     for stream, fitting, tested in normal_streams(options):
         X, X_test = (
-            np.concatenate([sliding_window_view(part, WINDOW)[::8] for part in parts])
+            np.concatenate([sliding_window_view(part, WINDOW)[::7] for part in parts])
             for parts in (fitting, tested)
         )
         for name, model, asked, alarms in window_detectors(X):
@@ -306,7 +306,7 @@ def streams(options, pictures=None):
     """Put the same faults into a longer stream that has no alarm, and repair it whole."""
     rows, length = [], 6 * WINDOW
     for stream, fitting, tested in normal_streams(options):
-        X = np.concatenate([sliding_window_view(part, WINDOW)[::8] for part in fitting])
+        X = np.concatenate([sliding_window_view(part, WINDOW)[::7] for part in fitting])
         parts = np.concatenate([sliding_window_view(part, length)[::WINDOW] for part in tested])
         for name, model, asked, alarms in window_detectors(X):
             sliding, rng = Sliding(model, WINDOW), np.random.default_rng(options.seed)
