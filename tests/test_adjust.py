@@ -120,6 +120,18 @@ def test_before_and_after_are_measured_in_the_users_units():
     assert result.edits[0]["after"] == pytest.approx(200 * READINGS["trend"](result.counterfactual))
 
 
+def test_a_single_tone_is_not_called_a_band():
+    rng, y, seconds = np.random.default_rng(0), np.arange(40) % 2, np.arange(500) / 250
+    X = rng.normal(0, 0.1, (40, 500))
+    X[y == 1] += 0.1 * np.sin(2 * np.pi * (50 * seconds + rng.random((20, 1))))
+
+    def logit(batch):
+        return np.linalg.norm(np.fft.rfft(batch)[:, 90:110], axis=1) - 18
+
+    for x in X[1:9:2]:
+        assert "lower the tone at 50 Hz" in str(Adjust(logit, (X, y), sampling_rate=250).explain(x))
+
+
 def test_a_daily_cycle_is_said_by_the_clock():
     rng, y, hours = np.random.default_rng(0), np.arange(20) % 2, np.arange(24 * 7)
     evening = np.exp(-(((hours % 24 - 19) / 1.5) ** 2))

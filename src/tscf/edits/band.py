@@ -31,7 +31,7 @@ FIRST_BIN = 2
 def traits(case: Comparison) -> Iterator[Trait]:
     if case.x.shape[1] < MIN_LENGTH:
         return
-    scores = _contrast(case, _amplitudes, 0.3)
+    scores, tones = _contrast(case, _amplitudes, 0.3), []
     for _ in range(N_TONES):
         channel, place = np.unravel_index(np.abs(scores).argmax(), scores.shape)
         if abs(score := scores[channel, place]) < ODD / 2:
@@ -42,6 +42,7 @@ def traits(case: Comparison) -> Iterator[Trait]:
         tone = tone_trait(
             case, int(channel), FIRST_BIN + int(place), score > 0, 0.95 if is_between else 0.1
         )
+        tones.append(tone)
         yield _unless_of_beats(case, tone, int(channel), is_added=score < 0)
         beside[beside * score > 0] = 0.0
     scores = _contrast(case, _parts, 0.1)
@@ -52,10 +53,12 @@ def traits(case: Comparison) -> Iterator[Trait]:
         is_out = np.append(scores[channel] / score < min(0.5, ODD / abs(score)), True)
         stop = int(place + is_out[place:].argmax())
         start = int(place + 1 - np.append(is_out[place::-1], True).argmax())
-        is_added = (
-            score < 0 and bool(case.rhythms) and _lent_band(case.wanted, start, stop)[2][channel]
-        )
-        yield _unless_of_beats(case, band_trait(case, start, stop), int(channel), is_added)
+        band = band_trait(case, start, stop)
+        if not any(_accounts_for(tone, band, int(channel)) for tone in tones):
+            is_added = (
+                score < 0 and case.rhythms and _lent_band(case.wanted, start, stop)[2][channel]
+            )
+            yield _unless_of_beats(case, band, int(channel), bool(is_added))
         scores[:, start:stop] = 0.0
 
 
@@ -67,6 +70,15 @@ def say(edit: Record, words: Words) -> str:
     digits = max(int(np.log10(2 * high / (high - low))) + 1, 2)
     frequency = float(f"{edit['frequency']:.{digits}g}")
     return words.moves(f"the tone at {words.frequencies(frequency)}")
+
+
+def _accounts_for(tone: Trait, band: Trait, channel: int) -> bool:
+    """Tell whether one tone is nearly all that sets a band apart, so that it says more."""
+    low, high = band.details["band"]
+    own, whole = (
+        t.values[0][channel] ** 2 - np.median(t.values[1][:, channel]) ** 2 for t in (tone, band)
+    )
+    return bool(low <= tone.details["frequency"] <= high and own * whole > 0.9 * whole**2)
 
 
 def _unless_of_beats(case: Comparison, trait: Trait, channel: int, is_added: bool) -> Trait:
