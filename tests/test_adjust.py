@@ -180,8 +180,34 @@ def test_an_edit_keeps_to_a_window_and_shows_no_seam(cause):
 
 def test_an_edit_that_the_constraints_would_mangle_is_not_named():
     adjust, _, X = explainer("level", robustness=0)
-    result = adjust.explain(X[1], constraints=Constraints(max_points=260))
+    result = adjust.explain(X[1], constraints=Constraints(max_points=350))
     assert result.valid and {edit["kind"] for edit in result.edits} == {"stretch"}
+
+
+def test_time_is_not_moved_past_frozen_steps_and_the_words_own_up_to_them():
+    rules = Constraints(editable=np.abs(STEPS - 200) > 15)
+    for cause in ("rate", "band"):
+        adjust, _, X = explainer(cause, robustness=0.1)
+        result = adjust.explain(X[1], constraints=rules)
+        assert not {"rate", "regularity", "delay"} & {edit["kind"] for edit in result.edits}
+    assert result.edits[0]["kind"] == "band" and "frozen steps aside" in str(result)
+
+
+def test_a_delayed_shape_is_not_doubled():
+    rng, y, steps = np.random.default_rng(0), np.arange(20) % 2, np.arange(300)
+    X = np.exp(-(((steps - rng.normal(100 + 50 * y[:, None], 2)) / 15) ** 2))
+    X += rng.normal(0, 0.02, X.shape)
+    adjust = Adjust(lambda batch: (batch.argmax(axis=1) - 125) / 5, (X, y))
+    for result in adjust.explain_batch(X[:8]):
+        assert [edit["kind"] for edit in result.edits] == ["delay"]
+        assert len(signal.find_peaks(result.counterfactual, prominence=0.3)[0]) == 1
+
+
+def test_a_sampling_rate_must_agree_with_the_times():
+    X, y = bumps(length=30)
+    x = pd.Series(X[0], pd.to_timedelta(np.arange(30) / 100, "s"))
+    with pytest.raises(ValueError, match="sampling_rate is 500"):
+        Adjust(forest(X, y), X, sampling_rate=500).explain(x)
 
 
 def test_gaps_stay_and_series_of_other_lengths_keep_their_tones():

@@ -55,14 +55,15 @@ def traits(case: Comparison) -> Iterator[Trait]:
 
 def say(edit: Record, words: Words) -> str:
     cycles, lobes = f"all {edit['n_cycles']} cycles{words.when}", edit["lobes"]
+    rest = "; and by less elsewhere in the cycle" * (edit.get("elsewhere", 0) > 0.15)
     if len(lobes) == 1:
-        return f"in {cycles}, {_lags(edit, words, *lobes[0][:2])}: {words.by_channel(up_or_down)}"
+        return f"in {cycles}, {_lags(edit, words, *lobes[0][:2])}: {words.by_channel(up_or_down)}{rest}"
     largest = max((after - before for before, after in edit["by_channel"]), key=abs)
     moves = (
         f"{up_or_down(0, share * largest)} {_lags(edit, words, first, last)}"
         for first, last, share in lobes
     )
-    return f"reshape {cycles}{words.channels}: {'; '.join(moves)}"
+    return f"reshape {cycles}{words.channels}: {'; '.join(moves)}{rest}"
 
 
 def _lags(edit: Record, words: Words, first: float, last: float) -> str:
@@ -181,11 +182,15 @@ def part_trait(
         return series + (values - heights)[:, None] * unit()
 
     def describe(answer: Floats, channels: Ints) -> dict[str, Any]:
-        lobes = _lobes(change[channels[np.abs(change[channels]).max(axis=1).argmax()]], lags)
+        largest = change[channels[np.abs(change[channels]).max(axis=1).argmax()]]
+        lobes, rest = _lobes(largest, lags), np.abs(largest)
+        for start, stop, _ in lobes:
+            rest[np.arange(start - (reach := 1 + (stop - start) // 2), stop + reach + 1) % size] = 0
         first, last = lobes[0][0] / case.rate, lobes[-1][1] / case.rate
         return {
             "part": (first, last),
             "lobes": [(start / case.rate, stop / case.rate, share) for start, stop, share in lobes],
+            "elsewhere": float(rest.max() / (np.abs(largest).max() or 1)),
             "n_cycles": len(cycles.followed_into(answer).anchors),
             "period": cycles.period / case.rate,
             "anchor": "peak" if own[lead, 0] > np.median(own[lead]) else "trough",

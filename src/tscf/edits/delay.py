@@ -13,6 +13,7 @@ from scipy import fft
 
 from tscf.data.arrays import Bools, Floats, Ints
 from tscf.edits.cycles import line
+from tscf.edits.noise import noise_of
 from tscf.edits.stretch import replaced
 from tscf.edits.traits import Comparison, Examples, Trait
 from tscf.edits.words import Record, Words
@@ -58,7 +59,7 @@ def _trait(case: Comparison, way: str, channels: Bools) -> Trait:
     wanted, unwanted = (
         e.get(_lags, case.wanted, way) / case.rate for e in (case.wanted, case.unwanted)
     )
-    with_delay = partial(_with_delay, own, case.rate)
+    with_delay = partial(_with_delay, own, case.rate, way != "pair" and not case.is_recording)
     return Trait(
         "delay",
         (own, wanted, unwanted),
@@ -70,7 +71,9 @@ def _trait(case: Comparison, way: str, channels: Bools) -> Trait:
     )
 
 
-def _with_delay(own: Floats, rate: float, series: Floats, delays: Floats) -> Floats:
+def _with_delay(
+    own: Floats, rate: float, is_one_shape: bool, series: Floats, delays: Floats
+) -> Floats:
     shifts, moved, length = (
         np.round((delays - own) * rate).astype(int),
         series.copy(),
@@ -81,7 +84,14 @@ def _with_delay(own: Floats, rate: float, series: Floats, delays: Floats) -> Flo
         # The steps that come in at one end are taken from elsewhere in the series.
         rolled = series[rows][:, (np.arange(length) - shift).clip(0, length - 1)]
         start, stop = (0, size) if shift > 0 else (length - size, length)
-        moved[rows] = replaced(rolled, start, stop, max(min(2 * size, length // 6), 2))[0]
+        if is_one_shape:  # Any other stretch may hold the shape again, so the end goes on as noise.
+            noise = noise_of(series[rows])
+            rolled[:, start:stop] += noise[:, start:stop] - noise[:, [0 if shift > 0 else -1]]
+        moved[rows] = (
+            rolled
+            if is_one_shape
+            else replaced(rolled, start, stop, max(min(2 * size, length // 6), 2))[0]
+        )
     return moved
 
 

@@ -45,9 +45,10 @@ def say(edit: Record, words: Words) -> str:
 
 
 def even_gaps(cycles: Cycles) -> Floats:
-    """Return the steps between anchors, with a gap that has room for several cycles cut up."""
+    """Return the steps between anchors, with one that a steady rhythm skipped cut up."""
     gaps = np.diff(cycles.times)
-    counts = np.maximum(gaps / cycles.period + 0.25, 1).astype(int)
+    is_steady = np.median(np.abs(gaps / cycles.period - 1)) < 0.06
+    counts = np.maximum(is_steady * (gaps / cycles.period + 0.25), 1).astype(int)
     return np.repeat(gaps / counts, counts)
 
 

@@ -58,7 +58,8 @@ class Words:
     def when(self) -> str:
         """The steps, as in " over 2 to 5 s", unless they are the whole series."""
         start, stop = self.edit["start"], self.edit["stop"]
-        return "" if stop - start == len(self.axes.times) else f" over {self.span(start, stop)}"
+        span = "" if stop - start == len(self.axes.times) else f" over {self.span(start, stop)}"
+        return span + " (frozen steps aside)" * ("skips_frozen" in self.edit)
 
     def span(self, start: int, stop: int) -> str:
         """Return some steps by their labels or, if they have none, by their times."""

@@ -20,6 +20,7 @@ from tscf.query import Query
 N_EXAMPLES, FEWEST_EXAMPLES, MAX_VALUES = 32, 8, 1_000_000
 # An edit that the constraints bend to a smaller cosine than this is no longer what its words say.
 MIN_LIKENESS = 0.85
+RETIMING = ("delay", "rate", "regularity")
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,7 +103,7 @@ class Canvas:
                 return
             if isinstance(edit, str):
                 for trait in module_of(edit).traits(self.case) if self.case.free.any() else ():
-                    yield from trait.edits(self.case)
+                    yield from filter(self._fits, trait.edits(self.case))
                 continue
             for end in filter(None, (edit.low, edit.high)):
                 own, x = OwnEdit(edit, end, np.zeros(0, int)), self.query.x
@@ -127,7 +128,11 @@ class Canvas:
         shared, *sizes = (
             np.einsum("nct,nct->n", *pair) for pair in ((meant, made), (meant, meant), (made, made))
         )
-        return series, shared > MIN_LIKENESS * np.sqrt(sizes[0]) * np.sqrt(sizes[1])
+        is_kept = shared > MIN_LIKENESS * np.sqrt(sizes[0]) * np.sqrt(sizes[1])
+        if (limits := self.query.constraints).max_points or limits.max_stretches:
+            is_meant = np.abs(meant) > 0.05 * np.abs(meant).max(axis=(1, 2), keepdims=True)
+            is_kept &= ~(is_meant & (made == 0)).any(axis=(1, 2))
+        return series, is_kept & [all(_is_felt(*pair) for pair in c.items()) for c in choices]
 
     def channels_of(self, edit: Candidate, amount: float) -> Ints:
         """Return the channels that an edit moves, with those that the constraints move along."""
@@ -145,7 +150,21 @@ class Canvas:
             values = np.array([measure(series[:, self.span]) for series in (self.query.x, answer)])
             details = details | edit.trait.describe(answer[:, self.span], channels)
         steps = np.flatnonzero(self.is_free[channels].any(axis=0))
-        return as_record(edit.kind, channels, steps[0], steps[-1] + 1, values) | details
+        record = as_record(edit.kind, channels, steps[0], steps[-1] + 1, values) | details
+        is_open = (self.is_free | self.query.missing)[
+            edit.channels, record["start"] : record["stop"]
+        ]
+        return record if is_open.all() else record | {"skips_frozen": True}
+
+    def _has_hole(self, channels: Ints) -> bool:
+        """Tell whether some channels have frozen steps between the first free one and the last."""
+        return not (self.is_free | self.query.missing)[channels, self.span].all()
+
+    def _fits(self, edit: TraitEdit) -> bool:
+        """Tell whether an edit can be made. Time cannot be moved past a frozen step."""
+        # Retiming moves every point, so where x is on time it could only work by a side effect.
+        is_due = edit.oddness >= 1 or self.query.is_range
+        return edit.kind not in RETIMING or (is_due and not self._has_hole(edit.channels))
 
     def _draw(self, steps: tuple[tuple[Candidate, float], ...]) -> Floats:
         if not steps:
@@ -159,6 +178,13 @@ class Canvas:
 
     def _channels_moved(self, series: Floats) -> Ints:
         return np.flatnonzero((np.abs(series - self.query.x) > 1e-9 * self.query.scale).any(axis=1))
+
+
+def _is_felt(edit: Candidate, amount: float) -> bool:
+    """Tell whether an edit that lays cycles out anew moves its trait enough to be named for it."""
+    if edit.kind not in ("rate", "regularity") or isinstance(edit, OwnEdit):
+        return True
+    return bool((np.abs(amount * edit.moves) > 3 * edit.trait.resolution)[edit.channels[0]])
 
 
 def repeats(edit: Any, kind: str, channels: Any, details: Mapping[str, Any]) -> bool:

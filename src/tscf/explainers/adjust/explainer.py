@@ -181,7 +181,13 @@ class Adjust(AnytimeExplainer):
         return group
 
     def _canvas(self, query: Query) -> Canvas:
-        rate = float(self.sampling_rate) if self.sampling_rate else rate_of(query.axes.times)
+        shown = rate_of(query.axes.times)
+        rate = float(self.sampling_rate) if self.sampling_rate else shown
+        if rate and shown and abs(rate / shown - 1) > 0.01:
+            raise ValueError(
+                f"sampling_rate is {rate:g}, but the times of x are {shown:g} to the second. "
+                "Leave sampling_rate out, or mend the times."
+            )
         return Canvas(query, rate, self._examples)
 
     def _meta_without_search(self, query: Query) -> dict[str, Any]:
@@ -287,7 +293,8 @@ def _with_stretches(search: Search, choice: Choice) -> tuple[SearchResult, float
     if (series := found.counterfactual) is None:
         return found, -np.inf
     edits = [canvas.record(edit, amount, series) for edit, amount in choice.items()]
-    found = replace(found, edits=edits + _stretch_records(query, found))
+    notes = found.notes if found.pieces else ()
+    found = replace(found, edits=edits + _stretch_records(query, found), notes=notes)
     return found, min(query.measure(series)[0] * (1 + ROUNDING), search.required)
 
 

@@ -185,7 +185,7 @@ class Search:
         self.nothing = Trial({}, np.zeros(len(queries), dtype=bool), 0.0, 0.0)
         self.start, self.least = self._measured([()])[:, 0, 0], max(MIN_GAIN, 1.1 / len(queries))
         # A range can be overshot, so it takes more values to find.
-        self.n_values = 2 if queries[0].output_target.parts[0].model.classes else 4
+        self.n_values = 4 if queries[0].is_range else 2
         for query in queries:
             query.budget.restart(Allowance(allowance.seconds * len(queries), allowance.rows))
 

@@ -12,12 +12,13 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import count
 from typing import NamedTuple
 
 import numpy as np
 
-from tscf.data.arrays import Bools, Floats
+from tscf.data.arrays import Bools, Floats, Ints
 from tscf.edits.kinds import module_of
 from tscf.edits.traits import ODD, TraitEdit
 from tscf.explainers.adjust.canvas import Candidate, Canvas, Choice, OwnEdit, repeats
@@ -81,7 +82,7 @@ class Search:
         ]:
             self.singles += self._at_better_amounts(singles)
             best = self._best([self._explaining(self.singles), self.best])
-            best = self._with_more(best, self.singles)
+            best = self._in_fewer_channels(self._with_more(best, self.singles))
             self.best = self._scaled_back(best) if best.robustness >= self.required else best
         return self.best
 
@@ -267,6 +268,28 @@ class Search:
         required = min(self.required, attempt.robustness)
         kept, robustness = drop_spare_parts(np.eye(len(items), dtype=bool), robustness_of, required)
         return attempt if robustness is None else Attempt(choice_of(kept), robustness)
+
+    def _in_fewer_channels(self, attempt: Attempt) -> Attempt:
+        """Leave out of each edit the channels that make no difference at all to the model."""
+        for edit, amount in attempt.choice.items():
+            if isinstance(edit, OwnEdit) or edit.trait.grouping != "any" or len(edit.channels) < 2:
+                continue
+            lone = replace(edit, channels=edit.channels[:1])
+            if len(edit.channels) > N_ADDED or len(self.canvas.channels_of(lone, amount)) > 1:
+                continue
+
+            def with_only(channels: Ints, edit: TraitEdit = edit, old: Attempt = attempt) -> Choice:
+                narrower = replace(edit, channels=channels)
+                return {narrower if e is edit else e: a for e, a in old.choice.items()}
+
+            scored = self._score([with_only(np.setdiff1d(edit.channels, c)) for c in edit.channels])
+            unread = [
+                c for c, a in zip(edit.channels, scored) if a.robustness == attempt.robustness
+            ]
+            if 0 < len(unread) < len(edit.channels):
+                fewer = self._score([with_only(np.setdiff1d(edit.channels, unread))])
+                attempt = max([*fewer, attempt], key=lambda each: each.robustness)
+        return attempt
 
     def _scaled_back(self, attempt: Attempt) -> Attempt:
         """Lower each amount in turn, on a grid that closes in on the least that is enough."""
