@@ -57,7 +57,8 @@ def say(edit: Record, words: Words) -> str:
     cycles, lobes = f"all {edit['n_cycles']} cycles{words.when}", edit["lobes"]
     rest = "; and by less elsewhere in the cycle" * (edit.get("elsewhere", 0) > 0.15)
     if len(lobes) == 1:
-        return f"in {cycles}, {_lags(edit, words, *lobes[0][:2])}: {words.by_channel(up_or_down)}{rest}"
+        part = _lags(edit, words, *lobes[0][:2])
+        return f"in {cycles}, {part}: {words.by_channel(up_or_down)}{rest}"
     largest = max((after - before for before, after in edit["by_channel"]), key=abs)
     moves = (
         f"{up_or_down(0, share * largest)} {_lags(edit, words, first, last)}"
