@@ -16,6 +16,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from scipy.optimize import minimize
 
 from tscf import Glacier, NoCounterfactualWarning
+from tscf.explainers.glacier import outputs
 
 N_IN, N_OUT = 30, 24
 WIDTHS = {"paper": 1.0, "third": 1 / 3}
@@ -146,7 +147,10 @@ def main():
     parser.add_argument("--series", type=int, default=30)
     parser.add_argument("--models", nargs="+", choices=["MLP", "GRU"], default=["MLP", "GRU"])
     parser.add_argument("--methods", nargs="+", choices=methods, default=methods)
+    parser.add_argument("--folded", action="store_true", help="use only Adam, on one margin")
     args = parser.parse_args()
+    if args.folded:
+        outputs.MAX_CONSTRAINTS = 0
     warnings.simplefilter("ignore", NoCounterfactualWarning)
     X, y, last = tourism()
     # Each seed takes series of its own.
