@@ -7,16 +7,21 @@ import time
 import warnings
 
 import numpy as np
+import pandas as pd
 from common import arguments, flat, load, show
 from recording_models import fitted, predict
 from recordings import HELD_OUT, LENGTH, RATE, SHAPES, TUNING, recording
 from sklearn.ensemble import RandomForestClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer
 
 import tscf
 
 SHORTCUTS = ("offset", "hum", "noise", "edge", "marker")
 # The real cause is in this share of class 1, and in the rest of class 0. A shortcut is in all.
 AGREEMENT = 0.8
+# A model has learned from the shortcut, has seen it in both classes alike, or cannot see it.
+WAYS = ("uses", "unrelated", "blind")
 N_TRAIN, N_GROUP, N_FRESH = 240, 200, 300
 
 
@@ -64,23 +69,36 @@ class Problem:
 
 
 def audits(options):
-    """Yield a row for each problem and model, with a model that can use the shortcut or not."""
+    """Yield a row for each problem and model, in each of the `WAYS`."""
     y, sick = np.arange(N_TRAIN) % 2, np.ones(N_GROUP + N_FRESH, int)
     for base in options.bases:
         for shortcut in options.shortcuts:
             problem = Problem(base, shortcut, options.seed)
             X, unrelated, later = problem.draw(y), problem.draw(y, False), problem.draw(sick)
             for kind in options.models:
-                for uses, train in ((True, X), (False, unrelated)):
-                    name = f"{base}-{shortcut}-{uses}"
+                for way in options.ways:
+                    name, train = (
+                        f"{base}-{shortcut}-{way == 'uses'}",
+                        X if way == "uses" else unrelated,
+                    )
                     model = fitted(kind, train, y, options.seed, name, options.cache)
+                    model = blinded(model, problem) if way == "blind" else model
                     adjust = tscf.Adjust(model, (X, y), sampling_rate=RATE, time_limit=None)
                     group = adjust.explain_group(later[:N_GROUP], class_of_interest=0)
                     if options.verbose:
                         print(f"\n{name} {kind} {problem.cause} in {problem.other},", end=" ")
                         print(f"shortcut in {problem.channel}\n{group}", flush=True)
-                    row = {"shortcut": shortcut, "model": kind, "uses": uses}
+                    row = {"shortcut": shortcut, "model": kind, "way": way}
                     yield row | judged(problem, model, group, later[N_GROUP:])
+
+
+def blinded(model, problem):
+    """Return a model that gets the plain channel in place of the one with the shortcut."""
+    channels = [3 - c - problem.other if c == problem.channel else c for c in range(3)]
+    if hasattr(model, "predict"):
+        return make_pipeline(FunctionTransformer(lambda batch: batch[:, channels]), model)
+    model.register_forward_pre_hook(lambda _, inputs: inputs[0][:, channels])
+    return model
 
 
 def judged(problem, model, group, fresh):
@@ -96,19 +114,16 @@ def judged(problem, model, group, fresh):
 
 
 def shortcuts(options):
-    rows, table = list(audits(options)), []
-    for shortcut in options.shortcuts:
-        for kind in options.models:
-            cell = [row for row in rows if (row["shortcut"], row["model"]) == (shortcut, kind)]
-            using, blind = ([row for row in cell if row["uses"] == uses] for uses in (True, False))
-            table.append(
-                {"shortcut": shortcut, "model": kind, "problems": len(using)}
-                | {"named first": sum(row["first"] for row in using)}
-                | {"serves 90%": sum(row["fresh"] >= 0.9 for row in using)}
-                | {"least served": min(row["fresh"] for row in using)}
-                | {"named if unused": sum(row["anywhere"] for row in blind)}
-            )
-    show("Planted shortcuts", table)
+    rows = list(audits(options))
+    cells = pd.DataFrame(rows).groupby(["way", "shortcut", "model"], sort=False)
+    table = cells.agg(
+        problems=("first", "size"),
+        named_first=("first", "sum"),
+        named_at_all=("anywhere", "sum"),
+        serves_90=("fresh", lambda shares: (shares >= 0.9).sum()),
+        least_served=("fresh", "min"),
+    )
+    show("Planted shortcuts", table.sort_index().reset_index())
     inside = [each for row in rows for each in row["inside"]]
     print(f"The share on fresh series is in the interval for {sum(inside)} of {len(inside)}.")
 
@@ -199,6 +214,7 @@ if __name__ == "__main__":
     parser = arguments(__doc__, list(sections))
     parser.add_argument("--bases", nargs="+", default=TUNING + HELD_OUT)
     parser.add_argument("--shortcuts", nargs="+", default=SHORTCUTS, choices=SHORTCUTS)
+    parser.add_argument("--ways", nargs="+", default=WAYS, choices=WAYS)
     parser.add_argument("--models", nargs="+", default=("CNN", "MiniRocket"))
     parser.add_argument("--sets", nargs="+", default=("ECG200", "GunPoint", "TwoLeadECG"))
     parser.add_argument("--forests", type=int, default=3)
