@@ -351,3 +351,56 @@ def test_refusals():
     sliding = tscf.Sliding(lambda windows: windows.reshape(len(windows), -1).max(axis=1), window=9)
     with pytest.raises(ValueError, match="without Sliding"):
         Adjust(sliding, draw(1).ravel()).explain_group(draw(12)[:, 0], output_range=(None, 0))
+
+
+def shifted(count, seed):
+    rng, y = np.random.default_rng(seed), np.arange(count) % 2
+    X = np.sin(np.arange(100) / 4 + rng.uniform(0, 7, (count, 2, 1)))
+    return X + rng.normal(0, 0.1, X.shape) + y[:, None, None] * [[0], [1.0]], y
+
+
+def test_a_change_to_series_of_unequal_lengths_names_no_steps():
+    def model(batch):
+        return np.array([series[1].mean() > 0.5 for series in batch]).astype(int)
+
+    X, y = shifted(66, 0)
+    X = [series[:, : 60 + row * 7 % 41] for row, series in enumerate(X)]
+    group = Adjust(model, (X[:40], y[:40])).explain_group(X[41::2], class_of_interest=0)
+    assert "lower the level in channel 1 from" in str(group)
+    assert f"{group.coverage:.0%} of 7 held-out series" in str(group)
+
+
+def test_a_change_to_series_with_their_own_dates_names_no_date():
+    def model(batch):
+        return np.array([np.asarray(frame)[40:50, 0].mean() - 1.5 for frame in batch])
+
+    X, y = shifted(66, 0)
+    X[:, 0, 40:50] += 3 * y[:, None]
+    starts = pd.date_range("2024", periods=len(X), freq="10D")
+    X = [
+        pd.DataFrame({"a": x[0]}, pd.date_range(t, periods=100, freq="h"))
+        for x, t in zip(X, starts)
+    ]
+    words = str(Adjust(model, (X[:40], y[:40])).explain_group(X[41::2], class_of_interest=0))
+    assert "at the most over" in words and "2024" not in words and "2025" not in words
+
+
+def test_a_delay_that_a_relation_turns_into_an_echo_is_not_named():
+    def model(batch):
+        return np.abs(np.fft.rfft(batch[:, 1])[:, 20]) / 5 - 2
+
+    rng, y = np.random.default_rng(0), np.arange(86) % 2
+    steps, phases = np.arange(100), rng.uniform(0, 7, (86, 3, 1))
+    X = np.sin(2 * np.pi * steps / 25 + phases) + rng.normal(0, 0.1, (86, 3, 100))
+    X[:, 1] += 0.4 * y[:, None] * np.sin(0.4 * np.pi * steps + phases[:, 2] * 5)
+    X[:, 2] = X[:, 1] - X[:, 0]
+    explainer = Adjust(model, (X[:60], y[:60]), constraints=Constraints(frozen_channels=[2]))
+    group = explainer.explain_group(X[61::2], class_of_interest=0)
+    assert "delay" not in [edit["kind"] for change in group.changes for edit in change.edits]
+    assert "with channel 0 following" in str(group)
+
+
+def test_a_mixed_group_needs_a_target():
+    X, y = shifted(40, 0)
+    with pytest.raises(ValueError, match="several classes"):
+        Adjust(lambda batch: batch[:, 1].mean(axis=1) - 0.5, (X, y)).explain_group(X)

@@ -69,6 +69,8 @@ class Editor:
         limits = Resolver(terms.constraints, sample, self.x, self.missing, reference).limits(True)
         self.limits, self.is_free = limits, limits.editable & (limits.lower < limits.upper)
         self.span, self._fade = free_part(self.is_free, self.missing)
+        # Whether edits reach from the series' first value to its last.
+        self.is_whole = bool(np.delete(self.missing, self.span, axis=1).all())
         self._traits: dict[int, tuple[SharedEdit, Trait | None]] = {}
         self._known: dict[Any, Any] = {}
 
@@ -85,7 +87,7 @@ class Editor:
                 scale=self.limits.scale[:, 0],
                 rate=self.terms.sampling_rate or 1.0,
                 start=start,
-                is_whole=bool(self.missing[:, :start].all() and self.missing[:, stop:].all()),
+                is_whole=self.is_whole,
                 # Noise that is added differs between series, and is the same at each call.
                 rng=np.random.default_rng(zlib.crc32(self.x.tobytes())),
                 _known=self._known,

@@ -1,5 +1,6 @@
 """Say a group's changes in words."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -29,7 +30,8 @@ def describe(group: GroupResult) -> str:
 
 def headline(group: GroupResult) -> str:
     """Return the outcome in one line."""
-    count, aim = len(group.changes), f"{len(group.names) - len(group.in_target):,} series"
+    count, n_needing = len(group.changes), len(group.names) - len(group.in_target)
+    aim = f"{len(group.held_out):,} held-out series" if count else f"{n_needing:,} series"
     aim = f"{aim} to {group.target_text}" + " in every model" * (group.n_models > 1)
     if not count:
         return printable(f"No shared change was found that takes many of {aim}.")
@@ -40,7 +42,11 @@ def headline(group: GroupResult) -> str:
 def describe_change(change: ChangeResult, name: str) -> list[str]:
     """Return a line with a change's coverage, and one for each of its edits."""
     edits = (_edit(*pair, change.example) for pair in zip(change.edits, change.recipe))
-    return [f"{name} serves {_share(change)}:", *(f"  {printable(edit)}" for edit in edits)]
+    lines = [f"{name} serves {_share(change)}:", *(f"  {printable(edit)}" for edit in edits)]
+    example, named = change.example, [c for edit in change.edits for c in edit["channels"]]
+    others = np.setdiff1d(np.flatnonzero(example.change.any(axis=1)), named)
+    names = ", ".join(phrases.channel_name(example.axes.channels[c]) for c in others)
+    return lines + [printable(f"  with {names} following, to keep the constraints")] * bool(names)
 
 
 def closing(group: GroupResult) -> list[str]:
@@ -78,7 +84,10 @@ def _percent(share: float) -> str:
 
 def _edit(edit: dict[str, Any], made: SharedEdit, example: Result) -> str:
     axes, rate = example.axes, example.sampling_rate
-    words = Words(edit, axes, rate, partial(phrases.span_name, axes.times))
+    times, length = axes.times, max(len(axes.times), edit["stop"])
+    if "times_differ" in edit:  # The example's own dates would be false of the others.
+        axes = replace(axes, times=(times := np.arange(length)))
+    words = Words(edit, axes, rate, partial(phrases.span_name, times))
     if "event" in edit:
         return f"replace the largest {edit['event']}{words.channels}, wherever it is"
     if made.kind == "cycle":  # Its swings differ from series to series, and its end does not.
@@ -95,7 +104,8 @@ def _edit(edit: dict[str, Any], made: SharedEdit, example: Result) -> str:
     runs = np.concatenate([stretches(shape > edge), stretches(shape < -edge)]).tolist()
     runs.sort(key=lambda run: -(shape[slice(*run)] ** 2).sum())
     swings = [
-        f"{up_or_down(0, max(shape[start:stop], key=abs))} over {words.span(start, stop)}"
+        f"{up_or_down(0, max(shape[start:stop], key=abs))}{' at the most' * (stop - start > 1)} "
+        f"over {words.span(start, stop)}"
         for start, stop in sorted(runs[:MAX_SWINGS])
         if stop <= len(axes.times)
     ]
@@ -103,4 +113,5 @@ def _edit(edit: dict[str, Any], made: SharedEdit, example: Result) -> str:
     most = f", most in {phrases.channel_name(axes.channels[made.channels[lead]])}" * (
         len(moves) > 1
     )
-    return f"move the values{words.channels}{most}: {'; '.join(swings)}"
+    aside = " (frozen steps aside)" * ("skips_frozen" in edit)
+    return f"move the values{words.channels}{most}{aside}: {'; '.join(swings)}"

@@ -129,6 +129,9 @@ class Canvas:
             np.einsum("nct,nct->n", *pair) for pair in ((meant, made), (meant, meant), (made, made))
         )
         is_kept = shared > MIN_LIKENESS * np.sqrt(sizes[0]) * np.sqrt(sizes[1])
+        # Part of the change that a retiming makes is no retiming, but a blend with an echo.
+        is_retimed = [any(edit.kind in RETIMING for edit in choice) for choice in choices]
+        is_kept &= shared >= np.multiply(is_retimed, MIN_LIKENESS) * sizes[0]
         if (limits := self.query.constraints).max_points or limits.max_stretches:
             is_meant = np.abs(meant) > 0.05 * np.abs(meant).max(axis=(1, 2), keepdims=True)
             is_kept &= ~(is_meant & (made == 0)).any(axis=(1, 2))

@@ -133,7 +133,10 @@ def _check_enough(count: int, problem: str) -> None:
 def _runner_up(context: ExplainerContext, requests: list[Request], outputs: Any) -> Any:
     """Return the commonest runner-up among some series of the commonest predicted class."""
     numbers = context.model.class_numbers(outputs)
-    rows = np.flatnonzero(numbers == Counter(numbers.tolist()).most_common(1)[0][0])[:N_CHOOSING]
+    commonest, count = Counter(numbers.tolist()).most_common(1)[0]
+    if count < 2 / 3 * len(numbers):
+        raise ValueError("The model puts X in several classes. Give a class_of_interest.")
+    rows = np.flatnonzero(numbers == commonest)[:N_CHOOSING]
     targets = Counter(context.query(requests[row], outputs[[row]]).target for row in rows)
     return targets.most_common(1)[0][0]
 
@@ -303,11 +306,17 @@ def _described(
     gaps = np.abs(before - np.ma.median(before, axis=1, keepdims=True))
     gaps = (gaps / gaps.max(axis=1, keepdims=True)).filled(1.0).sum(axis=0)
     row = int(np.where(met, gaps, np.inf).argmin())
+    length, times = made[row].shape[1], search.editors[row].sample.axes.times
+    is_timed_alike = all(np.array_equal(each.sample.axes.times, times) for each in search.editors)
+    is_whole = all(editor.is_whole for editor in search.editors)
     for edit, own in zip(recipe, records):
         known = list(filter(None, own))
         pairs = np.median([record["by_channel"] for record in known], axis=0)
         medians = dict(zip(("before", "after"), pairs.mean(axis=0).tolist()))
-        medians |= {"start": min(r["start"] for r in known), "stop": max(r["stop"] for r in known)}
+        start, stop = min(r["start"] for r in known), max(r["stop"] for r in known)
+        medians |= {"start": 0, "stop": length} if is_whole else {"start": start, "stop": stop}
+        medians |= {"skips_frozen": True} if any("skips_frozen" in r for r in known) else {}
+        medians |= {} if is_timed_alike else {"times_differ": True}
         edits.append(
             (own[row] or known[0]) | edit.details | medians | {"by_channel": pairs.tolist()}
         )
@@ -329,4 +338,6 @@ def _record(edit: SharedEdit, editor: Editor, answer: Floats) -> dict[str, Any]:
         measure = trait.shown or trait.measure
         values = np.array([measure(series[:, span]) for series in (editor.x, answer)])
         details = trait.details | trait.describe(answer[:, span], edit.channels)
+    if not (editor.is_free | editor.missing)[edit.channels, span].all():
+        details = details | {"skips_frozen": True}
     return as_record(edit.kind, edit.channels, span.start, span.stop, values) | details
