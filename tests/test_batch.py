@@ -106,6 +106,7 @@ def test_the_bar_shows_in_a_terminal_and_not_in_a_log(monkeypatch, stream, progr
     assert ("5/5" in sys.stderr.getvalue()) == shown
 
 
+@pytest.mark.slow
 def test_dask_gets_the_model_and_data_once_for_each_worker(tmp_path):
     from distributed import Client, LocalCluster
 

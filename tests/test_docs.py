@@ -41,6 +41,7 @@ def test_links_lead_somewhere(page):
 
 
 @pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
+@pytest.mark.slow
 def test_examples_run(script, monkeypatch, capsys):
     if "import torch" in script.read_text():
         pytest.importorskip("torch")
@@ -49,6 +50,7 @@ def test_examples_run(script, monkeypatch, capsys):
     assert re.search("Counterfactual from|optimal", capsys.readouterr().out)
 
 
+@pytest.mark.slow
 def test_the_notebook_runs_and_explanations_show_themselves(monkeypatch):
     monkeypatch.delenv("MPLBACKEND", raising=False)
     notebook = NotebookClient(nbformat.read(ROOT / "examples/tour.ipynb", 4), timeout=600).execute()

@@ -35,7 +35,7 @@ def assert_is_the_stated_mix(result, X, editable=True):
     assert meta["lower_bound"] <= meta["objective"]
 
 
-@pytest.mark.parametrize("seed", range(1, 5))
+@pytest.mark.parametrize("seed", [1, *(pytest.param(s, marks=pytest.mark.slow) for s in (2, 3, 4))])
 @pytest.mark.parametrize(("channels", "lambda_0"), [(1, 0.0), (2, 0.0), (3, 0.3), (3, 5.0)])
 @pytest.mark.parametrize("limit", [1, 2, None])
 def test_search_pyomo_printed_and_brute_force_agree(seed, channels, lambda_0, limit):

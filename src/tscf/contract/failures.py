@@ -4,14 +4,15 @@ import warnings
 from collections import Counter
 
 from tscf.explanation import Explanation, NoCounterfactualWarning
+from tscf.reporting.phrases import target_text
 from tscf.utils.text import printable
 
 
 def warn_if_failed(result: Explanation) -> None:
     """Warn the caller of `explain` that there is no counterfactual, and why."""
     if not result.valid:
-        where = "the range" if result.is_range else "class"
-        message = f"No counterfactual in {where} {result.target!r}. {result.reason}"
+        where = "for the target:" if result.is_range else "in class"
+        message = f"No counterfactual {where} {target_text(result)}. {result.reason}"
         warnings.warn(printable(message), NoCounterfactualWarning, stacklevel=3)
 
 
