@@ -152,11 +152,11 @@ def _windows_panel(result: Result, windows: Windows) -> Panel:
         scores, np.minimum(starts + outside.argmax(axis=2), blocks[:, -1]), 1
     )
     axis = time_axis(result.axes.times, result.sampling_rate)
-    # The two ends of the series are added, so that this panel lines up with those above it.
+    # Two steps at each end of the series are added, so that this panel lines up with those above.
     middles = starts * windows.stride + windows.window // 2
-    steps = np.unique([0, *middles, len(axis.labels) - 1])
-    shown = np.full((2, len(steps)), np.nan)
-    shown[:, steps.searchsorted(middles)] = worst
+    steps = np.arange(len(axis.labels))
+    steps = np.r_[steps[: middles[0]][:2], middles, steps[middles[-1] + 1 :][-2:]]
+    shown = worst[:, middles.searchsorted(steps).clip(max=len(middles) - 1)]
     axis, allowed = (
         Axis(axis.labels[steps], axis.name),
         (np.full(len(steps), low), np.full(len(steps), high)),
