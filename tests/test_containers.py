@@ -102,7 +102,8 @@ def test_sktime_gets_its_own_container(held):
 def test_aeon_gets_channels_first_whatever_the_table():
     from aeon.classification.distance_based import KNeighborsTimeSeriesClassifier
 
-    model = KNeighborsTimeSeriesClassifier(distance="euclidean").fit(X, y)
+    # With x among the neighbours, half way to a prototype would be a tie that rounding decides.
+    model = KNeighborsTimeSeriesClassifier(distance="euclidean").fit(X[1:], y[1:])
     for data, x in ((long_table(), frames()[0]), (frames(), frames()[0]), (list(X), X[0])):
         result = Blend(model, data).explain(x)
         assert result.valid and model.predict(result.axes.to_grid(result.counterfactual)[None]) == 1

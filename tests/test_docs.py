@@ -24,6 +24,7 @@ def in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda p: p.name
 )
@@ -31,6 +32,8 @@ def test_the_blocks_of_a_page_run_in_order(page):
     names = {"__name__": "__main__"}
     exec(compile("\n".join(BLOCK.findall(page.read_text())), str(page), "exec"), names)
     results = [value for value in names.values() if isinstance(value, tscf.Explanation)]
+    groups = [value for value in names.values() if isinstance(value, tscf.GroupExplanation)]
+    results += [change.example for group in groups for change in group.changes]
     assert results and all(result.valid for result in results)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import obeys
 import pandas as pd
 import polars as pl
+import pytest
 import xarray as xr
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -82,6 +83,7 @@ OUTPUTS = {
 }
 
 
+@pytest.mark.slow
 @HALF
 @given(
     st.integers(0, 2**32),

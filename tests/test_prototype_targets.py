@@ -36,7 +36,7 @@ def assert_three_agree(explainer, x, mixes, accepted, slack=0.7, **question):
 
 
 @pytest.mark.parametrize("n_outputs", [1, 3])
-@pytest.mark.parametrize("channels", [1, 2])
+@pytest.mark.parametrize("channels", [1, pytest.param(2, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("model", [RandomForestRegressor(4, max_depth=3, random_state=0), Ridge()])
 def test_a_range_is_proved_for_one_output_or_several(model, channels, n_outputs):
     X = bumps(24, channels, 5)[0]

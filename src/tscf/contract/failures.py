@@ -11,7 +11,7 @@ from tscf.utils.text import printable
 def warn_if_failed(result: Explanation) -> None:
     """Warn the caller of `explain` that there is no counterfactual, and why."""
     if not result.valid:
-        where = "for the target:" if result.is_range else "in class"
+        where = "in the range:" if result.is_range else "in class"
         message = f"No counterfactual {where} {target_text(result)}. {result.reason}"
         warnings.warn(printable(message), NoCounterfactualWarning, stacklevel=3)
 
