@@ -115,6 +115,7 @@ def test_a_detector_needs_only_normal_series(detector):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", ["MiniRocketClassifier", "MultiRocketClassifier"])
+@pytest.mark.slow
 def test_a_rocket_models_score_is_its_own_pipelines(name):
     from aeon.classification import convolution_based
 
@@ -126,6 +127,7 @@ def test_a_rocket_models_score_is_its_own_pipelines(name):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_sktimes_rocket_has_the_same_scores_for_flat_data():
     from sktime.classification.kernel_based import RocketClassifier
 
