@@ -313,7 +313,7 @@ class Counterfactual(FixedOptions, ABC):
         size = max(sample.values.size for sample in batch)
         if runner.shares_calls:
             reference = self._context.reference
-            has_gaps = any(self._context.missing(sample).any() for sample in batch)
+            has_gaps = any(self._context.reference.missing_in(sample).any() for sample in batch)
             # With gaps on either side, each search has its own copy of the prototypes.
             is_copied = has_gaps or reference.observed is not reference.given
             least = most = searches_at_once(size, len(reference.given) * is_copied)

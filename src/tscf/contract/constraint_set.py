@@ -60,6 +60,11 @@ class Limits:
     readings: tuple[str, ...]
 
     @property
+    def is_free(self) -> Bools:
+        """The editable points that have room to move."""
+        return self.editable & (self.lower < self.upper)
+
+    @property
     def is_box(self) -> bool:
         """Whether `lower` and `upper` say it all."""
         return len(self.rules) == 1

@@ -14,7 +14,7 @@ from tscf.contract.constraint_resolver import Resolver
 from tscf.contract.constraint_set import Limits
 from tscf.data.arrays import Bools, Floats, not_finite, read_only
 from tscf.data.codecs import as_pandas
-from tscf.data.gaps import fill_gaps, missing_points, resample
+from tscf.data.gaps import resample
 from tscf.data.labels import find_label
 from tscf.data.layout import Layout
 from tscf.data.parsing import read_batch, read_sample
@@ -153,7 +153,7 @@ class ExplainerContext:
         for sample, _, _, rules, *_ in requests:
             try:
                 if rules not in fitted:
-                    self._limits(rules, sample, self._filled(sample), self.missing(sample))
+                    self.limits(rules, sample)
                     fitted.add(rules)
             except WindowOutsideSeriesError as error:
                 misses.append(error)
@@ -170,7 +170,8 @@ class ExplainerContext:
         """
         sample, label, output_range, constraints, y_pred, _ = request
         output = self.model.output([sample]) if output is None else output
-        budget, x, missing = Budget(self.model.pace), self._filled(sample), self.missing(sample)
+        x, missing = self.reference.filled(sample), self.reference.missing_in(sample)
+        budget = Budget(self.model.pace)
         budget.n_rows, is_range = 1, output_range is not None
         evaluators = [
             Evaluator(model, sample, budget, trusted=trusted, as_values=is_range)
@@ -205,17 +206,13 @@ class ExplainerContext:
             data_range=self.reference.range,
         )
 
-    def missing(self, sample: Sample) -> Bools:
-        """Mark the points of a sample that hold no value."""
-        missing = missing_points(sample.values, sample.axes, self.reference.pad_value)
-        positions = self.reference.axes.positions
-        return missing if positions is None else missing | (positions < 0)
-
-    def _filled(self, sample: Sample) -> Floats:
-        return fill_gaps(sample.values, self.reference.range[0])
+    def limits(self, rules: Constraints, sample: Sample) -> Limits:
+        """Return the constraints on the whole of a sample."""
+        data = self.whole_series
+        return self._limits(rules, sample, data.filled(sample), data.missing_in(sample))
 
     def _limits(self, rules: Constraints, sample: Sample, x: Floats, missing: Bools) -> Limits:
-        return Resolver(rules, sample, x, missing, self.reference).limits(self.keeps_relations)
+        return Resolver(rules, sample, x, missing, self.whole_series).limits(self.keeps_relations)
 
     def _target(self, evaluators: list[Evaluator], request: Request) -> Any:
         """Return the target for each model, and the rows and series that the first puts in it."""
@@ -302,7 +299,7 @@ class ExplainerContext:
         for sample in samples:
             outside = (sample.values < low - reach) | (sample.values > high + reach)
             if outside.any():
-                present = ~self.missing(sample)
+                present = ~self.reference.missing_in(sample)
                 far = 2 * (outside & present).sum(axis=1) > present.sum(axis=1)
                 if far.any():
                     channel = sample.axes.channels[far.argmax()]

@@ -11,14 +11,13 @@ import numpy as np
 from tscf.constraints import Constraints
 from tscf.contract.constraint_resolver import Resolver
 from tscf.data.arrays import Floats, to_floats
-from tscf.data.gaps import fill_gaps, missing_points
 from tscf.data.invariants import Relation
 from tscf.data.layout import Layout
 from tscf.data.reference import Reference
 from tscf.data.sample import Sample
 from tscf.edits.kinds import KINDS
 from tscf.edits.shared import SharedEdit
-from tscf.edits.traits import Comparison, Examples, Trait, free_part
+from tscf.edits.traits import Comparison, Examples, Trait, free_part, spans_all_values
 
 # All that the constraints need to know of the reference data.
 FACTS = (
@@ -62,15 +61,11 @@ class Editor:
     def __init__(self, sample: Sample, terms: Terms) -> None:
         assert terms.constraints is not None
         self.sample, self.terms, reference = sample, terms, terms.reference
-        self.missing = missing_points(sample.values, sample.axes, reference.pad_value)
-        if reference.axes.positions is not None:
-            self.missing |= reference.axes.positions < 0
-        self.x = fill_gaps(sample.values, reference.range[0])
+        self.x, self.missing = reference.filled(sample), reference.missing_in(sample)
         limits = Resolver(terms.constraints, sample, self.x, self.missing, reference).limits(True)
-        self.limits, self.is_free = limits, limits.editable & (limits.lower < limits.upper)
+        self.limits, self.is_free = limits, limits.is_free
         self.span, self._fade = free_part(self.is_free, self.missing)
-        # Whether edits reach from the series' first value to its last.
-        self.is_whole = bool(np.delete(self.missing, self.span, axis=1).all())
+        self.is_whole = spans_all_values(self.span, self.missing)
         self._traits: dict[int, tuple[SharedEdit, Trait | None]] = {}
         self._known: dict[Any, Any] = {}
 

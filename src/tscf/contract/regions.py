@@ -12,6 +12,7 @@ So the time and the memory for a fault do not grow with the length of the stream
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -38,7 +39,7 @@ from tscf.query import SearchResult
 from tscf.reporting.phrases import span_name
 from tscf.result import Question, Windows
 from tscf.utils.deadline import Allowance, now
-from tscf.utils.errors import apart
+from tscf.utils.errors import outcome_of
 
 # The stretches of the data that one region may follow. More fit better, and each is scored whole.
 N_STRETCHES = 32
@@ -60,13 +61,8 @@ class StreamRunner:
 
     def answer_all(self, requests: Sequence[Request]) -> list[Explanation]:
         """Answer many requests. An exception costs only the series that caused it."""
-        outcomes = (apart(lambda own: [self.answer(own[0])], [each])[0] for each in requests)
-        return [
-            verification.failed(self.context, self.method, request, outcome)
-            if isinstance(outcome, Exception)
-            else outcome
-            for request, outcome in zip(requests, outcomes)
-        ]
+        outcomes = [outcome_of(partial(self.answer, request)) for request in requests]
+        return verification.with_failures(self.context, self.method, requests, outcomes)
 
     def answer_k(self, request: Request, k: int) -> Any:
         """Refuse alternatives, as the context does."""
@@ -75,10 +71,10 @@ class StreamRunner:
     def answer(self, request: Request) -> Explanation:
         """Answer one request, and raise whatever the model or a search does."""
         started, context, sliding = now(), self.context, self.context.sliding
-        x, limits = request.sample.values, context.limits(request)
+        x, limits = request.sample.values, context.limits(request.constraints, request.sample)
         before = [model.output(sliding.cut(x)) for model in context.models]
         parts = context.target(request, before[0])
-        is_alarm = ~np.all([part.accepts(out) for part, out in zip(parts, before)], axis=0)
+        is_alarm = _alarms(parts, before)
         faulty = sliding.covered(np.flatnonzero(is_alarm), x.shape[1])
         # A region has every window that overlaps an alarm's. Those that share a window are one.
         regions = stretches(sliding.touched(faulty[None]))
@@ -116,9 +112,7 @@ class StreamRunner:
         ]
         for model, output in zip(context.models, after if touched.any() else ()):
             output[touched] = model.output(sliding.cut(series)[touched])
-        alarms = [
-            ~np.all([p.accepts(o) for p, o in zip(parts, own)], axis=0) for own in (before, after)
-        ]
+        alarms = [_alarms(parts, outputs) for outputs in (before, after)]
         broken, part = limits.broken_by(answer), parts[0]
         reasons = [f"The answer breaks the constraints: {', '.join(broken)}."] * bool(broken)
         if alarms[1].any():
@@ -148,7 +142,6 @@ class StreamRunner:
             **({"reason": " ".join(reasons)} if reasons else {}),
         }
         outputs = np.concatenate([before[0][worst[0]], after[0][worst[1]]])
-        whole = replace(context, reference=context.streams)
         is_channel = container is not None and container.details.get("name") == sample.name
         return Explanation(
             counterfactual=sample.axes.from_grid(series),
@@ -169,7 +162,7 @@ class StreamRunner:
                 n_models=len(parts),
                 id_name=context.streams.id_name,
             ),
-            findings=verification.findings_of(whole, search, changed),
+            findings=verification.findings_of(context, search, changed),
             name=None if is_channel else sample.name,
             reason=" ".join(reasons),
             robustness=robustness,
@@ -313,6 +306,11 @@ class _Region:
             notes=own.notes,
             sampling_rate=own.sampling_rate,
         )
+
+
+def _alarms(parts: list[ModelTarget], outputs: Sequence[NDArray[Any]]) -> Bools:
+    """Mark the windows for which any model's output misses its target."""
+    return ~np.all([part.accepts(output) for part, output in zip(parts, outputs)], axis=0)
 
 
 def _best_matches(

@@ -23,7 +23,7 @@ from tscf.models.predictor import came_from_model
 from tscf.models.sharing import run_together
 from tscf.query import Query, SearchResult
 from tscf.utils.deadline import Allowance, now
-from tscf.utils.errors import apart
+from tscf.utils.errors import apart, outcome_of
 from tscf.utils.records import amended
 
 log = logging.getLogger(__name__)
@@ -57,13 +57,9 @@ class Runner:
 
     def answer_all(self, requests: Sequence[Request]) -> list[Explanation]:
         """Answer many requests. An exception costs only the row that caused it."""
-        results = []
-        for request, outcome in zip(requests, self._outcomes(requests)):
-            if isinstance(outcome, Exception):
-                log.debug("A row failed.", exc_info=outcome)
-                outcome = verification.failed(self.context, self.method, request, outcome)
-            results.append(outcome)
-        return results
+        return verification.with_failures(
+            self.context, self.method, requests, self._outcomes(requests)
+        )
 
     def answer_k(self, request: Request, k: int) -> tuple[Explanation, list[Explanation]]:
         """Return the plain answer, and up to `k` valid and different ones, best first."""
@@ -87,7 +83,7 @@ class Runner:
         if self.shares_calls and len(tasks) > 1:
             outcomes: list[Any] = run_together(tasks)
         else:
-            outcomes = [apart(lambda own: [own[0]()], [task])[0] for task in tasks]
+            outcomes = list(map(outcome_of, tasks))
         rows = [row for row, outcome in enumerate(outcomes) if isinstance(outcome, Attempt)]
         attempts = [outcomes[row] for row in rows]
         verdicts = verification.verify(context, self.method, attempts, expected is not None)

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tscf.contract.constraint_set import Limits
 from tscf.contract.context import ExplainerContext, Request
 from tscf.data.axes import Axes
 from tscf.data.codecs import codec_of
@@ -118,13 +117,6 @@ class StreamContext(ExplainerContext):
             Evaluator(m, use_compiled=not has_gaps, as_values=is_range) for m in self.models
         ]
         return self._target(evaluators, request._replace(label=label, output_range=output_range))[0]
-
-    def limits(self, request: Request) -> Limits:
-        """Return the constraints on the whole of a long series."""
-        whole, sample = replace(self, reference=self.streams), request.sample
-        return whole._limits(
-            request.constraints, sample, whole._filled(sample), whole.missing(sample)
-        )
 
     def _check_gaps(self, samples: list[Sample], batch: bool) -> None:
         for row, sample in enumerate(samples):

@@ -5,6 +5,7 @@ the answer as it is returned. A whole batch takes one call of `predict`, and one
 of an estimator that is not compiled.
 """
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -33,6 +34,8 @@ LEVELS = (0.25, 1.0)
 N_NOISY_COPIES = 20
 # A copy that is this near the model's own scores gives the confidence too, which saves a call.
 EXACT = 1e-10
+
+log = logging.getLogger(__name__)
 
 
 class Attempt(NamedTuple):
@@ -310,7 +313,7 @@ def _names(context: ExplainerContext, sample: Sample) -> dict[str, Any]:
 
 def findings_of(context: ExplainerContext, found: SearchResult, changed: Bools) -> Findings:
     """Return what a search reports, with the parts of the reference series that it follows."""
-    reference, donors = context.reference, []
+    reference, donors = context.whole_series, []
     rows = found.prototypes
     if rows is None:
         rows = [piece.row for piece in found.pieces]
@@ -335,7 +338,20 @@ def findings_of(context: ExplainerContext, found: SearchResult, changed: Bools) 
     )
 
 
-def failed(
+def with_failures(
+    context: ExplainerContext, method: str, requests: Sequence[Request], outcomes: Sequence[Any]
+) -> list[Explanation]:
+    """Return the outcome of each request, with a record of the failure in place of an exception."""
+    results = []
+    for request, outcome in zip(requests, outcomes):
+        if isinstance(outcome, Exception):
+            log.debug("A row failed.", exc_info=outcome)
+            outcome = _failed(context, method, request, outcome)
+        results.append(outcome)
+    return results
+
+
+def _failed(
     context: ExplainerContext, method: str, request: Request, error: Exception
 ) -> Explanation:
     """Return the record of a series on which the model or the search raised."""
@@ -354,7 +370,7 @@ def failed(
         axes=sample.axes,
         question=Question(
             editable=np.ones(sample.values.shape, dtype=bool),
-            missing=context.missing(sample),
+            missing=context.reference.missing_in(sample),
             scale=context.reference.scale,
             classes=() if is_range else tuple(context.model.classes),
             **_names(context, sample),

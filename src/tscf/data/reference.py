@@ -56,6 +56,16 @@ class Reference:
         """The shape and names of a series; of the longest, if they differ."""
         return self.layout.axes
 
+    def missing_in(self, sample: Sample) -> Bools:
+        """Mark the points of a sample that hold no value, as these series have shown them."""
+        missing = missing_points(sample.values, sample.axes, self.pad_value)
+        positions = self.axes.positions
+        return missing if positions is None else missing | (positions < 0)
+
+    def filled(self, sample: Sample) -> Floats:
+        """Return the values of a sample with its gaps filled, as a search gets them."""
+        return fill_gaps(sample.values, self.range[0])
+
     @cached_property
     def observed(self) -> Floats:
         """The series with NaN wherever they have no value, padding included."""

@@ -342,6 +342,11 @@ def free_part(is_free: Bools, missing: Bools) -> tuple[slice, Floats]:
     return span, (uniform_filter1d(inside, width, mode="nearest").round(9) * is_free)[:, span]
 
 
+def spans_all_values(span: slice, missing: Bools) -> bool:
+    """Tell whether some steps reach from a series' first value to its last."""
+    return bool(missing[:, : span.start].all() and missing[:, span.stop :].all())
+
+
 def quantiles(values: Floats, *shares: float) -> Floats:
     """Return quantiles along the first axis, several times faster than NumPy for few values."""
     ranked, places = np.sort(values, axis=0), np.array(shares) * (len(values) - 1)

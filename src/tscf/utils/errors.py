@@ -22,6 +22,11 @@ def raise_if_fatal(error: Exception) -> None:
         raise error
 
 
+def outcome_of(task: Callable[[], Any]) -> Any:
+    """Return what a task gives, or the exception that it raises. Ctrl-C is still raised."""
+    return apart(lambda _: [task()], [task])[0]
+
+
 def apart(work: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
     """Return what `work` gives for each item, or the exception that the item causes.
 

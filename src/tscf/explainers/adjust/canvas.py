@@ -12,7 +12,7 @@ from tscf.contract.constraint_relations import Linked
 from tscf.data.arrays import Floats, Ints, to_floats
 from tscf.edits.edit import Edit
 from tscf.edits.kinds import KINDS, module_of
-from tscf.edits.traits import Comparison, Examples, TraitEdit, free_part
+from tscf.edits.traits import Comparison, Examples, TraitEdit, free_part, spans_all_values
 from tscf.models.targets import MIN_TYPICAL, RangeTarget
 from tscf.query import Query
 
@@ -69,7 +69,7 @@ class Canvas:
         self, query: Query, rate: float | None, examples: Callable[[Ints, int, int], Examples]
     ) -> None:
         self.query, limits = query, query.constraints
-        is_free = limits.editable & (limits.lower < limits.upper)
+        is_free = limits.is_free
         self.span, self._fade = free_part(is_free, query.missing)
         start, stop = self.span.start, self.span.stop
         self.is_free, self.rate, channels = is_free, rate, is_free.sum(axis=1) > 0
@@ -88,7 +88,7 @@ class Canvas:
             scale=query.scale[:, 0],
             rate=rate or 1.0,
             start=start,
-            is_whole=bool(query.missing[:, :start].all() and query.missing[:, stop:].all()),
+            is_whole=spans_all_values(self.span, query.missing),
             rng=query.rng.spawn(1)[0],  # Stretches get the draws that they would without edits.
         )
 
